@@ -1,0 +1,31 @@
+# Each target builds the environment in .venv first, if it is missing.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: bench test test-gpu lint horovod install
+
+bench: $(READY)
+	$(BIN)/pytest bench $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest tests -n 2 --dist loadgroup $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/pytest tests -m gpu --require-gpu $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+horovod: $(READY)
+	scripts/build-horovod.sh $(BIN)/python
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@

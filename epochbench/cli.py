@@ -1,0 +1,84 @@
+"""The `epochbench` command. Each subcommand imports what it needs, so that --help is instant."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from epochbench.errors import CaseFailure, InputError
+
+app = typer.Typer(
+    help="Tools around the benchmark suite, which itself runs with `pytest bench`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write the suite, the Slurm scripts and examples into DIR, overwriting nothing."""
+    from epochbench import scaffold
+
+    kept = set()
+    for path, written in scaffold.init(folder):
+        print("wrote" if written else "kept ", path)
+        if not written:
+            kept.add(path)
+    conftest = folder / "conftest.py"
+    if conftest in kept and b"epochbench.plugin" not in conftest.read_bytes():
+        print(f'Add this line to {conftest}: pytest_plugins = ["epochbench.plugin"]')
+    print(f"Next, in {folder}: pytest bench -k ddp")
+
+
+@app.command()
+def fetch(
+    model: Annotated[str, typer.Argument(help="A model's name, or the path of its file.")],
+    data: Annotated[Path, typer.Option(metavar="PATH", help="What you will pass to pytest.")],
+) -> None:
+    """Download what is missing of a model's data, tokenizer and weights."""
+    from epochbench.plan.source import find_model
+
+    source, data = find_model(model), data.expanduser().resolve()
+
+    from epochbench.measure import loading
+    from epochbench.workload import Context
+
+    workload = loading.load_workload(source.path, Context(preset="full", data=data))
+    if workload.fetch is None:
+        raise InputError(f"{source.name} has nothing to download: its workload sets no `fetch`.")
+    with loading.blaming(source.path, "downloading"):
+        workload.fetch(data)
+    print(f"{source.name} has all that it needs for --data {data}")
+
+
+@app.command()
+def doctor(
+    device: Annotated[str | None, typer.Option(help="cpu or cuda. Default: as in pytest.")] = None,
+    results_dir: Annotated[Path, typer.Option(help="A folder that all nodes see.")] = Path(
+        "results"
+    ),
+) -> None:
+    """Check this machine, or each node of the Slurm job that this runs in."""
+    from epochbench.doctor import examine
+    from epochbench.errors import unknown
+
+    asked = device and device.strip().lower()
+    if asked not in (None, "cpu", "cuda"):
+        raise unknown("device", str(device), ["cpu", "cuda"])
+    healthy = True
+    for finding in examine(results_dir.resolve(), asked):  # type: ignore[arg-type]
+        print(
+            f"{'ok  ' if finding.ok else 'FAIL'}  {finding.check:<10}  {finding.detail}", flush=True
+        )
+        healthy &= finding.ok
+    raise typer.Exit(0 if healthy else 1)
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, CaseFailure) as error:
+        sys.exit(f"epochbench: {error}")

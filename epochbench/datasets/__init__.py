@@ -1,0 +1,1 @@
+"""Readers, generators and downloads for the data of the built-in models."""

@@ -1,0 +1,120 @@
+"""28x28 grey images in ten classes: MNIST or Fashion-MNIST from files, or generated."""
+
+import gzip
+import math
+import shlex
+import struct
+import zlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epochbench.datasets.download import download
+from epochbench.errors import InputError
+from epochbench.files import MIB
+
+SIDE = 28
+CLASSES = 10
+GENERATED_ID = "generated-images-v1-seed0"
+
+_URL = "https://ossci-datasets.s3.amazonaws.com/mnist"  # where torchvision gets it
+_IMAGES, _LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
+_ITEM_SHAPES = {_IMAGES: (SIDE, SIDE), _LABELS: ()}
+_FOLDERS = (".", "raw", "MNIST/raw", "FashionMNIST/raw")
+_LARGEST_MIB = 1024
+_MEAN, _DEVIATION = 0.1307, 0.3081  # of MNIST's training pixels
+
+
+def load(data: Path | None, samples: int | None) -> tuple[Tensor, Tensor]:
+    """Images as bytes, and labels: the first `samples` from `data`, or all for None."""
+    if data is None:
+        return generate(samples or 60_000)
+    folder = _folder(data)
+    paths = {name: _file(folder, name) for name in _ITEM_SHAPES}
+    for name, path in paths.items():
+        if path is None:
+            raise InputError(
+                f"{folder} has no {name} or {name}.gz. Point --data at a folder with MNIST or "
+                f"Fashion-MNIST, or run `epochbench fetch mnist_rnn --data {shlex.quote(str(data))}`."
+            )
+    images, labels = (read_idx(path, _ITEM_SHAPES[name]) for name, path in paths.items() if path)
+    if len(images) != len(labels) or labels.max() >= CLASSES:
+        raise InputError(
+            f"{folder} has {len(images):,} images and {len(labels):,} labels up to "
+            f"{int(labels.max())}. Each image needs one label from 0 to {CLASSES - 1}."
+        )
+    return images[:samples], labels[:samples].long()
+
+
+def normalised(images: Tensor) -> Tensor:
+    return (images.float() - 255 * _MEAN) / (255 * _DEVIATION)
+
+
+def fetch(data: Path) -> None:
+    folder = _folder(data)
+    if folder == data and not any(_file(folder, name) for name in _ITEM_SHAPES):
+        folder = data / "MNIST" / "raw"
+    for name, shape in _ITEM_SHAPES.items():
+        if path := _file(folder, name):
+            read_idx(path, shape)
+        else:
+            download(_URL, folder / f"{name}.gz", partial(read_idx, item_shape=shape))
+
+
+def generate(samples: int) -> tuple[Tensor, Tensor]:
+    """Each class is a pattern of blocks, shifted and under noise.
+
+    Integer arithmetic on NumPy's frozen generator gives the same bytes on every machine.
+    """
+    random = np.random.RandomState(0)
+    patterns = np.kron(random.randint(0, 2, (CLASSES, 7, 7)), np.full((4, 4), 160))
+    shifted = np.stack([np.roll(patterns, shift, axis=2) for shift in (-1, 0, 1)]).astype(np.uint8)
+    labels = random.randint(0, CLASSES, samples)
+    noise = random.randint(0, 96, (samples, SIDE, SIDE), dtype=np.uint8)
+    images = shifted[random.randint(0, len(shifted), samples), labels] + noise
+    return torch.from_numpy(images), torch.from_numpy(labels)
+
+
+def read_idx(path: Path, item_shape: tuple[int, ...]) -> Tensor:
+    """An IDX file of bytes. Browsers unpack and rename, so its content says if it is gzipped."""
+
+    def damaged(how: str) -> InputError:
+        return InputError(f"{path} {how}. Delete it, and copy or fetch it again.")
+
+    header = struct.Struct(f">{2 + len(item_shape)}I")
+    try:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            magic, count, *shape = header.unpack(file.read(header.size))
+            if magic != 0x801 + len(item_shape) or tuple(shape) != item_shape or not count:
+                raise damaged("is not in MNIST's IDX format, with images of 28x28")
+            size = count * math.prod(item_shape)
+            if size > _LARGEST_MIB * MIB:
+                raise InputError(f"{path} claims more than the limit of {_LARGEST_MIB} MiB.")
+            content = file.read(size + 1)  # one more, so that gzip checks its checksum
+    except (EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
+        raise damaged("is truncated or damaged") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    if len(content) != size:
+        how = "truncated" if len(content) < size else "too long"
+        raise damaged(f"is {how}: its header announces {size:,} bytes")
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8).view(count, *item_shape)
+
+
+def _folder(data: Path) -> Path:
+    if data.is_file():
+        raise InputError(f"{data} is a file. For images, --data names the folder that holds them.")
+    found = [data / name for name in _FOLDERS if _file(data / name, _IMAGES)]
+    if len(found) > 1:
+        raise InputError(f"both {found[0]} and {found[1]} hold images. Point --data at one.")
+    return found[0] if found else data
+
+
+def _file(folder: Path, name: str) -> Path | None:
+    dotted = name.replace("-idx", ".idx")  # as Windows unpacks it
+    candidates = (folder / f"{stem}{suffix}" for stem in (name, dotted) for suffix in ("", ".gz"))
+    return next((path for path in candidates if path.is_file()), None)

@@ -1,0 +1,173 @@
+"""Extractive question answering: SQuAD JSON cut into token windows, or generated windows."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from epochbench import files
+from epochbench.datasets.download import download
+from epochbench.errors import InputError
+
+GENERATED_ID = "generated-spans-v1-seed0"
+
+_URL = "https://rajpurkar.github.io/SQuAD-explorer/dataset"
+_TRAINING_FILES = ("train-v1.1.json", "train-v2.0.json")
+_LARGEST_MIB = 256
+_LONGEST_QUESTION = 64  # tokens, as in BERT's own recipe
+
+
+class Question(NamedTuple):
+    text: str
+    context: str
+    answer: tuple[int, int] | None  # a range of characters; None where v2.0 has no answer
+
+
+class _Answer(BaseModel):
+    text: str
+    answer_start: int
+
+
+class _Entry(BaseModel):
+    id: str | int = "?"
+    question: str
+    answers: list[_Answer]
+
+
+class _Paragraph(BaseModel):
+    context: str
+    qas: list[_Entry]
+
+
+class _Article(BaseModel):
+    paragraphs: list[_Paragraph]
+
+
+class _File(BaseModel):
+    data: list[_Article]
+
+
+def find(data: Path) -> Path | None:
+    """`data` itself, or the training file or the only JSON file in it or in its `squad` folder."""
+    if data.is_file():
+        return data
+    folders = data, data / "squad"
+    for path in (folder / name for name in _TRAINING_FILES for folder in folders):
+        if path.is_file():
+            return path
+    found = sorted(path for folder in folders for path in folder.glob("[!.]*.json"))
+    if len(found) > 1:
+        raise InputError(f"{data} holds {found[0].name} and {found[1].name}. Point --data at one.")
+    return found[0] if found else None
+
+
+def fetch(data: Path) -> None:
+    if path := find(data):
+        read(path)
+    else:
+        named = data.suffix == ".json"
+        download(_URL, data if named else data / "squad" / _TRAINING_FILES[0], read)
+
+
+def read(data: Path) -> list[Question]:
+    if (path := find(data)) is None:
+        raise InputError(
+            f"{data} has no SQuAD JSON for bert_qa. Run `epochbench fetch bert_qa --data "
+            f"{shlex.quote(str(data))}`, or leave bert_qa out with --model."
+        )
+    try:
+        parsed = _File.model_validate_json(files.read_text(path, limit_mib=_LARGEST_MIB))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise InputError(
+            f"{path} is truncated or not in SQuAD's format ({where or 'file'}: {problem['msg']})."
+        ) from None
+    questions = [
+        Question(entry.question.strip(), paragraph.context, _span(entry, paragraph.context, path))
+        for article in parsed.data
+        for paragraph in article.paragraphs
+        for entry in paragraph.qas
+    ]
+    if not questions:
+        raise InputError(f"{path} holds no questions.")
+    return questions
+
+
+def _span(entry: _Entry, context: str, path: Path) -> tuple[int, int] | None:
+    if not entry.answers:
+        return None
+    text, start = entry.answers[0].text, entry.answers[0].answer_start
+    if start < 0 or not text.strip() or not context.startswith(text, start):
+        raise InputError(
+            f"{path}: the answer {text!r} to question {entry.id} is not at character {start} of "
+            "its context. Correct its answer_start."
+        )
+    return start + len(text) - len(text.lstrip()), start + len(text.rstrip())
+
+
+def windows(
+    questions: Sequence[Question], tokenizer: Any, *, length: int, stride: int
+) -> dict[str, Tensor]:
+    """[CLS] question [SEP] part of the context [SEP], with parts that overlap by `stride` tokens.
+
+    A window without the whole answer points at [CLS].
+    """
+    options = {"add_special_tokens": False, "verbose": False}
+    asked = tokenizer([question.text for question in questions], **options)["input_ids"]
+    texts = list(dict.fromkeys(question.context for question in questions))
+    encoded = tokenizer(texts, return_offsets_mapping=True, **options)
+    contexts = dict(
+        zip(texts, zip(encoded["input_ids"], encoded["offset_mapping"], strict=True), strict=True)
+    )
+
+    rows = []
+    for question, question_ids in zip(questions, asked, strict=True):
+        kept = question_ids[: min(_LONGEST_QUESTION, (length - stride) // 2)]
+        head = [tokenizer.cls_token_id, *kept, tokenizer.sep_token_id]
+        ids, offsets = contexts[question.context]
+        answer = _tokens_of(question.answer, offsets)
+        for part in _parts(len(ids), length - len(head) - 1, stride):
+            inside = bool(answer) and answer[0] in part and answer[-1] in part
+            shift = len(head) - part.start
+            span = (answer[0] + shift, answer[-1] + shift) if inside else (0, 0)
+            rows.append((head, [*ids[part.start : part.stop], tokenizer.sep_token_id], span))
+
+    tokens = np.full((len(rows), length), tokenizer.pad_token_id)
+    types, mask = np.zeros_like(tokens), np.zeros_like(tokens)
+    for row, (head, tail, _) in enumerate(rows):
+        end = len(head) + len(tail)
+        tokens[row, :end], types[row, len(head) : end], mask[row, :end] = head + tail, 1, 1
+    return _columns(tokens, types, mask, *np.array([span for _, _, span in rows]).T)
+
+
+def _tokens_of(answer: tuple[int, int] | None, offsets: Sequence[tuple[int, int]]) -> list[int]:
+    start, end = answer or (0, 0)
+    return [token for token, (left, right) in enumerate(offsets) if left < end and right > start]
+
+
+def _parts(tokens: int, room: int, overlap: int) -> Iterator[range]:
+    for start in range(0, max(1, tokens - overlap), room - overlap):
+        yield range(start, min(tokens, start + room))
+
+
+def generate(samples: int, *, length: int, vocabulary: int) -> dict[str, Tensor]:
+    """Random tokens, in which token 1 opens the answer and token 2 closes it."""
+    random = np.random.RandomState(0)
+    tokens = random.randint(3, vocabulary, (samples, length))
+    question = length // 8
+    starts = random.randint(question, length - 8, samples)
+    ends = starts + random.randint(1, 8, samples)
+    tokens[np.arange(samples), starts], tokens[np.arange(samples), ends] = 1, 2
+    types = np.tile(np.arange(length) >= question, (samples, 1))
+    return _columns(tokens, types, np.ones_like(tokens), starts, ends)
+
+
+def _columns(*arrays: Any) -> dict[str, Tensor]:
+    names = "input_ids", "token_type_ids", "attention_mask", "start_positions", "end_positions"
+    return {name: torch.tensor(array).long() for name, array in zip(names, arrays, strict=True)}

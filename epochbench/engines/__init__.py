@@ -1,0 +1,1 @@
+"""The classes that strategy files build on."""

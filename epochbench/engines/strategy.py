@@ -1,0 +1,154 @@
+"""The base of every strategy: a Lightning Fabric environment around an `Objective`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import ClusterEnvironment
+from lightning.fabric.strategies import Strategy as FabricStrategy
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from epochbench.engines.objective import Objective
+from epochbench.launch.tasks import Seat
+from epochbench.plan.case import Case
+from epochbench.workload import Workload
+
+MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+
+
+class Strategy:
+    """A subclass gives `fabric_strategy`, and overrides whatever its engine does differently.
+
+    The default process group is ready before `start`.
+    """
+
+    one_process: ClassVar[bool] = False  # a single rank drives all of the case's devices
+    takes_deepspeed_config: ClassVar[bool] = False
+
+    fabric: Fabric
+    objective: Objective
+    model: Any  # the objective, as the engine wraps it
+    optimizer: Optimizer
+    clip_norm: float | None
+
+    def __init__(self, case: Case, workload: Workload, seat: Seat, device: torch.device) -> None:
+        self.case = case
+        self.workload = workload
+        self.seat = seat
+        self.device = device
+        self.scaler = torch.amp.GradScaler(device.type, enabled=case.precision == "fp16")
+
+    @classmethod
+    def skip_reason(cls, case: Case) -> str | None:
+        """Why this strategy cannot run the case. Raise `InputError` to refuse the whole run."""
+        return None
+
+    def fabric_strategy(self) -> FabricStrategy:
+        raise NotImplementedError(f"{type(self).__name__} must define fabric_strategy()")
+
+    def start(self) -> None:
+        # To Fabric each rank is a node with one device, which holds whichever GPUs a task sees.
+        # Its precision stays fp32: the objective does the autocasting.
+        self.fabric = Fabric(
+            accelerator=self.case.device,
+            devices=list(self.seat.gpus) or 1,
+            num_nodes=self.seat.ranks,
+            strategy=self.fabric_strategy(),
+            plugins=[_Seated(self.seat)],
+        )
+        self.fabric.launch()
+
+    @property
+    def rank(self) -> int:
+        return self.fabric.global_rank
+
+    @property
+    def world_size(self) -> int:
+        return self.fabric.world_size
+
+    def setup(
+        self, objective: Objective, make_optimizer: MakeOptimizer, clip_norm: float | None
+    ) -> None:
+        self.objective = objective
+        self.clip_norm = clip_norm
+        self.model, self.optimizer = self.wrap(objective, make_optimizer)
+
+    def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
+        model = self.fabric.setup_module(objective)
+        return model, make_optimizer(objective.trainable())
+
+    def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
+        """Surrounds a forward and backward pass. Only a step's last needs to communicate."""
+        return nullcontext()
+
+    def forward(self, batch: Any) -> Tensor:
+        loss: Tensor = self.model(batch)
+        return loss
+
+    def backward(self, loss: Tensor) -> None:
+        self.fabric.backward(self.scaler.scale(loss))
+
+    def step(self) -> None:
+        if self.clip_norm is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.objective.trainable(), self.clip_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def synchronize(self) -> None:
+        """Wait for work of the engine's own that a device synchronisation would not wait for."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each of the objective's parameters, whole. All ranks call this together."""
+        for name, parameter in self.objective.named_parameters():
+            weight = parameter.detach()
+            yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+    def close(self) -> None:
+        pass
+
+
+class _Seated(ClusterEnvironment):
+    """Fabric's own SLURMEnvironment misreads node lists, and knows only one port for a job."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    @property
+    def main_address(self) -> str:
+        return self._seat.address
+
+    @property
+    def main_port(self) -> int:
+        return self._seat.port
+
+    @staticmethod
+    def detect() -> bool:
+        return False
+
+    def world_size(self) -> int:
+        return self._seat.ranks
+
+    def global_rank(self) -> int:
+        return self._seat.rank
+
+    def node_rank(self) -> int:
+        return self._seat.rank
+
+    def local_rank(self) -> int:
+        return 0
+
+    def set_world_size(self, size: int) -> None:
+        pass
+
+    def set_global_rank(self, rank: int) -> None:
+        pass

@@ -1,0 +1,93 @@
+"""DeepSpeed ZeRO: optimizer state (stage 1), gradients (2) and weights (3) divided among ranks."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, ClassVar
+
+import deepspeed
+from lightning.fabric.strategies import DeepSpeedStrategy, ParallelStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from epochbench.engines import zero_config
+from epochbench.engines.objective import Objective
+from epochbench.engines.strategy import MakeOptimizer, Strategy
+from epochbench.errors import InputError
+from epochbench.plan.case import Case
+
+# DeepSpeed imports this as it sets up, which takes a second. Now, the warm parent learns of it.
+with suppress(ImportError):
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+
+class Zero(Strategy):
+    stage: ClassVar[int]
+    offload: ClassVar[bool] = False
+    takes_deepspeed_config = True
+
+    @classmethod
+    def config(cls, case: Case, clip_norm: float | None, parameters: int) -> zero_config.Config:
+        return zero_config.build(
+            case, stage=cls.stage, offload=cls.offload, clip_norm=clip_norm, parameters=parameters
+        )
+
+    @classmethod
+    def skip_reason(cls, case: Case) -> str | None:
+        if case.deepspeed_config is not None:  # refuse a bad one now, before any training
+            config = cls.config(case, case.recipe.clip_norm, parameters=0)
+            try:
+                deepspeed.runtime.zero.config.get_zero_config(config)
+            except (ValueError, AssertionError) as error:
+                raise InputError(f"--deepspeed-config: DeepSpeed refuses it. {error}") from None
+        return None
+
+    def fabric_strategy(self) -> DeepSpeedStrategy:
+        # On CPUs DeepSpeed would compile a shared-memory transport, where the others use gloo.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        self._fabric_strategy = _OnAnyDevice(config={"zero_optimization": {"stage": self.stage}})
+        return self._fabric_strategy
+
+    def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
+        parameters = sum(weight.numel() for weight in objective.parameters())
+        self._fabric_strategy.config = self.config(self.case, self.clip_norm, parameters)
+        optimizer = make_optimizer(objective.trainable())
+        model, _ = self.fabric.setup(objective, optimizer, move_to_device=False)
+        self.engine = self._fabric_strategy.model
+        return model, optimizer
+
+    def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
+        self._last = last
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        # The loss comes already divided by the number of micro-steps.
+        self.fabric.backward(loss, scale_wrt_gas=False)
+        if not self._last:
+            self.engine.step()  # it only counts, until the step's last micro-step
+
+    def step(self) -> None:
+        self.engine.step()
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.objective.named_parameters():
+            # Under stage 3 a parameter is empty unless gathered. Otherwise this does nothing.
+            with deepspeed.zero.GatheredParameters(parameter):
+                whole = parameter.detach().clone()
+            yield name, whole
+
+
+class _OnAnyDevice(DeepSpeedStrategy):
+    """Fabric's strategy without its insistence on CUDA, and on GPUs numbered from 0."""
+
+    def setup_environment(self) -> None:
+        ParallelStrategy.setup_environment(self)
+        deepspeed.init_distributed(self._get_process_group_backend(), auto_mpi_discovery=False)
+
+    def _initialize_engine(
+        self, model: Any, optimizer: Any = None, scheduler: Any = None
+    ) -> tuple[Any, Any, Any]:
+        engine, optimizer, _, scheduler = deepspeed.initialize(
+            config=self.config, model=model, optimizer=optimizer, dist_init_required=False
+        )
+        return engine, optimizer, scheduler

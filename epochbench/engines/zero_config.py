@@ -1,0 +1,105 @@
+"""DeepSpeed's configuration for a case, and a user's JSON laid over it."""
+
+import json
+from typing import Any
+
+from epochbench.errors import InputError
+from epochbench.plan.case import Case
+
+Config = dict[str, Any]
+
+_LARGEST_BUCKET = 50_000_000  # elements
+_SMALLEST_BUCKET = 500_000
+_BUCKETS_PER_MODEL = 16
+_AUTOCAST_NAMES = {"bf16": "bfloat16", "fp16": "float16"}
+
+# What the case decides, and where a user changes it.
+_BATCH_ADVICE = 'Remove it or set it to "auto", and use --batch and --grad-accum'
+_PRECISION_ADVICE = "Remove it and use --precision, which is autocast under every strategy"
+_FIXED = {
+    "train_batch_size": _BATCH_ADVICE,
+    "train_micro_batch_size_per_gpu": _BATCH_ADVICE,
+    "gradient_accumulation_steps": _BATCH_ADVICE,
+    "zero_optimization.stage": "Remove it, or name that stage alone in --strategy",
+    "bf16.enabled": _PRECISION_ADVICE,
+    "bfloat16.enabled": _PRECISION_ADVICE,
+    "fp16.enabled": _PRECISION_ADVICE,
+    "torch_autocast.enabled": _PRECISION_ADVICE,
+}
+
+
+def build(
+    case: Case, *, stage: int, offload: bool, clip_norm: float | None, parameters: int
+) -> Config:
+    ours = _ours(case, stage, offload, clip_norm, parameters)
+    theirs = json.loads(case.deepspeed_config or "{}")
+    for key in ("optimizer", "scheduler"):
+        if key in theirs:
+            raise InputError(
+                f'--deepspeed-config sets "{key}". Remove it: every strategy must use the '
+                "workload's, or they would not do the same work."
+            )
+    if theirs.get("gradient_clipping") == case.recipe.clip_norm:
+        theirs.pop("gradient_clipping", None)  # the equivalence check also steps without it
+    return _overlay(ours, theirs, case)
+
+
+def _ours(
+    case: Case, stage: int, offload: bool, clip_norm: float | None, parameters: int
+) -> Config:
+    # With DeepSpeed's defaults, the buffers outweigh a small model and sharding saves nothing.
+    bucket = min(_LARGEST_BUCKET, max(_SMALLEST_BUCKET, parameters // _BUCKETS_PER_MODEL))
+    bucket -= bucket % 1000  # DeepSpeed wants it aligned
+    on_gpu = case.device == "cuda"
+    zero: Config = {
+        "stage": stage,
+        "overlap_comm": on_gpu,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+    }
+    if stage == 3:
+        zero |= {
+            "sub_group_size": bucket,
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_live_parameters": 2 * bucket,
+            "stage3_max_reuse_distance": 2 * bucket,
+        }
+    if offload:
+        targets = ["offload_optimizer", "offload_param"] if stage == 3 else ["offload_optimizer"]
+        zero |= {target: {"device": "cpu", "pin_memory": on_gpu} for target in targets}
+    autocast: Config = {"enabled": case.precision in _AUTOCAST_NAMES}
+    if autocast["enabled"]:
+        # With no "safe" modules, gradients travel in fp32, as they do under the other engines.
+        autocast |= {"dtype": _AUTOCAST_NAMES[case.precision], "lower_precision_safe_modules": []}
+    return {
+        "train_batch_size": case.global_batch,
+        "train_micro_batch_size_per_gpu": case.micro_batch,
+        "gradient_accumulation_steps": case.grad_accum,
+        "gradient_clipping": clip_norm or 0.0,  # DeepSpeed alone clips by default
+        "torch_autocast": autocast,
+        "zero_optimization": zero,
+        # The workload's own optimizer, which also needs no compiler.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        # This timer waits for the GPU at every step.
+        "timers": {"throughput": {"enabled": False}},
+    }
+
+
+def _overlay(ours: Config, theirs: Config, case: Case, prefix: str = "") -> Config:
+    merged = dict(ours)
+    for key, value in theirs.items():
+        name = prefix + key
+        if value == "auto":  # as in configurations written for Hugging Face's Trainer
+            continue
+        if isinstance(value, dict) and name not in _FIXED:
+            value = _overlay(ours.get(key) or {}, value, case, f"{name}.")
+        elif isinstance(ours.get(key), dict):
+            raise InputError(f'--deepspeed-config: "{name}" must be an object, in braces.')
+        elif name in _FIXED and value != (planned := ours.get(key, False)):
+            raise InputError(
+                f'--deepspeed-config sets "{name}" to {json.dumps(value)}, but {case.strategy.name} '
+                f"at {case.topology} needs {json.dumps(planned)}. {_FIXED[name]}."
+            )
+        merged[key] = value
+    return merged

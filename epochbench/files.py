@@ -1,0 +1,69 @@
+"""Reading text as people save it, and writing so that a failure leaves the old file whole."""
+
+import codecs
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from epochbench.errors import InputError
+
+MIB = 2**20
+
+
+def read_text(path: Path, *, limit_mib: int) -> str:
+    """Read UTF-8, or UTF-16 as Windows tools write it, with or without a byte order mark."""
+    try:
+        with path.open("rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > limit_mib * MIB
+            raw = b"" if too_large else file.read(limit_mib * MIB + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    if too_large or len(raw) > limit_mib * MIB:
+        raise InputError(f"{path} is larger than the limit of {limit_mib} MiB.")
+    try:
+        text = raw.decode(_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if raw[:1] == b"\0":
+        return "utf-16-be"
+    return "utf-16-le" if raw[1:2] == b"\0" else "utf-8"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write under `path` into a message that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot write {path}: {error.strerror}. Earlier files are unharmed."
+        ) from error
+
+
+@contextmanager
+def draft_in(folder: Path, content: bytes) -> Iterator[Path]:
+    """A hidden file that holds `content` on disk, ready to be renamed into place."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with writing(path), draft_in(path.parent, content) as draft:
+        draft.replace(path)

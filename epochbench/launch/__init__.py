@@ -1,0 +1,1 @@
+"""Cases to processes, on this machine or in a Slurm allocation."""

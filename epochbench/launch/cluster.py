@@ -1,0 +1,71 @@
+"""The leader's connections to its agents."""
+
+import selectors
+import socket
+import time
+from collections.abc import Collection, Sequence
+from typing import TypeVar
+
+from epochbench.launch.channel import Channel
+from epochbench.launch.messages import Lost, Notice, Order
+
+N = TypeVar("N", bound=Notice)
+
+
+class Cluster:
+    """Agents are known by their position in `connections`."""
+
+    def __init__(self, connections: Sequence[socket.socket]) -> None:
+        self.agents = range(len(connections))
+        self.hosts = {agent: f"task {agent}" for agent in self.agents}  # until they are surveyed
+        self.lost: dict[int, str] = {}
+        self._channels = [Channel(connection, Notice) for connection in connections]
+        self._selector = selectors.DefaultSelector()
+        for agent, channel in enumerate(self._channels):
+            self._selector.register(channel, selectors.EVENT_READ, agent)
+
+    def send(self, agent: int, order: Order) -> None:
+        if agent not in self.lost:
+            try:
+                self._channels[agent].send(order)
+            except OSError as error:
+                self._lose(agent, str(error))
+
+    def poll(self, timeout: float) -> list[tuple[int, Notice]]:
+        notices = []
+        for key, _ in self._selector.select(timeout):
+            agent = key.data
+            try:
+                received = self._channels[agent].receive()
+            except (OSError, ValueError) as error:
+                received = [Lost(reason=str(error))]
+            for notice in received:
+                if isinstance(notice, Lost):
+                    self._lose(agent, notice.reason)
+                else:
+                    notices.append((agent, notice))
+        return notices
+
+    def ask(
+        self, agents: Collection[int], order: Order, answer: type[N], timeout: float
+    ) -> dict[int, N]:
+        """Give an order and collect the answers. An agent that gives none in time is lost."""
+        for agent in agents:
+            self.send(agent, order)
+        answers: dict[int, N] = {}
+        deadline = time.monotonic() + timeout
+        while waiting := [a for a in agents if a not in answers and a not in self.lost]:
+            if (left := deadline - time.monotonic()) <= 0:
+                for agent in waiting:
+                    self._lose(agent, f"it did not answer for {timeout:g} s")
+            answers |= {a: n for a, n in self.poll(max(0, left)) if isinstance(n, answer)}
+        return answers
+
+    def describe_loss(self, agent: int) -> str:
+        return f"the agent on {self.hosts[agent]} was lost: {self.lost[agent]}"
+
+    def _lose(self, agent: int, reason: str) -> None:
+        if agent not in self.lost:
+            self.lost[agent] = reason
+            self._selector.unregister(self._channels[agent])
+            self._channels[agent].connection.close()  # should it wake up, it ends its ranks

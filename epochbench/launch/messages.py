@@ -1,0 +1,78 @@
+"""What the leader and an agent say to each other."""
+
+from pathlib import Path
+from typing import Literal
+
+from epochbench.launch.pulse import Progress
+from epochbench.record import Record
+
+
+class Order(Record):
+    """From the leader to an agent."""
+
+
+class Warm(Order):
+    """Import these now, so that no process forked later has to. Answered by `Ready`."""
+
+    libraries: tuple[str, ...]
+    environment: dict[str, str]
+
+
+class Listen(Order):
+    """Open the port at which a case's ranks will meet. Answered by `Listening`."""
+
+    peer: str | None  # another node that must reach the port; without one, it is on loopback
+
+
+class Start(Order):
+    job: int
+    task: str  # an encoded `Task`
+    environment: dict[str, str]
+    log: Path | None
+    cold: bool
+
+
+class DumpStacks(Order):
+    """Answered by `Stacks`."""
+
+
+class Stop(Order):
+    """Kill every running job. Answered by `Ready`, once they are gone."""
+
+
+class Notice(Record):
+    """From an agent to the leader."""
+
+
+class Ready(Notice):
+    pass
+
+
+class Listening(Notice):
+    address: str
+    port: int
+
+
+class Advanced(Notice):
+    jobs: dict[int, Progress]
+
+
+class Stacks(Notice):
+    jobs: dict[int, str]
+
+
+class Fault(Record):
+    kind: Literal["input", "exception", "oom", "killed"]
+    summary: str
+    traceback: str = ""
+    at: float  # wall-clock seconds, to tell a cause from its consequences
+
+
+class Ended(Notice):
+    job: int
+    value: str | None = None  # JSON
+    fault: Fault | None = None
+
+
+class Lost(Notice):
+    reason: str

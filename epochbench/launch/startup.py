@@ -1,0 +1,128 @@
+"""Brings up one agent for this machine, for each Slurm task, or for each node of a job."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import epochbench
+from epochbench.errors import InputError
+from epochbench.launch import agent, slurm
+from epochbench.launch.network import LOOPBACK
+from epochbench.launch.rendezvous import Reception
+
+_EXIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Agents:
+    connections: list[socket.socket]
+    process: subprocess.Popen[bytes]  # the local agent, or the srun of them all
+
+    def dismiss(self) -> None:
+        for connection in self.connections:
+            connection.close()
+        try:
+            self.process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.terminate()  # srun passes this on to its tasks as SIGKILL
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(1)
+            self.process.kill()
+
+
+def follow_unless_leader(job: slurm.Job | None, shared: Path) -> None:
+    """Under srun, replace every task but the first with an agent."""
+    if job and job.task > 0:
+        command = agent.command("--join", str(_step_invitation(job, shared)))
+        os.execve(command[0], command, _findable(dict(os.environ)))
+
+
+def release_fellow_tasks(job: slurm.Job, shared: Path) -> None:
+    """Let the other tasks go, when the leader ends without ever having needed them."""
+    if job.tasks > 1:
+        for connection in _reception_for_step(job, shared).wait_for(job.tasks - 1):
+            connection.close()
+
+
+def start(job: slurm.Job | None, shared: Path) -> Agents:
+    if job and job.tasks > 1:
+        return _with_fellow_tasks(job, shared)
+    if job and (job.role == "shell" or job.nodes > 1):
+        return _through_srun(job, shared)
+    return _local()
+
+
+def _local() -> Agents:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            agent.command("--fd", str(theirs.fileno())),
+            env=_findable(dict(os.environ)),
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    return Agents([ours], process)
+
+
+def _with_fellow_tasks(job: slurm.Job, shared: Path) -> Agents:
+    reception = _reception_for_step(job, shared)
+    local = _local()
+    others = reception.wait_for(job.tasks - 1)
+    return _all_or_error(Agents(local.connections + others, local.process), job.tasks, "")
+
+
+def _through_srun(job: slurm.Job, shared: Path) -> Agents:
+    file = shared / f".join-{job.id}-{uuid.uuid4().hex}"
+    reception = Reception(file, LOOPBACK if job.nodes == 1 and job.on_a_node else None)
+    command, env = slurm.once_a_node(job, agent.command("--join", str(file)))
+    with tempfile.TemporaryFile("w+") as output:
+        try:
+            srun = subprocess.Popen(
+                command,
+                env=_findable(env),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            reception.wait_for(0)
+            raise InputError(
+                f"this is Slurm job {job.id}, but srun cannot be run: {error.strerror}. In a "
+                "container, start pytest with srun from outside it."
+            ) from error
+        connections = reception.wait_for(job.nodes, give_up=lambda: srun.poll() is not None)
+        output.seek(0)
+        return _all_or_error(Agents(connections, srun), job.nodes, output.read())
+
+
+def _all_or_error(agents: Agents, expected: int, output: str) -> Agents:
+    if len(agents.connections) < expected:
+        agents.dismiss()
+        raise InputError(
+            f"only {len(agents.connections)} of {expected} agents joined. Every node needs the "
+            f"same Python environment and a shared --results-dir.\n{output}".strip()
+        )
+    return agents
+
+
+def _reception_for_step(job: slurm.Job, shared: Path) -> Reception:
+    host = socket.gethostname() if job.nodes > 1 else LOOPBACK
+    return Reception(_step_invitation(job, shared), host)
+
+
+def _step_invitation(job: slurm.Job, shared: Path) -> Path:
+    return shared / f".join-{job.id}-{job.step}"
+
+
+def _findable(env: dict[str, str]) -> dict[str, str]:
+    """Let agents import this very epochbench, also from a checkout that is not installed."""
+    home = Path(epochbench.__file__).parents[1]
+    if (home / "pyproject.toml").exists():
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(home)]))
+    return env

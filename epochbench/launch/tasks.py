@@ -1,0 +1,104 @@
+"""The work that an agent can run in a fresh process, and what each piece returns."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from epochbench.plan.case import Case, Device, Recipe
+from epochbench.plan.matrix import Review
+from epochbench.plan.source import Source
+from epochbench.record import Record
+from epochbench.workload import Context
+
+
+class Task(Record):
+    # "module:function". It is given by name because the function's module needs torch.
+    entry: ClassVar[str]
+
+
+class TakeSurvey(Task):
+    entry = "epochbench.measure.survey:survey"
+    gpus: bool
+
+
+class ReadModel(Task):
+    entry = "epochbench.measure.inspection:read_model"
+    model: Source
+    context: Context
+
+
+class ModelReading(Record):
+    recipe: Recipe
+    libraries: tuple[str, ...]
+
+
+class ReadStrategy(Task):
+    entry = "epochbench.measure.inspection:read_strategy"
+    strategy: Source
+    cases: tuple[Case, ...]
+
+
+class StrategyReading(Record):
+    review: Review
+    libraries: tuple[str, ...]
+
+
+class PrepareData(Task):
+    entry = "epochbench.measure.prepare:prepare"
+    case: Case
+    file: Path
+
+
+class Data(Record):
+    id: str
+    samples: int
+    file: Path | None  # the tensors, if that is all the data set is
+
+
+class Seat(Record):
+    """A rank's place in its process group."""
+
+    rank: int
+    ranks: int
+    local_rank: int
+    device: Device
+    gpus: tuple[int, ...]
+    threads: int
+    address: str
+    port: int
+
+
+class Train(Task):
+    entry = "epochbench.measure.loop:train"
+    case: Case
+    data: Data
+    seat: Seat
+
+
+class CheckEquivalence(Task):
+    entry = "epochbench.measure.equivalence:check"
+    case: Case
+    data: Data
+    seat: Seat
+    clip_norm: float | None
+    exchange: Path  # a folder through which the ranks hand their batches to rank 0
+
+
+class CheckNode(Task):
+    entry = "epochbench.measure.health:check_node"
+    hosts: tuple[str, ...]
+    shared_file: Path
+
+
+class NodeHealth(Record):
+    unresolved: tuple[str, ...]
+    sees_shared_file: bool
+    unwritable: tuple[str, ...]
+
+
+class AddRanks(Task):
+    entry = "epochbench.measure.health:add_ranks"
+    seat: Seat
+
+
+class RankSum(Record):
+    total: int

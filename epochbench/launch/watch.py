@@ -1,0 +1,173 @@
+"""Runs a group of jobs to its end: all of them finish, or all of them are stopped."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from epochbench.errors import CaseFailure, InputError
+from epochbench.launch import blame
+from epochbench.launch.channel import encode
+from epochbench.launch.cluster import Cluster
+from epochbench.launch.messages import (
+    Advanced,
+    DumpStacks,
+    Ended,
+    Fault,
+    Ready,
+    Stacks,
+    Start,
+    Stop,
+)
+from epochbench.launch.pulse import Progress, Stage
+from epochbench.launch.tasks import Task
+
+# A hang is this many times the longest wait so far. Set-up gets this many times the time-out.
+PATIENCE = 10
+ANSWER_SECONDS = 20
+_POLL_SECONDS = 0.25
+_GRACE_SECONDS = 3  # for the rank that began a failure to report, after a peer already has
+
+_job_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Job:
+    agent: int
+    task: Task
+    environment: Mapping[str, str] = field(default_factory=dict)
+    log: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    hang_seconds: float
+    case_seconds: float | None = None
+    case_began: float = 0
+
+
+class Watch:
+    """A job's position in `jobs` is its rank."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        jobs: Sequence[Job],
+        limits: Limits,
+        on_progress: Callable[[Progress], None],
+    ) -> None:
+        self._cluster = cluster
+        self._jobs = jobs
+        self._limits = limits
+        self._on_progress = on_progress
+        self._ranks = {next(_job_numbers): rank for rank in range(len(jobs))}
+        self._running = set(range(len(jobs)))
+        self._values: dict[int, str] = {}
+        self._faults: dict[int, Fault] = {}
+        self._progress: dict[int, Progress] = {}
+        self._advanced_at = time.monotonic()
+        self._longest_wait = 0.0
+
+    def run(self, *, cold: bool) -> list[str]:
+        """What each job returned, as JSON."""
+        for number, job in zip(self._ranks, self._jobs, strict=True):
+            task, environment = encode(job.task), dict(job.environment)
+            order = Start(job=number, task=task, environment=environment, log=job.log, cold=cold)
+            self._cluster.send(job.agent, order)
+        try:
+            while self._running and not self._faults:
+                self._listen()
+                self._require_agents()
+                self._enforce_limits()
+            if self._faults:
+                raise self._failure()
+        except Exception:  # after an interrupt, closing the connections ends the jobs sooner
+            self._cluster.ask(self._busy_agents(), Stop(), Ready, ANSWER_SECONDS)
+            raise
+        return [self._values[rank] for rank in range(len(self._jobs))]
+
+    def _listen(self) -> None:
+        for _, notice in self._cluster.poll(_POLL_SECONDS):
+            if isinstance(notice, Advanced):
+                for number in notice.jobs.keys() & self._ranks.keys():
+                    self._note(self._ranks[number], notice.jobs[number])
+            elif isinstance(notice, Ended) and notice.job in self._ranks:
+                rank = self._ranks[notice.job]
+                self._running.remove(rank)
+                if notice.fault:
+                    self._faults[rank] = notice.fault
+                else:
+                    self._values[rank] = notice.value or ""
+
+    def _note(self, rank: int, progress: Progress) -> None:
+        before = self._progress.get(rank)
+        if before is None or before.ticks != progress.ticks:
+            now = time.monotonic()
+            if before and before.stage in (Stage.WARMING_UP, Stage.TRAINING):
+                self._longest_wait = max(self._longest_wait, now - self._advanced_at)
+            self._advanced_at = now
+        self._progress[rank] = progress
+        if rank == 0:
+            self._on_progress(progress)
+
+    def _busy_agents(self) -> set[int]:
+        return {self._jobs[rank].agent for rank in self._running}
+
+    def _require_agents(self) -> None:
+        if self._cluster.lost and (lost := self._busy_agents() & self._cluster.lost.keys()):
+            raise CaseFailure("crashed", self._cluster.describe_loss(min(lost)))
+
+    def _enforce_limits(self) -> None:
+        limits, now = self._limits, time.monotonic()
+        if now - limits.case_began > (limits.case_seconds or math.inf):
+            raise self._timeout(f"the case passed its --case-timeout of {limits.case_seconds:g} s")
+        quiet = now - self._advanced_at
+        if quiet > limits.hang_seconds and quiet > self._quiet_allowed():
+            raise self._timeout(
+                f"no rank made progress for {quiet:.0f} s (if that is normal here, raise "
+                "--hang-timeout)"
+            )
+
+    def _quiet_allowed(self) -> float:
+        if not self._running <= self._progress.keys():
+            return ANSWER_SECONDS  # an agent has not even confirmed the start
+        stepping = any(self._progress[rank].is_stepping for rank in self._running)
+        return PATIENCE * max(self._longest_wait, 0 if stepping else self._limits.hang_seconds)
+
+    def _timeout(self, what: str) -> CaseFailure:
+        answers = self._cluster.ask(self._busy_agents(), DumpStacks(), Stacks, ANSWER_SECONDS)
+        self._require_agents()
+        stacks = {self._ranks[n]: s for answer in answers.values() for n, s in answer.jobs.items()}
+        if not stacks:  # they all ended in this very moment
+            return CaseFailure("timeout", what)
+        rank = blame.first_to_hang(self._progress, stacks)
+        stack = stacks[rank] or "It gave no stack: it is stopped, or stuck in the kernel."
+        return CaseFailure("timeout", f"{what}. It stands at {self._where(rank)}\n{stack}")
+
+    def _failure(self) -> Exception:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self._running and time.monotonic() < deadline and not self._cause_is_known():
+            self._listen()
+        rank = blame.first_to_fail(self._faults)
+        fault = self._faults[rank]
+        if blame.is_consequence(fault):
+            self._require_agents()
+        if fault.kind == "input":
+            return InputError(fault.summary)
+        return CaseFailure(
+            "oom" if fault.kind == "oom" else "crashed",
+            f"{self._where(rank)}: {fault.summary}\n{fault.traceback}".strip(),
+            raised=fault.kind == "exception",
+        )
+
+    def _cause_is_known(self) -> bool:
+        # An exception may be a peer's death in words that we do not know. A signal may be
+        # Slurm's, which reaches the leader a moment later and is then no crash.
+        return any(fault.kind in ("input", "oom") for fault in self._faults.values())
+
+    def _where(self, rank: int) -> str:
+        host = self._cluster.hosts[self._jobs[rank].agent]
+        progress = self._progress.get(rank)
+        return f"rank {rank} on {host}" + (f", while {progress.stage}" if progress else "")

@@ -1,0 +1,8 @@
+"""Where the project's own models, strategies and suite are: in the wheel, or in a checkout."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+MODELS = ROOT / "models"
+STRATEGIES = ROOT / "strategies"

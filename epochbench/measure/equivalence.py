@@ -1,0 +1,104 @@
+"""Shows that a distributed step is the baseline's step. docs/equivalence.md gives the method.
+
+The ranks make one plain SGD step through their engine. Then the group is dissolved, and rank 0,
+now a process on its own, works out what the update should have been.
+"""
+
+import copy
+import gc
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from epochbench.engines.objective import Objective
+from epochbench.launch import tasks
+from epochbench.launch.pulse import Pulse, Stage
+from epochbench.measure import audit, group
+from epochbench.measure.rank import Rank, start
+from epochbench.measure.reference import LOSS_SCALE, Reference, Share, Step, Weights
+from epochbench.results.result import Verification
+
+# The fp16 scaler skips steps while it halves its way down from 2**16.
+_MOST_SKIPPED_STEPS = 48
+
+
+def check(task: tasks.CheckEquivalence, pulse: Pulse) -> Verification:
+    outcome = _distributed_step(task, pulse)
+    if isinstance(outcome, Verification):
+        return outcome
+    gc.collect()  # the engine's memory is needed for a whole model
+    group.become_alone()
+    shares = [
+        # These come through a folder that only the user can write, not through a socket.
+        pickle.loads((task.exchange / f"{rank}.pickle").read_bytes())
+        for rank in range(task.seat.ranks)
+    ]
+    return Reference(task, pulse).judge(outcome, shares)
+
+
+def _distributed_step(task: tasks.CheckEquivalence, pulse: Pulse) -> Step | Verification:
+    with start(task, pulse) as rank:
+        pulse.enter(Stage.CHECKING)
+        indices = rank.sampler.warm_up()[:1]
+        if wrong := audit.rank_count(rank) or audit.sample_use(rank, indices, task.data.samples):
+            return Verification(verdict="wrong", reason=wrong)
+
+        batches = list(rank.batches.read(indices[0]))
+        share = Share(indices[0], move_data_to_device(batches, torch.device("cpu")))
+        (task.exchange / f"{rank.seat.rank}.pickle").write_bytes(pickle.dumps(share))
+
+        model = rank.build_model()
+        model.turn_dropout_off()
+        communicates = _communicates(model.to(rank.device), batches[0])
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        # Clipping shrinks the update, and the learning rate lifts it clear of rounding again.
+        rate = LOSS_SCALE / task.clip_norm if task.clip_norm else 1.0
+        rank.strategy.setup(model, lambda weights: torch.optim.SGD(weights, rate), task.clip_norm)
+        cause = "the ranks start from different weights"
+        if wrong := audit.replicas(rank, "before the first step", cause):
+            return Verification(verdict="wrong", reason=wrong)
+
+        before = _weights(rank)
+        after = _step_until_applied(rank, batches, before)
+        if wrong := audit.replicas(rank, "after one step"):
+            return Verification(verdict="wrong", reason=wrong)
+        if rank.seat.rank > 0:
+            return Verification(verdict="not verified", reason="rank 0 gives the verdict")
+        return Step(before, after, buffers, rate, communicates)
+
+
+def _weights(rank: Rank) -> Weights:
+    """Every rank takes part in gathering them, and rank 0 keeps them."""
+    return {
+        name: weight.to("cpu", copy=True)
+        for name, weight in rank.strategy.weights()
+        if rank.seat.rank == 0
+    }
+
+
+def _step_until_applied(rank: Rank, batches: Sequence[Any], before: Weights) -> Weights:
+    for _ in range(_MOST_SKIPPED_STEPS if rank.case.precision == "fp16" else 1):
+        rank.step(iter(copy.deepcopy(batches)), LOSS_SCALE)
+        after = _weights(rank)
+        if rank.group.largest(any(not torch.equal(before[name], after[name]) for name in after)):
+            break
+    return after
+
+
+def _communicates(model: Objective, batch: Any) -> bool:
+    """Whether the model's own code uses a collective, as a contrastive loss over all ranks does."""
+    with torch.no_grad(), _WatchForCollectives() as watch:
+        model(copy.deepcopy(batch))
+    return bool(watch.seen)
+
+
+class _WatchForCollectives(TorchDispatchMode):
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= "c10d" in func.namespace
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,93 @@
+"""Joins a case's ranks into a process group, before any engine is built."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from epochbench.launch import network
+from epochbench.launch.child import LISTENER_VARIABLE
+from epochbench.launch.tasks import Seat
+
+# The leader finds hangs, and knows better than a fixed time-out what a slow step is.
+_NEVER = timedelta(days=7)
+
+
+class Group:
+    """The harness's own collectives. They go over gloo, so that they leave the GPUs alone."""
+
+    def __init__(self, gloo: dist.ProcessGroup | None) -> None:
+        self._gloo = gloo
+
+    def barrier(self) -> None:
+        dist.barrier(self._gloo)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        total = tensor.clone()
+        dist.all_reduce(total, group=self._gloo)
+        return total
+
+    def largest(self, value: float) -> float:
+        tensor = torch.tensor([value], dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._gloo)
+        return tensor.item()
+
+    def of_rank_zero(self, tensor: torch.Tensor) -> torch.Tensor:
+        copy = tensor.clone()
+        dist.broadcast(copy, 0, group=self._gloo)
+        return copy
+
+
+@contextmanager
+def joined(seat: Seat, device: torch.device) -> Iterator[Group]:
+    """Fabric and DeepSpeed find the group ready, and take it as it is."""
+    _export(seat)
+    store = dist.TCPStore(
+        seat.address,
+        seat.port,
+        seat.ranks,
+        is_master=seat.rank == 0,
+        timeout=_NEVER,
+        wait_for_workers=False,
+        # Left to itself, the store would listen on every interface.
+        master_listen_fd=int(os.environ[LISTENER_VARIABLE]) if seat.rank == 0 else None,
+    )
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=seat.rank,
+        world_size=seat.ranks,
+        timeout=_NEVER,
+        device_id=device if on_gpu else None,
+    )
+    group = Group(dist.new_group(backend="gloo", timeout=_NEVER) if on_gpu else None)
+    yield group
+    # Not after an exception: the peers are elsewhere, and this would wait for them.
+    group.barrier()
+    dist.destroy_process_group()
+
+
+def become_alone() -> None:
+    """Look to a model's code like the baseline's process: rank 0 of 1."""
+    os.environ["WORLD_SIZE"] = "1"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _export(seat: Seat) -> None:
+    os.environ.update(
+        RANK=str(seat.rank),
+        WORLD_SIZE=str(seat.ranks),
+        # Libraries take this for the GPU's index, which is 0 where a task sees only its own.
+        LOCAL_RANK=str(seat.gpus[0] if seat.gpus else seat.local_rank),
+        MASTER_ADDR=seat.address,
+        MASTER_PORT=str(seat.port),
+    )
+    interface = network.interface_towards(seat.address)
+    if seat.address == network.LOOPBACK:
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+    else:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -1,0 +1,66 @@
+"""Tells the leader what a model file or a strategy file holds."""
+
+import hashlib
+import sys
+import threading
+
+import torch
+from pydantic import ValidationError
+
+from epochbench.errors import InputError
+from epochbench.launch import tasks
+from epochbench.launch.pulse import Pulse
+from epochbench.measure import loading
+from epochbench.plan.case import Recipe
+from epochbench.plan.matrix import Review
+from epochbench.record import first_problem
+
+
+def read_model(task: tasks.ReadModel, _: Pulse) -> tasks.ModelReading:
+    path, before = task.model.path, set(sys.modules)
+    module = loading.load(path)
+    workload = loading.workload_of(module, task.context)
+    try:
+        recipe = Recipe(
+            batch_size=workload.batch_size,
+            epochs=workload.epochs,
+            loader_workers=workload.loader_workers,
+            clip_norm=workload.clip_norm,
+            loss_rel_tolerance=workload.loss_rel_tolerance,
+            loss_abs_tolerance=workload.loss_abs_tolerance,
+            takes_context=callable(module.workload),
+            file_digest=hashlib.sha256(path.read_bytes()).hexdigest()[:16],
+        )
+    except ValidationError as error:
+        raise InputError(f"{path}: {first_problem(error)}.") from None
+    return tasks.ModelReading(recipe=recipe, libraries=_libraries_since(before))
+
+
+def read_strategy(task: tasks.ReadStrategy, _: Pulse) -> tasks.StrategyReading:
+    before = set(sys.modules)
+    strategy = loading.load_strategy(task.strategy.path)
+    with loading.blaming(task.strategy.path, "reviewing its cases"):
+        review = Review(
+            one_process=strategy.one_process,
+            takes_deepspeed_config=strategy.takes_deepspeed_config,
+            skip_reasons=tuple(strategy.skip_reason(case) for case in task.cases),
+        )
+    return tasks.StrategyReading(review=review, libraries=_libraries_since(before))
+
+
+def _libraries_since(before: set[str]) -> tuple[str, ...]:
+    """The installed modules that a file brought in, if a process can still fork after them."""
+    if torch.cuda.is_initialized() or threading.active_count() > 1:
+        return ()
+    return tuple(
+        name
+        for name, module in list(sys.modules.items())
+        if name not in before
+        and not name.startswith("_epochbench_")
+        and (name.startswith("epochbench.") or "-packages/" in _file_of(module))
+    )
+
+
+def _file_of(module: object) -> str:
+    # Not getattr: lazy modules answer it by importing.
+    return str(getattr(module, "__dict__", {}).get("__file__"))

@@ -1,0 +1,1 @@
+"""Options to cases: what runs, where, and why a case cannot."""

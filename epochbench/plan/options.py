@@ -1,0 +1,142 @@
+"""What the user asked for, and the parsers that read it from the command line."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from epochbench import files
+from epochbench.errors import InputError, unknown
+from epochbench.plan.case import BatchMode, Device, Precision
+from epochbench.plan.source import Source
+from epochbench.plan.topology import Topology
+from epochbench.workload import Preset
+
+T = TypeVar("T")
+
+LARGEST_COUNT = 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`None` leaves the choice to the hardware, the preset or the workload."""
+
+    model: Sequence[Source]
+    strategy: Sequence[Source]
+    device: Sequence[Device] | None
+    topology: Sequence[Topology] | None
+    epochs: Sequence[int] | None
+    batch: Sequence[int] | None
+    precision: Sequence[Precision]
+    grad_accum: Sequence[int]
+    seed: Sequence[int]
+    preset: Preset | None
+    batch_mode: BatchMode | None
+    steps: int | None
+    threads: int | None
+    activation_checkpointing: bool
+    compile: bool
+    data: Path | None
+    tokenizer: Path | None
+    deepspeed_config: str | None
+
+    min_speedup: float | None
+    max_epoch_seconds: float | None
+    expectations: Path | None
+
+    results_dir: Path
+    resume: bool
+    case_timeout: float | None
+    hang_timeout: float
+    cold_start: bool
+
+
+def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    def parse_list(text: str) -> list[T]:
+        if re.search(r"(^|,)\s*\d{1,3},0\d\d\b", text):
+            raise InputError(f"in {text!r} the comma separates values. Write 1000, not 1,000.")
+        values = [parse(item.strip()) for item in text.split(",") if item.strip()]
+        if not values:
+            raise InputError("give at least one value.")
+        return list(dict.fromkeys(values))
+
+    return parse_list
+
+
+def sources(find: Callable[[str], Source]) -> Callable[[str], list[Source]]:
+    def parse(text: str) -> list[Source]:
+        is_one_path = "," in text and text.endswith(".py") and Path(text).is_file()
+        found = [find(text)] if is_one_path else list_of(find)(text)
+        paths: dict[str, Path] = {}
+        for source in found:
+            if (other := paths.setdefault(source.name, source.path)) != source.path:
+                raise InputError(f"{other} and {source.path} have the same name. Rename one.")
+        return found
+
+    return parse
+
+
+def one_of(names: Sequence[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        name = text.strip().lower().replace("_", "-")
+        if name not in names:
+            raise unknown("value", text, names)
+        return name
+
+    return parse
+
+
+def count(text: str, least: int = 1) -> int:
+    if not re.fullmatch(r"\s*\d{1,10}\s*", text) or not least <= int(text) <= LARGEST_COUNT:
+        raise InputError(f"{text!r} is not a whole number from {least} to {LARGEST_COUNT:,}.")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise InputError(f"{text!r} is not a number of 0 or more. Write it like 1.5, with no unit.")
+    return value
+
+
+def seconds(text: str) -> float:
+    if (value := amount(text)) == 0:
+        raise InputError("give a number of seconds above 0.")
+    return value
+
+
+def any_path(text: str) -> Path:
+    if not text.strip():
+        raise InputError("the path is empty.")
+    return Path(text).expanduser().resolve()
+
+
+def existing_path(text: str) -> Path:
+    if not (path := any_path(text)).exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    return path
+
+
+def json_object(text: str) -> str:
+    """The JSON file at this path, in a form that does not depend on how it was saved."""
+    path = any_path(text)
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if len(set(keys)) < len(keys):
+            raise InputError(f"{path} sets {max(keys, key=keys.count)!r} twice. Keep one.")
+        return dict(pairs)
+
+    try:
+        value = json.loads(files.read_text(path, limit_mib=1), object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object, in braces.")
+    return json.dumps(value, sort_keys=True)

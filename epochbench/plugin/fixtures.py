@@ -1,0 +1,52 @@
+"""The fixtures that bench/ is written with."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from epochbench.plan.case import Case
+from epochbench.plugin.selection import case_of
+from epochbench.plugin.suite import SUITE, Suite
+from epochbench.results.expected import Expected
+from epochbench.results.result import Baseline, Result
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A case's ranks, each with its Fabric or DeepSpeed engine."""
+
+    case: Case
+    _suite: Suite
+
+    def train(self) -> Result:
+        """Check and time the case in fresh processes, which are gone when this returns."""
+        return self._suite.train(self.case)
+
+
+@pytest.fixture
+def case(request: pytest.FixtureRequest) -> Case:
+    """One combination of model, strategy, device, topology and epochs. It parametrizes a test."""
+    found = case_of(request.node)
+    assert found is not None
+    return found
+
+
+@pytest.fixture
+def environment(request: pytest.FixtureRequest, case: Case) -> Environment:
+    """The case's ranks and engine, ready to train."""
+    suite = request.config.stash[SUITE]
+    if reason := suite.skip_reason(case):
+        pytest.skip(reason)
+    return Environment(case, suite)
+
+
+@pytest.fixture
+def expected(request: pytest.FixtureRequest) -> Expected:
+    """The bounds from the command line, the workload and expectations.toml."""
+    return request.config.stash[SUITE].expected(request.path.parent)
+
+
+@pytest.fixture
+def baseline(request: pytest.FixtureRequest, case: Case, expected: Expected) -> Baseline:
+    """The result of `single` at 1x1 on the same work, or the reason that there is none."""
+    return request.config.stash[SUITE].baseline(case, expected)

@@ -1,0 +1,96 @@
+"""The test loop: prepares the run, turns signals into a clean stop, and notes each outcome."""
+
+import signal
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from epochbench.errors import CaseFailure, InputError
+from epochbench.plan.case import Case
+from epochbench.plugin import recording
+from epochbench.plugin.selection import case_of
+from epochbench.plugin.suite import Suite
+from epochbench.results.outcome import Outcome, Unmeasured
+
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+
+class Running:
+    def __init__(self, config: pytest.Config, suite: Suite) -> None:
+        self._config = config
+        self._suite = suite
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        suite = self._suite
+        if not (suite.selected and suite.timed) or session.testsfailed or self._only_looking():
+            return (yield)
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, _stop)
+        try:
+            suite.prepare()
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from None
+        try:
+            return (yield)
+        finally:
+            _ignore_stop_signals()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        if case_of(item) and (benchmark := _benchmark(item)):
+            recording.adopt(benchmark, item)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        case = case_of(item)
+        if case is None or call.when == "teardown" or (call.when == "setup" and report.passed):
+            return report
+        error = call.excinfo.value if call.excinfo else None
+        if isinstance(error, CaseFailure | InputError):
+            report.longrepr = str(error)  # the leader's own traceback would say nothing
+        if isinstance(error, InputError) and self._suite.timed:  # such as a full disk
+            item.session.shouldstop = str(error)
+        if outcome := _outcome(case, _benchmark(item), error):
+            self._suite.outcomes[case] = outcome
+        return report
+
+    def _only_looking(self) -> bool:
+        option = self._config.option
+        return bool(option.collectonly or option.setupplan)
+
+
+def _outcome(case: Case, benchmark: Any, error: BaseException | None) -> Outcome | None:
+    measured = recording.recorded(benchmark)
+    if error is None:
+        return measured
+    reason = str(error).removeprefix("assert ") or type(error).__name__
+    if measured:
+        benchmark.extra_info.update(status="failed", reason=reason)
+        return replace(measured, status="failed", reason=reason)
+    if isinstance(error, CaseFailure):
+        return Unmeasured(case, error.status, error.reason)
+    if isinstance(error, pytest.skip.Exception):
+        return Unmeasured(case, "skipped", reason)
+    return Unmeasured(case, "wrong" if isinstance(error, AssertionError) else "crashed", reason)
+
+
+def _benchmark(item: pytest.Item) -> Any:
+    return getattr(item, "funcargs", {}).get("benchmark")
+
+
+def _stop(number: int, _: object) -> None:
+    _ignore_stop_signals()
+    raise KeyboardInterrupt(signal.Signals(number).name)
+
+
+def _ignore_stop_signals() -> None:
+    """Saving comes next, and Slurm sends its SIGTERM twice."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,84 @@
+"""Reads bench/expectations.toml: the times and speedups expected of known hardware."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from epochbench import files
+from epochbench.errors import InputError, unknown
+from epochbench.record import Record, first_problem
+
+Limit = Literal["max_epoch_seconds", "min_speedup"]
+
+
+class _Entry(Record):
+    hardware: str = Field(pattern=r"\S")
+    case: str = "*"
+    max_epoch_seconds: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
+    min_speedup: float | None = Field(None, ge=0, allow_inf_nan=False, strict=True)
+
+    def covers(self, hardware: str, case_id: str) -> bool:
+        # Whole words, or "A10" would cover an A100.
+        words = r"\s+".join(map(re.escape, self.hardware.split()))
+        pattern = re.sub(r"^.*test_train\[(.*)\]$", r"\1", self.case.strip())
+        return bool(re.search(rf"(?<!\w){words}(?!\w)", hardware, re.IGNORECASE)) and fnmatchcase(
+            case_id.lower(), pattern.lower()
+        )
+
+
+@dataclass(frozen=True)
+class Expectations:
+    path: Path | None = None
+    entries: Sequence[_Entry] = ()
+
+    def find(self, limit: Limit, hardware: str, case_id: str) -> tuple[float, str] | None:
+        """The value in the last entry that covers this case, and where it stands."""
+        for number, entry in reversed(list(enumerate(self.entries, start=1))):
+            value = getattr(entry, limit)
+            if value is not None and entry.covers(hardware, case_id):
+                return value, f"entry {number} of {self.path}, for {entry.hardware}"
+        return None
+
+
+def load(path: Path) -> Expectations:
+    try:
+        document = _lower_keys(tomllib.loads(files.read_text(path, limit_mib=1)), path)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Put text in straight quotes, and write numbers "
+            "like 1.5, with no unit."
+        ) from None
+    tables = document.pop("expect", [])
+    tables = [tables] if isinstance(tables, dict) else tables
+    if document or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
+        stray = next(iter(document), "expect")
+        raise InputError(f"{path}: {stray!r} is outside an entry. Begin each one with [[expect]].")
+    return Expectations(path, [_entry(t, f"{path}, entry {n}") for n, t in enumerate(tables, 1)])
+
+
+def _entry(table: dict[str, Any], where: str) -> _Entry:
+    table = _lower_keys(table, where)
+    for key in table.keys() - _Entry.model_fields.keys():
+        raise InputError(f"{where}: {unknown('key', key, _Entry.model_fields)}")
+    if "hardware" not in table:
+        raise InputError(f'{where} names no hardware. Add a line such as hardware = "A100".')
+    try:
+        entry = _Entry.model_validate(table)
+    except ValidationError as error:
+        raise InputError(f"{where}: {first_problem(error)}.") from None
+    if entry.max_epoch_seconds is None and entry.min_speedup is None:
+        raise InputError(f"{where} expects nothing. Add max_epoch_seconds or min_speedup.")
+    return entry
+
+
+def _lower_keys(table: dict[str, Any], where: object) -> dict[str, Any]:
+    lowered = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(lowered) < len(table):
+        raise InputError(f"{where} has one key in two spellings. Keep one.")
+    return lowered

@@ -1,0 +1,23 @@
+"""`epochbench init`: copies the suite into a folder of the user's."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from epochbench import files, locations
+
+_PARTS = ("pytest.ini", "conftest.py", "bench", "slurm", "examples")
+
+
+def init(folder: Path) -> Iterator[tuple[Path, bool]]:
+    """Each file of the suite, and whether it was written. One that exists is left as it is."""
+    for source in _sources():
+        target = folder / source.relative_to(locations.ROOT)
+        is_new = not (target.exists() or target.is_symlink())
+        if is_new:
+            files.write_atomically(target, source.read_bytes())
+        yield target, is_new
+
+
+def _sources() -> Iterator[Path]:
+    for part in (locations.ROOT / name for name in _PARTS):
+        yield from [part] if part.is_file() else sorted(p for p in part.iterdir() if p.is_file())

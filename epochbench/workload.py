@@ -1,0 +1,57 @@
+"""What a model file defines. docs/extending.md describes each field."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+Preset = Literal["quick", "standard", "full"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """The options that a model file can follow, by making `workload` a function of this."""
+
+    preset: Preset
+    data: Path | None = None
+    tokenizer: Path | None = None
+
+
+def _adam(parameters: list[nn.Parameter]) -> Optimizer:
+    from torch.optim import Adam
+
+    return Adam(parameters, lr=1e-3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A network, its data and its training recipe."""
+
+    model: Callable[[], nn.Module]
+    dataset: Callable[[], Any]
+    loss: Callable[[Any, Any], Any]
+    batch_size: int
+
+    epochs: int = 3
+    optimizer: Callable[[list[nn.Parameter]], Optimizer] = _adam
+    # (epochs done, with their fraction; epochs in all) -> factor on the learning rate
+    schedule: Callable[[float, int], float] | None = None
+    clip_norm: float | None = None
+
+    collate: Callable[[list[Any]], Any] | None = None
+    loader_workers: int = 0
+    data_id: str | None = None
+    fetch: Callable[[Path], None] | None = None
+
+    blocks: Callable[[Any], Iterable[nn.Module]] | None = None
+    find_unused_parameters: bool = False
+
+    # Dropout and batch norm act on each rank's share, so equal work ends at a similar loss only.
+    loss_rel_tolerance: float = 0.25
+    loss_abs_tolerance: float = 0.1

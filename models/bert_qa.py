@@ -1,0 +1,109 @@
+"""BERT-base, fine-tuned to find the answer to a question in a SQuAD paragraph."""
+
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from torch import nn
+from torch.optim import AdamW
+from torch.utils.data import StackDataset
+from transformers import AutoTokenizer, BertConfig, BertForQuestionAnswering
+
+from epochbench import Context, InputError, Workload
+from epochbench.datasets import squad
+
+HUB_NAME = "google-bert/bert-base-uncased"
+TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+WEIGHTS_FILE = "model.safetensors"
+
+QUESTIONS = {"quick": 192, "standard": 400, "full": 10_000}
+EPOCHS = {"quick": 3, "standard": 3, "full": 5}
+WINDOWS_PER_QUESTION = 1.0144  # in SQuAD, so that generated data makes as many steps
+
+
+def pretrained(context: Context, *needed: str) -> Path:
+    """The folder with BERT's files: the user's, or the one in the Hugging Face cache."""
+    if context.tokenizer:
+        return context.tokenizer
+    for name in needed:
+        if not isinstance(found := try_to_load_from_cache(HUB_NAME, name), str):
+            raise InputError(
+                f"{name} of {HUB_NAME} has not been downloaded. On a machine with internet access, "
+                f"run `epochbench fetch bert_qa --data {shlex.quote(str(context.data))}`, or name "
+                "a folder with --tokenizer."
+            )
+    return Path(str(found)).parent
+
+
+def tokenizer(context: Context) -> Any:
+    folder = pretrained(context, *TOKENIZER_FILES)
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt")):
+        raise InputError(f"--tokenizer: {folder} has no tokenizer.json or vocab.txt.")
+    return AutoTokenizer.from_pretrained(folder, tokenizer_type="bert")
+
+
+def weights(context: Context) -> Path:
+    folder = pretrained(context, "config.json", WEIGHTS_FILE)
+    if not any((folder / name).is_file() for name in (WEIGHTS_FILE, "pytorch_model.bin")):
+        raise InputError(
+            f"--tokenizer: {folder} has no {WEIGHTS_FILE}, and the {context.preset} preset starts "
+            "from pretrained weights. Save the model there too, or use --preset quick."
+        )
+    return folder
+
+
+def configuration(context: Context) -> BertConfig:
+    if context.preset != "quick":
+        return BertConfig()  # its defaults are BERT-base
+    return BertConfig(
+        vocab_size=len(tokenizer(context)) if context.data else 1_024,
+        hidden_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=256,
+    )
+
+
+def network(context: Context) -> nn.Module:
+    if context.data and context.preset != "quick":
+        return BertForQuestionAnswering.from_pretrained(weights(context))
+    return BertForQuestionAnswering(configuration(context))
+
+
+def dataset(context: Context) -> StackDataset[Any]:
+    count = QUESTIONS[context.preset]
+    length, stride = (128, 32) if context.preset == "quick" else (384, 128)
+    if context.data:
+        questions = squad.read(context.data)[:count]
+        if context.preset != "quick":
+            weights(context)  # so that missing weights are reported before any training
+        columns = squad.windows(questions, tokenizer(context), length=length, stride=stride)
+    else:
+        windows = round(count * WINDOWS_PER_QUESTION) if context.preset == "full" else count
+        vocabulary = configuration(context).vocab_size
+        columns = squad.generate(windows, length=length, vocabulary=vocabulary)
+    return StackDataset(**columns)  # type: ignore[arg-type]
+
+
+def fetch(data: Path) -> None:
+    wanted = [*TOKENIZER_FILES, WEIGHTS_FILE]
+    if not all(isinstance(try_to_load_from_cache(HUB_NAME, name), str) for name in wanted):
+        snapshot_download(HUB_NAME, allow_patterns=wanted)
+    squad.fetch(data)
+
+
+def workload(context: Context) -> Workload:
+    return Workload(
+        model=lambda: network(context),
+        dataset=lambda: dataset(context),
+        loss=lambda model, batch: model(**batch),
+        batch_size=8,
+        epochs=EPOCHS[context.preset],
+        # The small network starts from nothing, and would hardly move at a fine-tuning rate.
+        optimizer=partial(AdamW, lr=3e-4 if context.preset == "quick" else 3e-5),
+        schedule=lambda epochs_done, epochs: 1 - epochs_done / epochs,
+        data_id=None if context.data else squad.GENERATED_ID,
+        fetch=fetch,
+    )

@@ -1,0 +1,49 @@
+"""An LSTM that reads an MNIST image row by row. Its steps are short, so overheads show."""
+
+from functools import partial
+
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.optim import Adadelta
+from torch.utils.data import TensorDataset
+
+from epochbench import Context, Workload
+from epochbench.datasets import mnist
+
+SAMPLES = {"quick": 6_400, "standard": 60_000, "full": None}
+EPOCHS = {"quick": 3, "standard": 3, "full": 14}
+
+
+class RowReader(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(mnist.SIDE, 64, batch_first=True)
+        self.head = nn.Sequential(
+            nn.BatchNorm1d(64),
+            nn.Dropout(0.25),
+            nn.Linear(64, 32),
+            nn.ReLU(),
+            nn.Dropout(0.5),
+            nn.Linear(32, mnist.CLASSES),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        rows, _ = self.lstm(images)
+        logits: Tensor = self.head(rows[:, -1])
+        return logits
+
+
+def workload(context: Context) -> Workload:
+    return Workload(
+        model=RowReader,
+        dataset=lambda: TensorDataset(*mnist.load(context.data, SAMPLES[context.preset])),
+        loss=lambda model, batch: cross_entropy(model(mnist.normalised(batch[0])), batch[1]),
+        batch_size=64,
+        epochs=EPOCHS[context.preset],
+        optimizer=partial(Adadelta, lr=0.1),
+        schedule=lambda epochs_done, _: 0.7 ** int(epochs_done),
+        # The LSTM stays in the root: it keeps references to its weights, which cuDNN needs whole.
+        blocks=lambda model: [model.head],
+        data_id=None if context.data else mnist.GENERATED_ID,
+        fetch=mnist.fetch,
+    )

@@ -1,0 +1,5 @@
+"""DistributedDataParallel."""
+
+from epochbench.engines.ddp import DDP
+
+strategy = DDP

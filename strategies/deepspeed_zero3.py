@@ -1,0 +1,10 @@
+"""DeepSpeed ZeRO stage 3: the optimizer's state, the gradients and the weights are sharded."""
+
+from epochbench.engines.zero import Zero
+
+
+class Zero3(Zero):
+    stage = 3
+
+
+strategy = Zero3

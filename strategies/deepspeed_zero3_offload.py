@@ -1,0 +1,11 @@
+"""DeepSpeed ZeRO stage 3, with the optimizer and the weights' shards on the host."""
+
+from epochbench.engines.zero import Zero
+
+
+class Zero3Offload(Zero):
+    stage = 3
+    offload = True
+
+
+strategy = Zero3Offload

@@ -1,0 +1,11 @@
+"""FSDP2, sharded within each node and replicated across nodes, so only gradients leave a node."""
+
+from epochbench.engines.fsdp import FSDP
+
+
+class HSDP(FSDP):
+    def replicas(self) -> int:
+        return self.case.topology.nodes
+
+
+strategy = HSDP

@@ -1,0 +1,13 @@
+"""One process on one device: the baseline."""
+
+from lightning.fabric.strategies import SingleDeviceStrategy
+
+from epochbench.engines.strategy import Strategy
+
+
+class Single(Strategy):
+    def fabric_strategy(self) -> SingleDeviceStrategy:
+        return SingleDeviceStrategy(self.device)
+
+
+strategy = Single

@@ -10,7 +10,7 @@ bench: $(READY)
 	$(BIN)/pytest bench $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest tests -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest tests -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests -m gpu --require-gpu $(ARGS)

@@ -29,6 +29,9 @@ sed -i 's/set(CMAKE_CXX_STANDARD 14)/set(CMAKE_CXX_STANDARD 20)/' "$source/horov
 [[ -n ${HOROVOD_GPU_OPERATIONS:-} ]] ||
   sed -i 's/print(True if ((torch.version.cuda is not None).*else False)/print(False)/' \
     "$source/cmake/Modules/FindPytorch.cmake"
+# Its process sets forget HOROVOD_GLOO_IFACE, and fail where a node's name resolves to 127.0.1.1.
+sed -i '/::InitializeForProcessSet/,/^}/ s/iface = gloo_iface_/iface = global_context.gloo_iface_/' \
+  "$source/horovod/common/gloo/gloo_context.cc"
 
 export HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1
 export HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1

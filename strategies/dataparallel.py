@@ -16,7 +16,7 @@ class DataParallel(Strategy):
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:
         if case.device == "cpu":  # where Fabric would run DDP in its place
-            return "dataparallel needs GPUs: it divides a batch among the GPUs of one process"
+            return "DataParallel needs GPUs: it divides a batch among the GPUs of one process"
         if case.compile and case.topology.devices > 1:
             return "dataparallel copies the model at every step, which torch.compile cannot follow"
         return None

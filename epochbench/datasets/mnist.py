@@ -38,7 +38,8 @@ def load(data: Path | None, samples: int | None) -> tuple[Tensor, Tensor]:
         if path is None:
             raise InputError(
                 f"{folder} has no {name} or {name}.gz. Point --data at a folder with MNIST or "
-                f"Fashion-MNIST, or run `epochbench fetch mnist_rnn --data {shlex.quote(str(data))}`."
+                "Fashion-MNIST, or run "
+                f"`epochbench fetch mnist_rnn --data {shlex.quote(str(data))}`."
             )
     images, labels = (read_idx(path, _ITEM_SHAPES[name]) for name, path in paths.items() if path)
     if len(images) != len(labels) or labels.max() >= CLASSES:

@@ -54,6 +54,9 @@ class Zero(Strategy):
         optimizer = make_optimizer(objective.trainable())
         model, _ = self.fabric.setup(objective, optimizer, move_to_device=False)
         self.engine = self._fabric_strategy.model
+        self._loss_scale = (
+            _LossScale(self.engine.optimizer) if self.case.precision == "fp16" else None
+        )
         return model, optimizer
 
     def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
@@ -68,6 +71,8 @@ class Zero(Strategy):
 
     def step(self) -> None:
         self.engine.step()
+        if self._loss_scale:
+            self._loss_scale.update()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.objective.named_parameters():
@@ -75,6 +80,26 @@ class Zero(Strategy):
             with deepspeed.zero.GatheredParameters(parameter):
                 whole = parameter.detach().clone()
             yield name, whole
+
+
+class _LossScale:
+    """GradScaler's policy for fp16, applied through ZeRO's own scaling.
+
+    The GradScaler of DeepSpeed's "torch_autocast" never hears of an overflow, so it skips for ever.
+    """
+
+    _FIRST, _STEPS_TO_DOUBLE = 2.0**16, 2000
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._good_steps = 0
+        optimizer.override_loss_scale(self._FIRST)
+
+    def update(self) -> None:
+        optimizer = self._optimizer
+        self._good_steps = 0 if optimizer.overflow else self._good_steps + 1
+        if self._good_steps % self._STEPS_TO_DOUBLE == 0:
+            optimizer.override_loss_scale(optimizer.loss_scale * (0.5 if optimizer.overflow else 2))
 
 
 class _OnAnyDevice(DeepSpeedStrategy):

@@ -11,7 +11,6 @@ Config = dict[str, Any]
 _LARGEST_BUCKET = 50_000_000  # elements
 _SMALLEST_BUCKET = 500_000
 _BUCKETS_PER_MODEL = 16
-_AUTOCAST_NAMES = {"bf16": "bfloat16", "fp16": "float16"}
 
 # What the case decides, and where a user changes it.
 _BATCH_ADVICE = 'Remove it or set it to "auto", and use --batch and --grad-accum'
@@ -67,16 +66,11 @@ def _ours(
     if offload:
         targets = ["offload_optimizer", "offload_param"] if stage == 3 else ["offload_optimizer"]
         zero |= {target: {"device": "cpu", "pin_memory": on_gpu} for target in targets}
-    autocast: Config = {"enabled": case.precision in _AUTOCAST_NAMES}
-    if autocast["enabled"]:
-        # With no "safe" modules, gradients travel in fp32, as they do under the other engines.
-        autocast |= {"dtype": _AUTOCAST_NAMES[case.precision], "lower_precision_safe_modules": []}
     return {
         "train_batch_size": case.global_batch,
         "train_micro_batch_size_per_gpu": case.micro_batch,
         "gradient_accumulation_steps": case.grad_accum,
         "gradient_clipping": clip_norm or 0.0,  # DeepSpeed alone clips by default
-        "torch_autocast": autocast,
         "zero_optimization": zero,
         # The workload's own optimizer, which also needs no compiler.
         "zero_allow_untested_optimizer": True,
@@ -98,8 +92,9 @@ def _overlay(ours: Config, theirs: Config, case: Case, prefix: str = "") -> Conf
             raise InputError(f'--deepspeed-config: "{name}" must be an object, in braces.')
         elif name in _FIXED and value != (planned := ours.get(key, False)):
             raise InputError(
-                f'--deepspeed-config sets "{name}" to {json.dumps(value)}, but {case.strategy.name} '
-                f"at {case.topology} needs {json.dumps(planned)}. {_FIXED[name]}."
+                f'--deepspeed-config sets "{name}" to {json.dumps(value)}, but '
+                f"{case.strategy.name} at {case.topology} needs {json.dumps(planned)}. "
+                f"{_FIXED[name]}."
             )
         merged[key] = value
     return merged

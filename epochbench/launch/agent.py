@@ -68,10 +68,10 @@ class Agent:
 
     def _turn(self) -> None:
         timeout = REPORT_SECONDS if self._running else None
-        readable, _, _ = select.select([self._leader, self._wakeup], [], [], timeout)
+        readable, _, _ = select.select([self._leader.connection, self._wakeup], [], [], timeout)
         if self._wakeup in readable:
             self._wakeup.recv(4096)
-        if self._leader in readable:
+        if self._leader.connection in readable:
             for order in self._leader.receive():
                 self._obey(order)
         if self._running:

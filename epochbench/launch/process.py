@@ -15,6 +15,8 @@ from pydantic import ValidationError
 from epochbench.launch import child, pulse
 from epochbench.launch.messages import Ended, Fault, Start
 
+_LOG_TAIL_BYTES = 1000
+
 
 class Process:
     def __init__(
@@ -22,6 +24,7 @@ class Process:
     ) -> None:
         """Fork the job. It inherits `listener`, and closes the agent's `private` sockets."""
         self.job = order.job
+        self._log = order.log
         self._fds = child.Descriptors(_memory_file(), _memory_file(), _memory_file())
         os.ftruncate(self._fds.pulse, pulse.SIZE_BYTES)
         self.pulse = pulse.Pulse(self._fds.pulse)
@@ -40,7 +43,8 @@ class Process:
     def stack(self) -> str:
         """The main thread's stack, which faulthandler writes last."""
         dump = child.read_all(self._fds.stack).decode(errors="replace")
-        return dump.strip().rpartition("\n\n")[2]
+        stacks = [part for part in dump.split("\n\n") if "most recent call first" in part]
+        return stacks[-1].strip() if stacks else ""
 
     def has_exited(self) -> bool:
         # WNOWAIT keeps the pid ours, so that `end` cannot signal a stranger's group.
@@ -72,7 +76,16 @@ class Process:
             if code < 0
             else f"exited with code {code} before it had finished"
         )
-        return Fault(kind="killed", summary=summary, traceback=self.stack(), at=now)
+        evidence = f"{self.stack()}\n{self._last_words()}".strip()
+        return Fault(kind="killed", summary=summary, traceback=evidence, at=now)
+
+    def _last_words(self) -> str:
+        """C++ code that aborts says why in the log alone."""
+        with suppress(OSError), (self._log or Path(os.devnull)).open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+            if tail := log.read().decode(errors="replace").strip():
+                return f"The end of {self._log}:\n{tail}"
+        return ""
 
 
 def _memory_file() -> int:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ _NEVER = timedelta(days=7)
 class Group:
     """The harness's own collectives. They go over gloo, so that they leave the GPUs alone."""
 
-    def __init__(self, gloo: dist.ProcessGroup | None) -> None:
+    def __init__(self, gloo: Any) -> None:
         self._gloo = gloo
 
     def barrier(self) -> None:

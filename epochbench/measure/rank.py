@@ -41,14 +41,14 @@ class Rank:
     def step(self, batches: Iterator[Any], loss_scale: float = 1) -> Tensor:
         """One optimizer step over the next `grad_accum` batches. Returns their mean loss."""
         strategy, tick, parts = self.strategy, self.pulse.tick, self.case.grad_accum
-        total = None
+        total, weight = None, loss_scale / parts
         for part in range(1, parts + 1):
             batch = next(batches)
             with strategy.micro_step(last=part == parts):
                 tick()  # the ticks tell which rank is behind when the others wait for it
                 loss = strategy.forward(batch)
                 tick()
-                strategy.backward(loss if parts == loss_scale else loss * (loss_scale / parts))
+                strategy.backward(loss if weight == 1 else loss * weight)
             total = loss.detach() if total is None else total + loss.detach()
         tick()
         strategy.step()

@@ -5,12 +5,12 @@ from collections.abc import Generator
 import pytest
 
 from epochbench.plugin import arguments
-from epochbench.plugin.fixtures import baseline, case, environment, expected
+from epochbench.plugin.fixtures import baseline, environment, expected, training_case
 from epochbench.plugin.leading import lead
 from epochbench.plugin.recording import record
 from epochbench.results.bound import Bound
 
-__all__ = ["baseline", "case", "environment", "expected", "record"]
+__all__ = ["baseline", "environment", "expected", "record", "training_case"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -21,7 +21,7 @@ class Collecting:
         config.addinivalue_line("markers", f"{selection.MARK}(case): the case that a test runs")
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if "case" not in metafunc.fixturenames or self._bad_input:
+        if "training_case" not in metafunc.fixturenames or self._bad_input:
             return
         try:
             self._suite.expected(metafunc.definition.path.parent)

@@ -24,7 +24,7 @@ class Environment:
 
 
 @pytest.fixture
-def case(request: pytest.FixtureRequest) -> Case:
+def training_case(request: pytest.FixtureRequest) -> Case:
     """One combination of model, strategy, device, topology and epochs. It parametrizes a test."""
     found = case_of(request.node)
     assert found is not None
@@ -32,12 +32,12 @@ def case(request: pytest.FixtureRequest) -> Case:
 
 
 @pytest.fixture
-def environment(request: pytest.FixtureRequest, case: Case) -> Environment:
+def environment(request: pytest.FixtureRequest, training_case: Case) -> Environment:
     """The case's ranks and engine, ready to train."""
     suite = request.config.stash[SUITE]
-    if reason := suite.skip_reason(case):
+    if reason := suite.skip_reason(training_case):
         pytest.skip(reason)
-    return Environment(case, suite)
+    return Environment(training_case, suite)
 
 
 @pytest.fixture
@@ -47,6 +47,6 @@ def expected(request: pytest.FixtureRequest) -> Expected:
 
 
 @pytest.fixture
-def baseline(request: pytest.FixtureRequest, case: Case, expected: Expected) -> Baseline:
+def baseline(request: pytest.FixtureRequest, training_case: Case, expected: Expected) -> Baseline:
     """The result of `single` at 1x1 on the same work, or the reason that there is none."""
-    return request.config.stash[SUITE].baseline(case, expected)
+    return request.config.stash[SUITE].baseline(training_case, expected)

@@ -124,5 +124,5 @@ def _longer(case: Case) -> str:
     if case.steps:
         return "more --steps"
     if not case.recipe.takes_context:
-        return f"a larger data set in {text.plain(case.model.path.name)}"
+        return "a larger data set in your model's file"
     return _LARGER.get(case.preset, "fewer devices")

@@ -24,9 +24,9 @@ class Bound:
         return f"{self.figure} is {found}, and must be {must} ({self.source})"
 
 
-class _Anything:
+class _Unbounded(Bound):
     def __contains__(self, value: float | None) -> bool:
         return True
 
 
-NOT_ASSERTED = _Anything()
+NOT_ASSERTED = _Unbounded(figure="nothing", source="not asserted for this case")

@@ -1,20 +1,19 @@
 """The bounds that a case is held to."""
 
 import math
-from collections.abc import Container
 from dataclasses import dataclass
 
 from epochbench.results.bound import NOT_ASSERTED, Bound
 from epochbench.results.expectations import Expectations, Limit
 from epochbench.results.result import Baseline, NoBaseline, Result
 
-# Sharding a small model can cost ten times its step, and that is a result, not a fault.
-COLLAPSE_SPEEDUP = 0.02
+# A collapse is a step this many times the baseline's, plus what an engine may cost however small
+# the model. Sharding a tiny model is fifty times slower than not, and that is a result.
+_COLLAPSE_FACTOR = 20
+_ENGINE_SECONDS_PER_STEP = 0.1
 
 _CLOCK_SHARE = 0.02
 _CLOCK_SLACK_SECONDS = 0.02  # one time slice lost between the last step and the stop of the clock
-
-Allowed = Container[float | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +23,12 @@ class Expected:
     min_speedup: float | None = None
     timed: bool = True  # False under xdist, where cases compete for the cores
 
-    def progress(self, result: Result) -> Allowed:
+    def progress(self, result: Result) -> Bound:
         start = result.starting_loss
         source = "below the first step's loss: check the learning rate, or train for longer"
         return Bound(figure="final loss", most=math.nextafter(start, -math.inf), source=source)
 
-    def agreement(self, result: Result, baseline: Baseline) -> Allowed:
+    def agreement(self, result: Result, baseline: Baseline) -> Bound:
         """Only with a global batch do all topologies make the same updates."""
         if isinstance(baseline, NoBaseline) or result.case.batch_mode != "global":
             return NOT_ASSERTED
@@ -40,10 +39,11 @@ class Expected:
             least=target - margin,
             most=target + margin,
             source=f"the baseline's {target:.4g}, within the workload's loss_rel_tolerance of "
-            f"{recipe.loss_rel_tolerance:g} and loss_abs_tolerance of {recipe.loss_abs_tolerance:g}",
+            f"{recipe.loss_rel_tolerance:g} and loss_abs_tolerance of "
+            f"{recipe.loss_abs_tolerance:g}",
         )
 
-    def clock(self, result: Result) -> Allowed:
+    def clock(self, result: Result) -> Bound:
         if not self.timed:
             return NOT_ASSERTED
         return Bound(
@@ -54,23 +54,32 @@ class Expected:
             f"{_CLOCK_SHARE:.0%} and {_CLOCK_SLACK_SECONDS:g} s",
         )
 
-    def epoch_seconds(self, result: Result) -> Allowed:
+    def epoch_seconds(self, result: Result) -> Bound:
         if not self.timed or not (found := self._limit("max_epoch_seconds", result)):
             return NOT_ASSERTED
         return Bound(figure="epoch time", unit=" s", most=found[0], source=found[1])
 
-    def speedup(self, result: Result, baseline: Baseline) -> Allowed:
+    def speedup(self, result: Result, baseline: Baseline) -> Bound:
         if not self.timed or result.case.is_baseline or result.oversubscribed:
             return NOT_ASSERTED
         found = self._limit("min_speedup", result)
-        if isinstance(baseline, NoBaseline):
-            if not found:
-                return NOT_ASSERTED
-            found = found[0], f"{found[1]}; {baseline.reason}"
-        least, source = found or (COLLAPSE_SPEEDUP, "the default, which only catches a collapse")
+        if isinstance(baseline, Result):
+            least, source = found or _collapse(baseline)
+        elif found:
+            least, source = found[0], f"{found[1]}; {baseline.reason}"
+        else:
+            return NOT_ASSERTED
         return Bound(figure="speedup", least=least, source=source)
 
     def _limit(self, limit: Limit, result: Result) -> tuple[float, str] | None:
         if (value := getattr(self, limit)) is not None:
             return value, f"--{limit.replace('_', '-')}"
         return self.expectations.find(limit, result.hardware, result.case.id)
+
+
+def _collapse(baseline: Result) -> tuple[float, str]:
+    step = baseline.epoch_seconds / baseline.steps_per_epoch
+    return step / (_COLLAPSE_FACTOR * step + _ENGINE_SECONDS_PER_STEP), (
+        f"the default, which only catches a collapse: {_COLLAPSE_FACTOR} times the baseline's "
+        f"step, plus {_ENGINE_SECONDS_PER_STEP:g} s"
+    )

@@ -102,8 +102,8 @@ def _read(path: Path, kind: type[R]) -> R:
         return kind.model_validate_json(files.read_text(path, limit_mib=64))
     except ValidationError as error:
         raise InputError(
-            f"--resume: {path} is damaged or from a newer epochbench ({first_problem(error)[:200]}). "
-            "Delete it to run that part again."
+            f"--resume: {path} is damaged or from a newer epochbench "
+            f"({first_problem(error)[:200]}). Delete it to run that part again."
         ) from None
 
 

@@ -1,0 +1,50 @@
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+from hypothesis import settings
+from support import HAS_SLURM, Project, Rig
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that would skip")
+    parser.addoption("--require-all", action="store_true", help="fail without Slurm or Horovod")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    if config.getoption("require_all") and not (HAS_SLURM and find_spec("horovod")):
+        raise pytest.UsageError("--require-all needs root, Slurm and Horovod")
+
+
+@pytest.fixture(scope="session")
+def gpu_count(request):
+    code = "import torch; print(torch.cuda.device_count())"
+    found = shutil.which("nvidia-smi") and int(
+        subprocess.check_output([sys.executable, "-c", code])
+    )
+    if not found:
+        (pytest.fail if request.config.getoption("require_gpu") else pytest.skip)("no CUDA device")
+    return found
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "project")
+
+
+@pytest.fixture(scope="module")
+def shared_project(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="session")
+def rig(tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("rig"), "cpu")
+    yield rig
+    rig.launcher.close()

@@ -1,0 +1,202 @@
+"""A failure ends its own case and no other, and no failure loses a result."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from support import HOLDS, finish, on_rank_one, wait_until, write_model
+
+from epochbench.errors import CaseFailure
+
+HOST = socket.gethostname()
+
+
+FAILURES = {
+    "raises": on_rank_one("raise ValueError('planted [bold]')"),
+    "exits": on_rank_one("os._exit(3)"),
+    "killed": on_rank_one("os.kill(os.getpid(), signal.SIGKILL)"),
+    "segfaults": on_rank_one("import ctypes; ctypes.string_at(0)"),
+    "allocates": on_rank_one("torch.empty(2**50)"),
+    "hangs": on_rank_one("time.sleep(10**6)"),
+    "stopped": on_rank_one("os.kill(os.getpid(), signal.SIGSTOP)"),
+    "healthy": "",
+}
+
+
+def start_held(project, *arguments, before=()):
+    (project.path / "hold").touch()
+    models = f"{project.model('early')},{project.model('held', HOLDS)},{project.model('late')}"
+    arguments = "--model", models, "--strategy", "ddp", "--benchmark-save=run", *arguments
+    process = project.start(*before, "pytest", "bench", *arguments)
+    wait_until(lambda: (project.path / "reached1").exists() or process.poll() is not None)
+    assert process.poll() is None, finish(process).stdout
+    return process, arguments
+
+
+@pytest.fixture(scope="module")
+def saved(shared_project):
+    models = ",".join(shared_project.model(name, extra) for name, extra in FAILURES.items())
+    options = "--strategy", "ddp", "--hang-timeout", "4", "--benchmark-save=failures"
+    assert shared_project.bench("--model", models, *options).returncode == 1
+    return shared_project.saved("failures")
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "evidence"),
+    [
+        ("raises", "crashed", r"ValueError: planted \[bold\]\nTraceback.*raises\.py.* in hook"),
+        ("exits", "crashed", r"exited with code 3"),
+        ("killed", "crashed", r"killed by signal 9"),
+        ("segfaults", "crashed", r"killed by signal 11.*segfaults\.py.* in hook"),
+        ("allocates", "oom", r"allocate.*allocates\.py"),
+        ("hangs", "timeout", r"hangs\.py.* in hook"),
+        ("stopped", "timeout", r"It gave no stack"),
+    ],
+)
+def test_a_failure_names_its_rank_and_evidence(saved, name, status, evidence):
+    entry = saved[f"{name}-ddp"]
+    assert entry["status"] == status
+    assert f"rank 1 on {HOST}" in entry["reason"]
+    assert re.search(evidence, entry["reason"], re.DOTALL)
+
+
+def test_the_next_case_runs_and_nothing_is_left(saved, shared_project):
+    assert saved["healthy-ddp"]["status"] == "passed"
+    assert shared_project.processes() == []
+    assert not list(shared_project.path.glob("results/*/.scratch"))
+
+
+def test_slow_steps_are_no_hang_but_the_case_timeout_is_a_hard_limit(project):
+    """Also, a run in which nothing was measured is still saved."""
+    slow = project.model("slow", "def hook(step): time.sleep(0.8 if step == 1 else 3)")
+    limits = "--hang-timeout", "2", "--case-timeout", "8"
+    project.bench("--model", slow, "--strategy", "single", *limits, "--benchmark-save=slow")
+    saved = project.saved("slow")
+    assert saved.benchmarks == []
+    assert saved["slow-single"]["status"] == "timeout"
+    assert "--case-timeout of 8 s" in saved["slow-single"]["reason"]
+
+
+@pytest.fixture
+def memory_cgroup():
+    root = Path("/sys/fs/cgroup")
+    v1 = (root / "memory/memory.limit_in_bytes").exists()
+    own = re.search(r":memory:/(.*)", Path("/proc/self/cgroup").read_text())
+    group = (root / "memory" / own[1] if v1 and own else root) / f"epochbench-test-{os.getpid()}"
+    try:
+        group.mkdir()
+        (group / ("memory.limit_in_bytes" if v1 else "memory.max")).write_text(str(2**30))
+    except OSError:
+        pytest.skip("needs the right to make a memory cgroup")
+    else:
+        yield group
+    finally:
+        with contextlib.suppress(OSError):
+            group.rmdir()
+
+
+def test_the_kernels_killer_is_an_oom(rig, tmp_path, memory_cgroup):
+    join = f"Path('{memory_cgroup}/cgroup.procs').write_text(str(os.getpid()))"
+    model = write_model(tmp_path, "hungry", on_rank_one(f"{join}; torch.ones(2**30)"))
+    with pytest.raises(CaseFailure, match=r"oom: rank 1 on .* the kernel killed it"):
+        rig.train(model)
+    assert rig.train(write_model(tmp_path, "healthy")).verification.verdict == "verified"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_what_is_finished(project, number):
+    process, _ = start_held(project)
+    process.send_signal(number)
+    process.send_signal(number)
+    run = finish(process)
+    assert run.returncode == pytest.ExitCode.INTERRUPTED
+    assert "--resume --benchmark-save=run" in run.stdout
+    saved = project.saved("run")
+    assert len(saved.benchmarks) == 3
+    assert saved.json["epochbench"]["complete"] is False
+    assert [entry["model"] for entry in saved.unmeasured] == ["held", "late", "late"]
+    assert project.processes() == []
+
+
+def test_after_sigkill_no_rank_lives_and_resume_runs_only_what_is_missing(project):
+    process, arguments = start_held(project)
+    listening = [
+        connection.laddr.ip
+        for member in project.processes()
+        for connection in member.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    ]
+    assert set(listening) == {"127.0.0.1"}
+    assert "still going" in project.bench(*arguments, "--resume", "-k", "early").stdout
+
+    process.kill()
+    finish(process)
+    wait_until(lambda: not project.processes(), seconds=20)
+    (project.path / "hold").unlink()
+    stamps = {
+        path: path.stat().st_mtime_ns for path in project.path.glob("results/run/*/result.json")
+    }
+
+    refused = project.bench(*arguments, "--resume", "--threads", "99")
+    assert refused.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "was measured with other hardware" in refused.stdout
+
+    assert project.bench(*arguments, "--resume").returncode == 0
+    saved = project.saved("run")
+    assert (len(saved.benchmarks), saved.unmeasured) == (6, [])
+    assert saved["held-ddp"]["speedup"] > 0
+    touched = {path.parent.name for path, at in stamps.items() if path.stat().st_mtime_ns != at}
+    assert (len(stamps), touched) == (3, set())
+
+
+def test_a_lost_agent_takes_its_ranks_along_and_hangs_nothing(project):
+    process, _ = start_held(project)
+    psutil.Process(int(wait_until((project.path / "reached1").read_text))).parent().kill()
+    assert finish(process).returncode == 1
+    saved = project.saved("run")
+    assert len(saved.benchmarks) == 3
+    assert all(f"the agent on {HOST} was lost" in entry["reason"] for entry in saved.unmeasured)
+    assert project.processes() == []
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", disk], check=True)
+
+
+def test_a_full_disk_is_named_and_damages_no_earlier_file(project, small_disk):
+    where = f"--results-dir={small_disk}/results", f"--benchmark-storage={small_disk}/saved"
+    process, _ = start_held(project, *where)
+    before = {path: path.read_bytes() for path in small_disk.rglob("*.json")}
+    with pytest.raises(OSError, match="No space"):
+        (small_disk / "filler").write_bytes(bytes(2**21))
+    (project.path / "hold").unlink()
+    run = finish(process)
+    assert run.returncode != 0
+    assert re.search(r"cannot write .*result\.json: No space left on device", run.stdout)
+    assert re.search(r"the run was not saved: cannot write .*No space left", run.stdout)
+    assert "Traceback" not in run.stdout
+    assert {path: path.read_bytes() for path in small_disk.rglob("*.json")} == before
+    assert len(before) == 4
+
+
+def test_a_cold_start_trains_the_same_in_a_new_interpreter(rig, tmp_path, monkeypatch):
+    note = f"def hook(step): os.system(f'cat /proc/{{os.getpid()}}/cmdline >{tmp_path}/command')"
+    model = write_model(tmp_path, "net", note)
+    forked = rig.train(model, "single")
+    assert "launch.agent" in (tmp_path / "command").read_text()
+    monkeypatch.setattr(rig.launcher, "cold", True)
+    assert rig.train(model, "single").final_loss == forked.final_loss
+    assert "launch.child" in (tmp_path / "command").read_text()

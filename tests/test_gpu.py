@@ -1,0 +1,80 @@
+"""The CUDA path: `make test-gpu`."""
+
+import os
+
+import pytest
+from support import Rig, on_rank_one, write_model
+
+from epochbench.errors import CaseFailure
+
+pytestmark = pytest.mark.gpu
+
+STRATEGIES = ["dataparallel", "ddp", "fsdp", "hsdp", "deepspeed_zero1", "deepspeed_zero2"]
+STRATEGIES += ["deepspeed_zero3", "deepspeed_zero2_offload", "deepspeed_zero3_offload"]
+
+
+@pytest.fixture(scope="module")
+def cuda(gpu_count, tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("cuda"), "cuda")
+    yield rig
+    rig.launcher.close()
+
+
+@pytest.fixture(scope="module")
+def topology(gpu_count):
+    return f"1x{min(2, gpu_count)}"
+
+
+def test_the_main_job(gpu_count, project):
+    del project.env["CUDA_VISIBLE_DEVICES"]
+    project.env |= {k: v for k, v in os.environ.items() if k == "CUDA_VISIBLE_DEVICES"}
+    assert project.bench("-k", "ddp", "--preset", "quick", "--benchmark-save=gpu").returncode == 0
+    saved = project.saved("gpu")
+    assert {b["extra_info"]["device"] for b in saved.benchmarks} == {"cuda"}
+    assert {b["extra_info"]["verification"] for b in saved.benchmarks} == {"baseline", "verified"}
+    node = saved.json["machine_info"]["nodes"][0]
+    assert len(node["gpus"]) == gpu_count
+    assert all(node["software"][name] for name in ("driver", "cuda", "nccl"))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_cudnns_lstm_under_each_strategy(cuda, topology, strategy):
+    result = cuda.train("mnist_rnn", strategy, topology, epochs=1)
+    assert result.verification.verdict == "verified"
+    assert result.final_loss < result.starting_loss
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_zero3"])
+@pytest.mark.parametrize("precision", ["tf32", "bf16", "fp16"])
+def test_each_precision(cuda, topology, tmp_path, strategy, precision):
+    if precision not in cuda.launcher.allocation.surveys[0].gpus[0].precisions:
+        pytest.skip(f"this GPU has no {precision}")
+    result = cuda.train(write_model(tmp_path, "net"), strategy, topology, precision=precision)
+    assert result.verification.verdict == "verified"
+    assert result.final_loss < result.starting_loss
+
+
+def test_the_clock_waits_for_the_gpu(cuda, tmp_path):
+    """No GPU runs at 4 GHz, so spinning for 10**8 cycles takes at least 25 ms."""
+    result = cuda.train(
+        write_model(tmp_path, "net", "def hook(step): torch.cuda._sleep(10**8)"), "single"
+    )
+    assert result.step_seconds > 0.025
+    assert result.seconds_outside_steps < 0.02 * result.epoch_seconds + 0.02
+
+
+def test_running_out_of_gpu_memory(cuda, tmp_path):
+    greedy = on_rank_one("torch.empty(2**40, device='cuda')").replace("RANK == 1", "True")
+    with pytest.raises(CaseFailure, match=r"oom: rank 0 .*CUDA out of memory"):
+        cuda.train(write_model(tmp_path, "net", greedy), "single")
+
+
+def test_peak_memory_is_the_gpus(cuda, tmp_path):
+    model = write_model(tmp_path, "net", "def hook(step): torch.empty(2**28, device='cuda')")
+    assert 2**30 <= cuda.train(model, "single").peak_memory_bytes < 1.2 * 2**30
+
+
+def test_a_fork_still_reaches_cuda_after_deepspeed_is_imported(cuda, tmp_path):
+    cuda.train(write_model(tmp_path, "net"), "deepspeed_zero2", "1x1")
+    cuda.launcher.confirm_fork()
+    assert not cuda.launcher.cold

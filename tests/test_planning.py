@@ -1,0 +1,234 @@
+"""From options and an allocation to cases and slots. Written surveys stand in for GPU nodes."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import make_case
+
+from epochbench import InputError
+from epochbench.launch import slurm
+from epochbench.measure.sampling import Sampler
+from epochbench.measure.survey import cgroup_cores
+from epochbench.plan import matrix
+from epochbench.plan.allocation import Allocation, NoRoom
+from epochbench.plan.hardware import Gpu, Survey
+from epochbench.plan.topology import Topology, ladder
+from epochbench.plugin import arguments
+
+T4, A100 = ("fp32", "fp16"), ("fp32", "fp16", "tf32", "bf16")
+
+
+def survey(host="a", cores=range(8), gpus=(), precisions=A100, **more):
+    cards = [
+        Gpu(index=i, uuid=f"{host}{uuid}", name="Card", memory_bytes=1, precisions=precisions)
+        for i, uuid in enumerate(gpus)
+    ]
+    plain = {"kernel_id": host, "core_limit": None, "gpu_problem": None} | more
+    return Survey(
+        host=host,
+        cpu="Chip",
+        cpu_precisions=("fp32",),
+        core_ids=tuple(cores),
+        memory_bytes=1,
+        gpus=tuple(cards),
+        software={},
+        **plain,
+    )
+
+
+def allocation(*surveys, tasks=1):
+    return Allocation(dict(enumerate(surveys)), tasks)
+
+
+class Files:
+    """Stands in for the processes that read model and strategy files."""
+
+    def recipe(self, model, context, device):
+        return make_case().recipe
+
+    def review(self, strategy, cases):
+        return matrix.Review(
+            one_process=strategy.name == "dataparallel",
+            takes_deepspeed_config=strategy.name.startswith("deepspeed"),
+            skip_reasons=[None] * len(cases),
+        )
+
+
+class Typed(dict):
+    def getoption(self, name):
+        return self.get(name.removeprefix("epochbench_"))
+
+
+def plan(where, **typed):
+    defaults = {"model": "mnist_rnn", "activation_checkpointing": False, "compile": False}
+    return matrix.build(arguments.read(Typed(defaults | typed)), where, Files())
+
+
+def reasons(cases):
+    return {case.id.removeprefix("mnist_rnn-"): reason for case, reason in cases.items()}
+
+
+@pytest.mark.parametrize(
+    ("whole", "expected"),
+    [
+        ("1x1", "1x1"),
+        ("1x2", "1x2"),
+        ("1x6", "1x2 1x4 1x6"),
+        ("2x1", "2x1"),
+        ("2x2", "1x2 2x1 2x2"),
+        ("4x4", "1x2 1x4 2x1 2x4 4x4"),
+    ],
+)
+def test_default_topologies(whole, expected):
+    assert " ".join(map(str, ladder(Topology.parse(whole)))) == expected
+
+
+def test_one_gpu_still_measures_ddp():
+    assert reasons(plan(allocation(survey(gpus=[0])), strategy="ddp")) == {
+        "single-cuda-1x1-e3-standard": None,
+        "ddp-cuda-1x1-e3-standard": None,
+    }
+
+
+def test_lists_add_axes_and_every_case_has_its_own_id_after_its_baseline():
+    typed = {"epochs": "1,2", "batch": "64, 32", "precision": "fp32,BF16", "device": "cpu,cuda"}
+    cases = list(plan(allocation(survey(gpus=[0, 1])), strategy="DDP, FSDP,ddp", **typed))
+    assert len(cases) == len({case.id for case in cases}) == 3 * 2**4
+    assert all(cases.index(case.baseline()) <= index for index, case in enumerate(cases))
+    assert cases[-1].id == "mnist_rnn-fsdp-cuda-1x2-e2-standard-b32-bf16"
+
+
+def test_every_setting_shows_in_the_id(tmp_path):
+    case = make_case(
+        data=tmp_path,
+        batch_mode="per-device",
+        steps=7,
+        grad_accum=2,
+        activation_checkpointing=True,
+        compile=True,
+        seed=3,
+        deepspeed_config="{}",
+    )
+    suffix = "realdata-per_device-steps7-accum2-ckpt-compile-seed3-config44136f"
+    assert case.id == f"mnist_rnn-ddp-cpu-1x2-e3-quick-{suffix}"
+
+
+def test_a_t4_skips_bf16():
+    found = reasons(plan(allocation(survey(gpus=[0], precisions=T4)), precision="bf16,fp16"))
+    assert found["ddp-cuda-1x1-e3-standard-bf16"] == "Card has no hardware support for bf16"
+    assert found["ddp-cuda-1x1-e3-standard-fp16"] is None
+
+
+def test_dataparallel_needs_one_task_that_sees_its_gpus():
+    own = allocation(*(survey(host, gpus=[gpu]) for host in "ab" for gpu in (0, 1)))
+    assert "--gres=gpu:2" in reasons(plan(own))["dataparallel-cuda-1x2-e3-standard"]
+    shared = reasons(plan(allocation(survey("a", gpus=[0, 1]), survey("b", gpus=[0, 1]))))
+    assert shared["dataparallel-cuda-1x2-e3-standard"] is None
+    assert "cannot span nodes" in shared["dataparallel-cuda-2x2-e3-standard"]
+
+
+@pytest.mark.parametrize(
+    ("views", "expected"),
+    [
+        ([[0, 1], [0, 1]], [(0, 0), (1, 1)]),  # --gres=gpu:2
+        ([[0], [1]], [(0, 0), (1, 0)]),  # --gpus-per-task=1
+        ([[0, 1]], [(0, 0), (0, 1)]),  # one task a node
+    ],
+)
+def test_each_rank_gets_its_own_gpu_under_an_agent_that_sees_it(views, expected):
+    slots = allocation(*(survey(gpus=view) for view in views)).place("cuda", Topology.parse("1x2"))
+    assert [(slot.agent, slot.gpus[0].index) for slot in slots] == expected
+
+
+def test_two_tasks_that_see_one_gpu_have_one_gpu():
+    with pytest.raises(NoRoom, match="needs 2 GPUs a node, and a has 1"):
+        allocation(survey(gpus=[0]), survey(gpus=[0])).place("cuda", Topology.parse("1x2"))
+
+
+@pytest.mark.parametrize(
+    ("where", "typed", "threads"),
+    [
+        (allocation(survey()), {}, 4),
+        (allocation(survey()), {"topology": "1x2,1x4"}, 2),
+        (allocation(survey()), {"strategy": "single"}, 8),
+        (allocation(survey(), tasks=8), {}, 1),
+        (allocation(survey(core_limit=4)), {}, 2),
+        (allocation(survey(cores=range(4)), survey(cores=range(4, 8))), {"topology": "1x1"}, 4),
+        (allocation(survey("a"), survey("b", kernel_id="a")), {}, 2),
+    ],
+)
+def test_threads_are_the_same_in_every_case(where, typed, threads):
+    assert {case.threads for case in plan(where, **typed)} == {threads}
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ({"device": "cuda"}, "--device cuda: torch finds no GPU on a"),
+        ({"topology": "2x1"}, "--topology 2x1: it needs 2 nodes and this run has 1"),
+        ({"topology": "1x999"}, "limit is 4 ranks a core"),
+        ({"seed": ",".join(map(str, range(2000)))}, "the limit is 10,000"),
+    ],
+)
+def test_asking_for_what_is_not_there_is_an_error(typed, message):
+    with pytest.raises(InputError, match=message):
+        plan(allocation(survey()), **typed)
+
+
+def test_a_broken_gpu_is_no_cpu_run_unless_that_is_asked_for():
+    broken = allocation(survey(gpu_problem="it is broken."))
+    with pytest.raises(InputError, match="on a, it is broken"):
+        plan(broken)
+    assert {case.device for case in plan(broken, device="cpu")} == {"cpu"}
+
+
+@given(
+    ranks=st.integers(1, 4),
+    parts=st.integers(1, 3),
+    micro=st.integers(1, 3),
+    size=st.integers(36, 200),
+    steps=st.none() | st.integers(1, 9),
+)
+def test_with_a_global_batch_every_topology_takes_the_baselines_steps(
+    ranks, parts, micro, size, steps
+):
+    batch = ranks * parts * micro
+    case = make_case(topology=f"1x{ranks}", batch=batch, grad_accum=parts, steps=steps)
+    together = torch.cat([Sampler(case, size, r).epoch(1).flatten(1) for r in range(ranks)], dim=1)
+    assert together.equal(Sampler(case.baseline(), size, 0).epoch(1).flatten(1))
+    assert len(together.unique()) == min(steps or size, size // batch) * batch
+
+
+@given(st.lists(st.tuples(st.integers(1, 128), st.integers(1, 9)), min_size=1))
+def test_slurms_task_counts(runs):
+    text = ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
+    assert slurm.counts(text) == [count for count, times in runs for _ in range(times)]
+
+
+def test_the_shell_of_a_newer_salloc_is_not_a_task():
+    env = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NUM_NODES": "2",
+        "SLURM_STEP_ID": "4294967290",
+        "SLURM_STEP_NUM_TASKS": "1",
+        "SLURM_TASKS_PER_NODE": "64(x2)",
+        "SLURMD_NODENAME": "n1",
+    }
+    job = slurm.current_job(env)
+    assert (job.role, job.nodes, job.tasks_per_node) == ("shell", 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 2),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_a_cgroup_quota_limits_the_cores(tmp_path, membership, files, cores):
+    for name, content in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert cgroup_cores(tmp_path, tmp_path / "membership") == cores

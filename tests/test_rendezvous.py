@@ -1,0 +1,66 @@
+"""Only the job's own agents join its leader, and only its own leader commands them."""
+
+import pickle
+import socket
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from epochbench import InputError
+from epochbench.launch import rendezvous
+from epochbench.launch.channel import decode, encode
+from epochbench.launch.messages import Order, Ready, Stop
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "invitation"
+
+
+def invitation(file):
+    return rendezvous.Invitation.model_validate_json(file.read_text())
+
+
+def test_strangers_are_dropped_and_the_agents_still_join_in_order(file):
+    reception = rendezvous.Reception(file, "127.0.0.1")
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    address = "127.0.0.1", invitation(file).port
+    with socket.create_connection(address), socket.create_connection(address) as echo:
+        for _ in range(2):  # hand the leader its own challenge, and then its own proof
+            echo.sendall(echo.recv(32, socket.MSG_WAITALL))
+        assert echo.recv(1) == b""
+        agents = {task: rendezvous.join(file, task) for task in (2, 1)}
+        joined = reception.wait_for(2)
+
+    for task, agent in agents.items():
+        agent.sendall(bytes([task]))
+    assert [connection.recv(1) for connection in joined] == [b"\1", b"\2"]
+    assert not file.exists()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(address)
+
+
+def test_an_agent_refuses_another_jobs_leader(file, tmp_path):
+    reception = rendezvous.Reception(tmp_path / "other", "127.0.0.1")
+    ours = invitation(tmp_path / "other").model_copy(update={"secret": "ours"})
+    file.touch(mode=0o600)
+    file.write_text(ours.model_dump_json())
+    with ThreadPoolExecutor() as pool, pytest.raises(InputError, match="does not know this job's"):
+        pool.submit(rendezvous.join, file, 1).result()
+    assert reception.wait_for(0) == []
+
+
+def test_a_secret_that_others_can_read_is_refused(file):
+    reception = rendezvous.Reception(file, "127.0.0.1")
+    file.chmod(0o644)
+    with pytest.raises(InputError, match="not private to you"):
+        rendezvous.join(file, 1)
+    reception.wait_for(0)
+
+
+def test_only_known_orders_are_read():
+    assert decode(encode(Stop()), Order) == Stop()
+    for line in (encode(Ready()), pickle.dumps(Stop(), protocol=0).decode()):
+        with pytest.raises(ValueError, match="is no Order"):
+            decode(line, Order)

@@ -1,0 +1,221 @@
+"""epochbench on a real Slurm: two nodes in network namespaces, from scripts/slurm-lab.sh."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+from support import HAS_SLURM, HOLDS, ROOT, Project, finish, on_rank_one, wait_until
+
+LAB = ROOT / "scripts/slurm-lab.sh"
+
+
+class SlurmProject(Project):
+    def start(self, *command, **env):
+        return super().start(LAB, "run", *command, **env)
+
+    def submit(self, *arguments):
+        return self.run("sbatch", "--parsable", "--output=job.out", *arguments).stdout.strip()
+
+    def await_job(self, job):
+        self.run("sh", "-c", f'while [ -n "$(squeue -h -j {job})" ]; do sleep 0.5; done')
+        print(output := (self.path / "job.out").read_text())
+        return output
+
+
+@pytest.fixture(scope="module")
+def lab():
+    if not HAS_SLURM:
+        pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
+    with tempfile.TemporaryDirectory(prefix="lab-", dir="/tmp") as folder:
+        os.chmod(folder, 0o755)  # noqa: PTH101, munged insists
+        env = os.environ | {"SLURM_LAB_DIR": folder}
+        subprocess.run([LAB, "up"], env=env, check=True)
+        yield folder
+        subprocess.run([LAB, "down"], env=env, check=True)
+
+
+@pytest.fixture
+def cluster(lab, tmp_path):
+    project = SlurmProject(tmp_path / "project")
+    project.env["SLURM_LAB_DIR"] = lab
+    del project.env["CUDA_VISIBLE_DEVICES"]
+    project.model("net")
+    yield project
+    try:
+        wait_until(lambda: not project.processes(), seconds=30)
+    finally:
+        project.run("scancel", "--me")
+
+
+def hosts_by_topology(saved, strategy="ddp"):
+    infos = [benchmark["extra_info"] for benchmark in saved.benchmarks]
+    return {info["topology"]: info["hosts"] for info in infos if info["strategy"] == strategy}
+
+
+BOTH = ["node1", "node2"]
+WHOLE_TABLE = {"1x2": ["node1"], "2x1": BOTH, "2x2": BOTH}
+BENCH = "pytest", "bench", "--model", "net.py", "--device", "cpu", "--strategy", "ddp"
+
+
+def test_one_sbatch_fills_the_whole_table(cluster):
+    strategies = ["ddp", "fsdp", "hsdp", "deepspeed_zero2", "deepspeed_zero3", "horovod"]
+    options = "--strategy", ",".join(strategies), "--device=cpu", "--benchmark-save=table"
+    job = cluster.submit("slurm/nodes.sbatch", "--model", "net.py", *options)
+    assert not re.search("failed|error", cluster.await_job(job))
+    saved = cluster.saved("table")
+    absent = {entry["strategy"] for entry in saved.unmeasured}
+    assert absent <= {"horovod"}
+    for strategy in set(strategies) - absent:
+        assert hosts_by_topology(saved, strategy) == WHOLE_TABLE
+    for benchmark in saved.benchmarks[1:]:
+        info = benchmark["extra_info"]
+        assert info["verification"] == "verified"
+        assert info["final_loss"] == pytest.approx(saved["net-single"]["final_loss"], rel=1e-3)
+    assert saved.json["machine_info"]["slurm_job"] == job
+    assert [node["host"] for node in saved.json["machine_info"]["nodes"]] == BOTH
+
+
+@pytest.mark.parametrize(
+    ("launch", "expected"),
+    [
+        ("srun -N2 --ntasks-per-node=2 -m cyclic", WHOLE_TABLE),
+        ("srun -N2 --ntasks-per-node=1", WHOLE_TABLE),
+        ("srun --ntasks=3", {"1x2": ["node1"], "1x3": ["node1"]}),
+        ("salloc -N2 --ntasks-per-node=2", WHOLE_TABLE),
+        ("salloc -N2 --ntasks-per-node=2 srun -N1 -n1", {"1x2": ["node1"]}),
+    ],
+)
+def test_a_way_of_launching_gives_one_output_and_one_of_each_file(cluster, launch, expected):
+    options = "-k", "ddp", "--batch", "48", "--benchmark-save=one", "--junitxml=junit.xml"
+    run = cluster.run(*launch.split(), *BENCH, *options)
+    assert run.returncode == 0
+    assert run.stdout.count("test session starts") == 1
+    assert hosts_by_topology(cluster.saved("one")) == expected
+    assert len(ElementTree.parse(cluster.path / "junit.xml").findall(".//testcase")) == 1 + len(
+        expected
+    )
+
+
+def test_an_interactive_shell_uses_its_whole_allocation(cluster):
+    inner = " ".join([*BENCH, "-k 2x2 --benchmark-save=pty"])
+    shell = f"srun -N2 --ntasks-per-node=2 --pty bash -c '{inner}'"
+    assert cluster.run("script", "-qec", shell, "/dev/null").returncode == 0
+    assert hosts_by_topology(cluster.saved("pty")) == {"2x2": BOTH}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["-x", "--max-epoch-seconds", "1e-9"], 1, "stopping after 1 failures"),
+        (["-k", "nothing"], 5, "4 deselected"),
+        (["--epochs", "0"], 4, "is not a whole number"),
+        (["--help"], 0, "Run only what the --benchmark-save"),
+    ],
+)
+def test_ending_early_under_srun_leaves_no_task_waiting(cluster, arguments, code, message):
+    run = cluster.run("srun", "-N2", "--ntasks-per-node=1", *BENCH, *arguments)
+    assert run.returncode == code
+    assert run.stdout.count(message) == 1
+
+
+def test_gpus_that_slurm_granted_and_torch_cannot_use_are_an_error(cluster):
+    if shutil.which("nvidia-smi"):
+        pytest.skip("this machine's real GPUs would answer for the lab's dummies")
+    run = cluster.run("srun", "--gres=gpu:a100:1", "pytest", "bench", "--model", "net.py")
+    assert run.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "Slurm granted GPUs but torch" in run.stdout
+
+
+def test_the_agent_of_a_batch_job_sees_all_of_its_nodes_gpus(cluster):
+    code = (
+        "import subprocess; from epochbench.launch import slurm; "
+        "c, e = slurm.once_a_node(slurm.current_job(), ['printenv', 'CUDA_VISIBLE_DEVICES']); "
+        "subprocess.run(c, env=e)"
+    )
+    layout = "-N2", "--ntasks-per-node=2", "--gpus-per-task=1"
+    job = cluster.submit(*layout, f'--wrap=python -c "{code}"')
+    assert cluster.await_job(job).split() == ["0,1", "0,1"]
+
+
+def test_failures_on_the_other_node_and_then_its_loss(cluster):
+    lose_node = on_rank_one("os.kill(os.getppid(), signal.SIGKILL); time.sleep(99)")
+    faults = {
+        "raises": on_rank_one("raise ValueError('planted')"),
+        "killed": on_rank_one("os.kill(os.getpid(), signal.SIGKILL)"),
+        "allocates": on_rank_one("torch.empty(2**50)"),
+        "hangs": on_rank_one("time.sleep(10**6)"),
+        "healthy": "",
+        "loses": lose_node,
+        "after": "",
+    }
+    models = ",".join(cluster.model(name, extra) for name, extra in faults.items())
+    options = "-k", "2x1 or (after and 1x2)", "--hang-timeout=5", "--benchmark-save=faults"
+    job = cluster.submit("slurm/nodes.sbatch", *BENCH[4:], "--model", models, *options)
+    cluster.await_job(job)
+    saved = cluster.saved("faults")
+    statuses = {"raises": "crashed", "killed": "crashed", "allocates": "oom", "hangs": "timeout"}
+    for name, status in statuses.items():
+        assert saved[f"{name}-ddp"]["status"] == status
+        assert "rank 1 on node2" in saved[f"{name}-ddp"]["reason"]
+    assert saved["healthy-ddp"]["status"] == saved["after-ddp-cpu-1x2"]["status"] == "passed"
+    assert "the agent on node2 was lost" in saved["loses-ddp"]["reason"]
+    assert "the agent on node2 was lost" in saved["after-ddp-cpu-2x1"]["reason"]
+
+
+def test_scancel_saves_and_resume_completes_the_run(cluster):
+    (cluster.path / "hold").touch()
+    cluster.model("held", HOLDS)
+    options = *BENCH[4:], "--model", "net.py,held.py", "-k", "2x1", "--benchmark-save=cut"
+    job = cluster.submit("slurm/nodes.sbatch", *options)
+    wait_until((cluster.path / "reached1").exists)
+    cluster.run("scancel", job)
+    cluster.await_job(job)
+    partial = cluster.saved("cut")
+    assert len(partial.benchmarks) == 3
+    assert partial["held-ddp"]["status"] == "skipped"
+    wait_until(lambda: not cluster.processes(), seconds=30)
+
+    (cluster.path / "hold").unlink()
+    cluster.await_job(cluster.submit("slurm/nodes.sbatch", *options, "--resume"))
+    whole = cluster.saved("cut")
+    assert (len(whole.benchmarks), whole.unmeasured) == (4, [])
+    assert whole.benchmarks[:3] == partial.benchmarks
+
+
+def test_no_rank_on_any_node_outlives_a_killed_leader_and_idle_tasks_use_no_core(cluster):
+    (cluster.path / "hold").touch()
+    cluster.model("net", HOLDS)
+    process = cluster.start("srun", "-N2", "--ntasks-per-node=1", *BENCH, "-k", "1x2")
+    wait_until((cluster.path / "reached1").exists)
+    members = cluster.processes()
+    (idle,) = [p for p in members if p.environ().get("SLURMD_NODENAME") == "node2"]
+    switches = idle.num_ctx_switches()
+    psutil.cpu_percent(interval=1)
+    assert idle.num_ctx_switches() == switches
+    (leader,) = [p for p in members if p.name() == "pytest"]
+    leader.kill()
+    assert finish(process, seconds=60).returncode != 0
+
+
+def test_two_jobs_in_one_checkout_on_one_node(cluster):
+    command = "srun", "-w", "node1", "-n2", *BENCH, "--benchmark-save=twin"
+    runs = [finish(process) for process in [cluster.start(*command) for _ in range(2)]]
+    assert [run.returncode for run in runs] == [0, 0]
+    assert len(cluster.saved_files("twin")) == 2
+    assert sorted(path.name for path in (cluster.path / "results").iterdir()) == ["twin", "twin.2"]
+
+
+def test_doctor_checks_every_node_and_names_a_fix(cluster):
+    healthy = cluster.run("srun", "-N2", "epochbench", "doctor", "--device=cpu")
+    assert healthy.returncode == 0
+    assert re.search("node1.*node2.*all-reduce over gloo at 2x2 gave", healthy.stdout, re.DOTALL)
+
+    broken = {"GLOO_SOCKET_IFNAME": "absent0", "TMPDIR": "/proc"}
+    sick = cluster.run("salloc", "-N2", "epochbench", "doctor", "--device=cpu", **broken)
+    assert sick.returncode == 1
+    assert re.search("FAIL +collective .* Set GLOO_SOCKET_IFNAME", sick.stdout)

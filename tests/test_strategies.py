@@ -1,0 +1,223 @@
+"""Every engine, under every setting, makes the baseline's updates."""
+
+import json
+import shutil
+
+import pytest
+from support import FASHION_MNIST, make_case, write_model
+
+from epochbench import InputError, locations
+from epochbench.engines import zero_config
+from epochbench.plan.source import names_in
+
+DISTRIBUTED = sorted(set(names_in(locations.STRATEGIES)) - {"single", "dataparallel"})
+ENGINES = ["ddp", "fsdp", "deepspeed_zero1", "deepspeed_zero3", "horovod"]
+SCHEDULED = "schedule=lambda done, epochs: 1 - done / epochs"
+
+
+def losses(result):
+    return [result.starting_loss, *(epoch.mean_loss for epoch in result.epochs)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), "net", fields=SCHEDULED)
+
+
+@pytest.fixture(scope="module")
+def baseline(rig, model):
+    return rig.train(model, "single")
+
+
+def test_the_baseline_trains_as_a_plain_loop_does(rig, tmp_path):
+    """With one batch an epoch, the order of the samples does not matter."""
+    import torch
+
+    fields = "batch_size=256, schedule=lambda done, _: 0.5 ** int(done)"
+    result = rig.train(write_model(tmp_path, "net", fields=fields), "single", epochs=3)
+
+    torch.manual_seed(0)
+    inputs = torch.randn(256, 16)
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 4))
+    optimizer, plain = torch.optim.Adam(net.parameters()), []
+    for rate in [0.02] * 5 + [0.02, 0.01, 0.005]:  # five warm-up steps, then the epochs
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(net(inputs), inputs[:, :4].argmax(1))
+        loss.backward()
+        optimizer.step()
+        plain.append(loss.item())
+    assert losses(result) == pytest.approx([plain[0], *plain[5:]], rel=1e-5)
+
+
+@pytest.mark.parametrize("strategy", DISTRIBUTED)
+def test_a_strategy_follows_the_baselines_losses(rig, model, baseline, strategy):
+    result = rig.train(model, strategy)
+    assert result.verification.verdict == "verified"
+    assert losses(result) == pytest.approx(losses(baseline), rel=1e-4)
+    assert len(result.rank_peak_memory_bytes) == 2
+
+
+@pytest.mark.parametrize("strategy", ENGINES)
+def test_accumulation_and_checkpointing_change_no_update(rig, model, baseline, strategy):
+    result = rig.train(model, strategy, grad_accum=4, activation_checkpointing=True)
+    assert result.verification.verdict == "verified"
+    assert losses(result) == pytest.approx(losses(baseline), rel=1e-4)
+
+
+@pytest.mark.parametrize("strategy", ENGINES)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_precision_is_the_same_autocast_under_every_engine(rig, tmp_path, strategy, precision):
+    """The planner skips these where a CPU only emulates them. Here that stands in for a GPU."""
+    extra = f"""
+        def loss(model, batch):
+            logits = model(batch[0])
+            assert logits.dtype == torch.{"bfloat16" if precision == "bf16" else "float16"}
+            assert model[0].weight.dtype == torch.float32
+            return cross_entropy(logits, batch[1])
+    """
+    result = rig.train(
+        write_model(tmp_path, "net", extra, "clip_norm=0.5"), strategy, precision=precision
+    )
+    assert result.verification.verdict == "verified"
+    assert result.final_loss < result.starting_loss / 2
+
+
+def test_checkpointing_runs_each_block_twice(rig, tmp_path):
+    extra = f"""
+        class Counted(nn.Linear):
+            def forward(self, x):
+                with open({str(tmp_path / "calls")!r}, "a") as calls:
+                    calls.write(".")
+                return super().forward(x)
+        def network(): return nn.Sequential(Counted(16, 4))
+    """
+    rig.train(write_model(tmp_path, "net", extra), "single", activation_checkpointing=True)
+    assert len((tmp_path / "calls").read_text()) == 2 * (5 + 2 * 8)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
+def test_compile_really_compiles(rig, tmp_path):
+    extra = """
+        class network(nn.Linear):
+            def __init__(self): super().__init__(16, 4)
+            def forward(self, x):
+                assert torch.compiler.is_compiling() == self.training
+                return x @ self.weight.T + 0 * self.bias
+    """
+    result = rig.train(write_model(tmp_path, "net", extra), compile=True)
+    assert result.final_loss < result.starting_loss
+
+
+def test_per_device_batches_make_fewer_steps_over_the_same_samples(rig, model, baseline):
+    result = rig.train(model, batch_mode="per-device")
+    assert (result.steps_per_epoch, baseline.steps_per_epoch) == (4, 8)
+    assert result.samples_per_epoch == baseline.samples_per_epoch == 256
+
+
+def test_unused_parameters_and_imports_from_beside_the_file(rig, tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/__init__.py").write_text("WIDTH = 4")
+    extra = """
+        from models import WIDTH
+        def network(): return nn.ModuleDict({"used": nn.Linear(16, WIDTH), "idle": nn.Linear(2, 2)})
+        def loss(model, batch): return cross_entropy(model["used"](batch[0]), batch[1])
+    """
+    model = write_model(tmp_path, "net", extra, "find_unused_parameters=True")
+    assert rig.train(model).verification.verdict == "verified"
+
+
+def test_time_spent_waiting_for_data_is_reported(rig, tmp_path):
+    extra = """
+        class dataset(Dataset):
+            def __len__(self): return 64
+            def __getitem__(self, i):
+                time.sleep(0.005 * (RANK == 1))
+                return inputs[i], targets[i]
+    """
+    result = rig.train(write_model(tmp_path, "net", extra))
+    assert 32 * 0.005 <= result.data_wait_seconds < result.epoch_seconds
+
+
+def test_recorded_memory_shows_what_sharding_saves(rig, tmp_path):
+    extra = """
+        def network():
+            wide = [nn.Linear(1024, 1024) for _ in range(16)]
+            return nn.Sequential(nn.Linear(16, 1024), *wide, nn.Linear(1024, 4))
+    """
+    model = write_model(tmp_path, "heavy", extra)
+    ddp, fsdp, zero3 = (
+        rig.train(model, strategy, epochs=1, steps=1).peak_memory_bytes / (64 * 2**20)
+        for strategy in ("ddp", "fsdp", "deepspeed_zero3")
+    )
+    # In units of the weights: DDP holds them, the gradients, its buckets and Adam's two moments.
+    assert 5 < ddp < 6
+    assert 2 < fsdp < 0.7 * ddp
+    assert 2 < zero3 < 0.8 * ddp
+
+
+@pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_siamese_resnet_learns_fashion_mnist(rig):
+    result = rig.train("siamese_resnet", "fsdp", data=FASHION_MNIST, epochs=1)
+    assert result.verification.verdict == "verified"
+    assert result.final_loss < result.starting_loss / 2
+
+
+def test_bert_learns_generated_spans(rig):
+    result = rig.train("bert_qa", "deepspeed_zero2", epochs=2)
+    assert result.verification.verdict == "verified"
+    assert result.final_loss < result.starting_loss * 0.8
+
+
+def test_what_cannot_run_is_skipped_with_the_reason(project):
+    """A package that is not importable stands in for a machine without Horovod."""
+    (project.path / "hidden").mkdir()
+    (project.path / "hidden/sitecustomize.py").write_text(
+        "import sys; sys.modules['horovod'] = None"
+    )
+    run = project.bench(
+        *("--model", project.model("net"), "--strategy", "DP, Horovod"),
+        *("--precision", "fp32,tf32", "--benchmark-save=skips"),
+        PYTHONPATH=f"{project.env['PYTHONPATH']}:{project.path}/hidden",
+    )
+    assert run.returncode == 0
+    reasons = {entry["id"]: entry["reason"] for entry in project.saved("skips").unmeasured}
+    assert "needs GPUs" in reasons["net-dataparallel-cpu-1x2-e2-quick"]
+    assert "make horovod" in reasons["net-horovod-cpu-1x2-e2-quick"]
+    assert "no hardware support for tf32" in reasons["net-single-cpu-1x1-e2-quick-tf32"]
+
+
+def overlaid(theirs):
+    case = make_case(strategy="deepspeed_zero2", deepspeed_config=json.dumps(theirs))
+    return zero_config.build(case, stage=2, offload=False, clip_norm=None, parameters=1)
+
+
+def test_a_users_deepspeed_json_is_laid_over_ours():
+    config = overlaid(
+        {
+            "train_batch_size": 64,
+            "train_micro_batch_size_per_gpu": "auto",
+            "fp16": {"enabled": "auto"},
+            "zero_optimization": {"reduce_bucket_size": 7000},
+        }
+    )
+    assert (config["train_micro_batch_size_per_gpu"], config["gradient_clipping"]) == (32, 0)
+    assert config["zero_optimization"].items() >= {"stage": 2, "reduce_bucket_size": 7000}.items()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "message"),
+    [
+        ({"train_batch_size": 128}, '"train_batch_size" to 128, .* needs 64'),
+        ({"train_micro_batch_size_per_gpu": 64}, "to 64, .* needs 32"),
+        ({"gradient_accumulation_steps": 2}, "--grad-accum"),
+        ({"zero_optimization": {"stage": 3}}, "stage"),
+        ({"zero_optimization": True}, "must be an object"),
+        ({"bf16": {"enabled": True}}, "--precision"),
+        ({"optimizer": {"type": "Adam"}}, "the same work"),
+    ],
+)
+def test_deepspeed_json_that_disagrees_is_refused(theirs, message):
+    with pytest.raises(InputError, match=message):
+        overlaid(theirs)

@@ -3,8 +3,8 @@
 from epochbench.plugin import record
 
 
-def test_train(benchmark, environment, baseline, expected):
-    result = environment.train()
+def test_train(benchmark, environment, profiler, baseline, expected):
+    result = environment.train(profiler)
 
     # A case that fails one of these is wrong, and gets no time.
     assert result.final_loss in expected.progress(result)
@@ -16,3 +16,4 @@ def test_train(benchmark, environment, baseline, expected):
     # A case that fails one of these keeps its time, and is saved as failed.
     assert result.epoch_seconds in expected.epoch_seconds(result)
     assert result.speedup_over(baseline) in expected.speedup(result, baseline)
+    assert not result.profile.error, result.profile.error

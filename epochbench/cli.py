@@ -1,5 +1,7 @@
 """The `epochbench` command. Each subcommand imports what it needs, so that --help is instant."""
 
+import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -75,6 +77,38 @@ def doctor(
         )
         healthy &= finding.ok
     raise typer.Exit(0 if healthy else 1)
+
+
+@app.command()
+def trace(
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE...")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
+) -> None:
+    """Divide the time in PyTorch traces into compute, communication and idleness."""
+    from epochbench.report import traces
+
+    rows, errors = traces.read(paths)
+    if rows:
+        print(json.dumps(rows, indent=2) if as_json else "\n".join(traces.table(rows)))
+    if errors:
+        raise InputError("\n".join(errors))
+
+
+@app.command()
+def board(
+    results_dir: Annotated[Path, typer.Option(help="Where the runs are.")] = Path("results"),
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 6006,
+) -> None:
+    """Serve TensorBoard for every run at once, on loopback."""
+    if not any(results_dir.glob("*/*/tensorboard*")):
+        raise InputError(
+            f"{results_dir} holds no runs yet. Run `pytest bench`, or set --results-dir."
+        )
+    options = [f"--logdir={results_dir.resolve()}", "--host=127.0.0.1", f"--port={port}"]
+    os.execv(
+        sys.executable,
+        [sys.executable, "-P", "-m", "tensorboard.main", *options, "--load_fast=false"],
+    )
 
 
 def main() -> None:

@@ -106,4 +106,6 @@ def workload(context: Context) -> Workload:
         schedule=lambda epochs_done, epochs: 1 - epochs_done / epochs,
         data_id=None if context.data else squad.GENERATED_ID,
         fetch=fetch,
+        loss_rel_tolerance=0.15,  # from the spread over seeds, in docs/measurements.md
+        loss_abs_tolerance=0.1,
     )

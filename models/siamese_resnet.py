@@ -75,4 +75,6 @@ def workload(context: Context) -> Workload:
         blocks=Siamese.stages,
         data_id=None if context.data else mnist.GENERATED_ID,
         fetch=mnist.fetch,
+        loss_rel_tolerance=0.25,  # from the spread over seeds, in docs/measurements.md
+        loss_abs_tolerance=0.12,
     )

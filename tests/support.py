@@ -21,6 +21,7 @@ from epochbench.launch.ranks import Ranks
 from epochbench.plan.case import Case, Recipe
 from epochbench.plan.source import find_model, find_strategy
 from epochbench.plan.topology import Topology
+from epochbench.results.result import RankEpoch, Result, Run, Verification
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -132,6 +133,32 @@ def make_case(model="mnist_rnn", strategy="ddp", topology="1x2", recipe=None, **
         recipe=recipe,
         **defaults | settings,
     )
+
+
+def make_result(case=None, epoch_seconds=((1.0,),), sensors=(), **more):
+    """A written result, with one row of `epoch_seconds` for each repeat."""
+
+    def run(times):
+        fixed = {"median_step_seconds": 0.01, "data_wait_seconds": 0, "mean_loss": 0.5}
+        return Run(
+            startup_seconds=1,
+            starting_loss=2,
+            epochs=[RankEpoch(seconds=t, sum_of_steps_seconds=t, **fixed) for t in times],
+            rank_peak_memory_bytes=[2**30],
+            cpu_seconds=1,
+            sensors=sensors,
+        )
+
+    known = {
+        "data_id": "written",
+        "dataset_size": 6400,
+        "hosts": ["a"],
+        "hardware": "Chip, 1 thread",
+        "oversubscribed": False,
+        "verification": Verification(verdict="verified"),
+        "check_seconds": 0,
+    }
+    return Result(case=case or make_case(), runs=map(run, epoch_seconds), **known | more)
 
 
 def reference_data(name):
@@ -246,7 +273,10 @@ class Rig:
         self.launcher = Launcher(None, folder)
         self.launcher.survey([device])
 
-    def train(self, model, strategy="ddp", topology="1x2", **settings):
+    def train(self, *arguments, **settings):
+        return self.ranks(*arguments, **settings).train()
+
+    def ranks(self, model, strategy="ddp", topology="1x2", **settings):
         launcher, device = self.launcher, self.device
         context = Context(preset=settings.get("preset", "quick"), data=settings.get("data"))
         recipe = launcher.recipe(find_model(model), context, device)
@@ -259,7 +289,6 @@ class Rig:
         folder.mkdir()
         task = tasks.PrepareData(case=case, file=folder / "data.pt")
         data = launcher.run_alone(task, tasks.Data, device, doing="prepare the data")
-        ranks = Ranks(
+        return Ranks(
             launcher, case, data, folder=folder, scratch=folder, timeout=300, on_progress=id
         )
-        return ranks.train()

@@ -112,7 +112,7 @@ def test_a_topology_as_people_type_it(nodes, devices, times):
 
 
 @given(st.text() | st.from_regex(r"[-+\d., xe]{0,12}", fullmatch=True))
-@pytest.mark.parametrize("parse", [Topology.parse, options.count, options.seconds])
+@pytest.mark.parametrize("parse", [Topology.parse, options.count, options.positive])
 def test_a_parser_gives_a_positive_value_or_a_message(parse, text):
     try:
         values = options.list_of(parse)(text)

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -163,17 +162,6 @@ def test_a_lost_agent_takes_its_ranks_along_and_hangs_nothing(project):
     assert len(saved.benchmarks) == 3
     assert all(f"the agent on {HOST} was lost" in entry["reason"] for entry in saved.unmeasured)
     assert project.processes() == []
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk]
-    if subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("needs the right to mount a tmpfs")
-    yield disk
-    subprocess.run(["umount", disk], check=True)
 
 
 def test_a_full_disk_is_named_and_damages_no_earlier_file(project, small_disk):

@@ -6,6 +6,7 @@ import pytest
 from support import Rig, on_rank_one, write_model
 
 from epochbench.errors import CaseFailure
+from epochbench.plan.profiler import Profiler
 
 pytestmark = pytest.mark.gpu
 
@@ -78,3 +79,22 @@ def test_a_fork_still_reaches_cuda_after_deepspeed_is_imported(cuda, tmp_path):
     cuda.train(write_model(tmp_path, "net"), "deepspeed_zero2", "1x1")
     cuda.launcher.confirm_fork()
     assert not cuda.launcher.cold
+
+
+def test_the_trace_has_kernels(cuda, topology):
+    profile = cuda.ranks("siamese_resnet", "ddp", topology).profile(Profiler(trace=True))
+    assert (profile.error, profile.unavailable) == (None, None)
+    assert profile.breakdown.device == "cuda"
+    assert 0 < profile.breakdown.computation_fraction <= 1
+
+
+def test_nvml_reads_the_card_that_trained(cuda, tmp_path):
+    busy = write_model(tmp_path, "net", "def hook(step): torch.cuda._sleep(5 * 10**8)")
+    (card,) = [s for s in cuda.train(busy, "single").runs[0].sensors if s.kind == "gpu"]
+    assert card.utilisation_percent > 50
+    assert 5 < card.mean_power_watts < 1500
+
+
+def test_cudnns_lstm_has_the_cpus_flops(cuda, rig):
+    on_gpu, on_cpu = (where.ranks("mnist_rnn", "single").count_flops() for where in (cuda, rig))
+    assert on_gpu == on_cpu

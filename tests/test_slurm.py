@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import psutil
@@ -27,16 +28,24 @@ class SlurmProject(Project):
         return output
 
 
-@pytest.fixture(scope="module")
-def lab():
+@contextmanager
+def running_lab(**settings):
     if not HAS_SLURM:
         pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
     with tempfile.TemporaryDirectory(prefix="lab-", dir="/tmp") as folder:
         os.chmod(folder, 0o755)  # noqa: PTH101, munged insists
-        env = os.environ | {"SLURM_LAB_DIR": folder}
+        env = os.environ | {"SLURM_LAB_DIR": folder, **settings}
         subprocess.run([LAB, "up"], env=env, check=True)
+        try:
+            yield folder
+        finally:
+            subprocess.run([LAB, "down"], env=env, check=True)
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with running_lab() as folder:
         yield folder
-        subprocess.run([LAB, "down"], env=env, check=True)
 
 
 @pytest.fixture
@@ -112,7 +121,7 @@ def test_an_interactive_shell_uses_its_whole_allocation(cluster):
     ("arguments", "code", "message"),
     [
         (["-x", "--max-epoch-seconds", "1e-9"], 1, "stopping after 1 failures"),
-        (["-k", "nothing"], 5, "4 deselected"),
+        (["-k", "nothing"], 5, "4 deselected / 0 selected"),
         (["--epochs", "0"], 4, "is not a whole number"),
         (["--help"], 0, "Run only what the --benchmark-save"),
     ],
@@ -139,7 +148,7 @@ def test_the_agent_of_a_batch_job_sees_all_of_its_nodes_gpus(cluster):
     )
     layout = "-N2", "--ntasks-per-node=2", "--gpus-per-task=1"
     job = cluster.submit(*layout, f'--wrap=python -c "{code}"')
-    assert cluster.await_job(job).split() == ["0,1", "0,1"]
+    assert cluster.await_job(job).splitlines().count("0,1") == 2
 
 
 def test_failures_on_the_other_node_and_then_its_loss(cluster):
@@ -219,3 +228,14 @@ def test_doctor_checks_every_node_and_names_a_fix(cluster):
     sick = cluster.run("salloc", "-N2", "epochbench", "doctor", "--device=cpu", **broken)
     assert sick.returncode == 1
     assert re.search("FAIL +collective .* Set GLOO_SOCKET_IFNAME", sick.stdout)
+
+
+def test_the_breakdown_blames_a_capped_link(tmp_path):
+    """At this rate, one step's 4 MB of gradients take 0.7 s."""
+    cluster = SlurmProject(tmp_path)
+    wide = "def network(): return nn.Sequential(nn.Linear(16, 50_000), nn.Linear(50_000, 4))"
+    cluster.model("net", wide, "optimizer=lambda weights: torch.optim.SGD(weights, lr=1e-4)")
+    options = "--topology=2x1", "--steps=1", "--epochs=1", "--min-speedup=0", "--benchmark-save=cap"
+    with running_lab(SLURM_LAB_RATE="50mbit") as cluster.env["SLURM_LAB_DIR"]:
+        cluster.run("srun", "-N2", *BENCH, *options, "--prof-schedule=wait=0,active=1")
+    assert cluster.saved("cap")["net-ddp"]["breakdown"]["bottleneck"] == "communication"

@@ -109,6 +109,10 @@ class Strategy:
             weight = parameter.detach()
             yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
 
+    def reports(self, step: Callable[[], None]) -> dict[str, str]:
+        """Files for a profile, from the engine's own tools. All ranks may take one `step`."""
+        return {}
+
     def close(self) -> None:
         pass
 

@@ -1,11 +1,16 @@
 """DeepSpeed ZeRO: optimizer state (stage 1), gradients (2) and weights (3) divided among ranks."""
 
 import importlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+import io
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import deepspeed
+import torch
+from deepspeed.profiling.flops_profiler import FlopsProfiler
+from deepspeed.runtime.utils import see_memory_usage
 from lightning.fabric.strategies import DeepSpeedStrategy, ParallelStrategy
 from torch import Tensor
 from torch.optim import Optimizer
@@ -80,6 +85,21 @@ class Zero(Strategy):
             with deepspeed.zero.GatheredParameters(parameter):
                 whole = parameter.detach().clone()
             yield name, whole
+
+    def reports(self, step: Callable[[], None]) -> dict[str, str]:
+        profiler, output = FlopsProfiler(self.objective, self.engine), io.StringIO()
+        # Stage 3 swaps in a linear of its own, whose product the profiler would count twice.
+        with redirect_stdout(output), patch("torch.nn.functional.linear", torch._C._nn.linear):
+            see_memory_usage("Memory before the step", force=True)
+            profiler.start_profile()
+            # It reports on one forward pass, and would count recomputed and accumulated ones too.
+            stop = self.objective.register_forward_hook(lambda *_: profiler.stop_profile())
+            step()
+            stop.remove()
+            profiler.print_model_profile(profile_step=self.engine.global_steps, top_modules=3)
+            profiler.end_profile()
+            see_memory_usage("Memory after the step", force=True)
+        return {"profiler_ds.txt": output.getvalue()}
 
 
 class _LossScale:

@@ -50,18 +50,19 @@ def become(order: Start, fds: Descriptors, listener: int | None, agent: int) -> 
     try:
         _detach(agent)
         os.environ.update(order.environment)
-        if listener is not None:
+        if listener is not None and not order.wrapper:  # a wrapper may not pass descriptors on
+            os.set_inheritable(listener, True)
             os.environ[LISTENER_VARIABLE] = str(listener)
         if order.log:
             order.log.parent.mkdir(parents=True, exist_ok=True)
             with order.log.open("ab") as log:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)
-        if order.cold:
+        if order.cold or order.wrapper:
             overwrite(fds.mailbox, order.model_dump_json())
-            for fd in fds if listener is None else (*fds, listener):
-                os.set_inheritable(fd, True)
-            os.execv(sys.executable, [sys.executable, "-u", "-P", "-m", __name__, *map(str, fds)])
+            paths = [f"/proc/{agent}/fd/{fd}" for fd in fds]
+            command = [*order.wrapper, sys.executable, "-u", "-P", "-m", __name__, *paths]
+            os.execv(command[0], command)
     except BaseException as error:
         _end(Ended(job=order.job, fault=_fault(error)), fds)
     _run(order, fds)
@@ -69,7 +70,7 @@ def become(order: Start, fds: Descriptors, listener: int | None, agent: int) -> 
 
 def _detach(agent: int) -> None:
     os.setpgid(0, 0)  # so that one signal ends the job together with its loader workers
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _die_with_parent()
     if os.getppid() != agent:
         os._exit(1)
     signal.set_wakeup_fd(-1)
@@ -77,6 +78,10 @@ def _detach(agent: int) -> None:
         signal.signal(number, signal.SIG_DFL)
     with suppress(OSError):  # when memory runs out, the kernel should pick a rank, not pytest
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _run(order: Start, fds: Descriptors) -> NoReturn:
@@ -126,7 +131,8 @@ def _end(ended: Ended, fds: Descriptors) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _fds = Descriptors(*map(int, sys.argv[1:]))
+    _die_with_parent()  # which may now be a wrapper
+    _fds = Descriptors(*(os.open(path, os.O_RDWR) for path in sys.argv[1:]))
     _order = Start.model_validate_json(read_all(_fds.mailbox))
     overwrite(_fds.mailbox, "")
     _run(_order, _fds)

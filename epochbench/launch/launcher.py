@@ -27,9 +27,11 @@ _IMPORT_SECONDS = 900  # torch from a cold shared file system, on many nodes at 
 # The harness's own code, and what torch imports only when the first optimizer is made.
 _BASE_LIBRARIES = (
     "epochbench.measure.equivalence",
+    "epochbench.measure.flops",
     "epochbench.measure.inspection",
     "epochbench.measure.loop",
     "epochbench.measure.prepare",
+    "epochbench.measure.profiling",
     "epochbench.measure.survey",
     "torch._dynamo",
 )
@@ -131,6 +133,7 @@ class Launcher:
                 local_rank=slot.local_rank,
                 device=device,
                 gpus=tuple(gpu.index for gpu in slot.gpus),
+                gpu_uuids=tuple(gpu.uuid for gpu in slot.gpus),
                 threads=threads,
                 address=answers[first.agent].address,
                 port=answers[first.agent].port,

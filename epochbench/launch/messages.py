@@ -30,6 +30,7 @@ class Start(Order):
     environment: dict[str, str]
     log: Path | None
     cold: bool
+    wrapper: tuple[str, ...]  # a command to run a new interpreter under
 
 
 class DumpStacks(Order):

@@ -22,6 +22,7 @@ class Stage(IntEnum):
     WARMING_UP = 4
     TRAINING = 5
     FINISHING = 6
+    PROFILING = 7
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,8 +15,11 @@ from epochbench.launch.pulse import Progress
 from epochbench.launch.watch import Job, Limits
 from epochbench.plan.allocation import hardware_name
 from epochbench.plan.case import Case
+from epochbench.plan.profiler import Profiler, nsys_command
 from epochbench.record import Record
-from epochbench.results.result import RankReport, Result, Verification
+from epochbench.report import text
+from epochbench.results.result import Profile, RankReport, Result, Run, Verification
+from epochbench.results.telemetry import Figure
 
 R = TypeVar("R", bound=Record)
 
@@ -44,16 +47,14 @@ class Ranks:
             hang_seconds=launcher.hang_seconds, case_seconds=timeout, case_began=time.monotonic()
         )
 
-    def train(self) -> Result:
+    def train(self, repeats: int = 1) -> Result:
+        """Each repeat has fresh processes."""
         case, slots = self._case, self._slots
         verification = self._verify()
         check_seconds = time.monotonic() - self._limits.case_began
-        reports = self._run(partial(tasks.Train, case=case, data=self._data), RankReport, "rank")
-        for report in reports:
-            if report.wrong:
-                raise CaseFailure("wrong", report.wrong)
-        return Result.of_ranks(
-            reports,
+        runs = [self._timed_run(repeat) for repeat in range(1, repeats + 1)]
+        return Result(
+            runs=tuple(runs),
             case=case,
             data_id=self._data.id,
             dataset_size=self._data.samples,
@@ -63,6 +64,50 @@ class Ranks:
             verification=verification,
             check_seconds=check_seconds,
         )
+
+    def count_flops(self) -> Figure:
+        task = tasks.CountFlops(case=self._case, data=self._data)
+        job = Job(self._slots[0].agent, task, device_environment(self._case.device))
+        try:
+            return self._launcher.run([job], Figure, self._limits)[0]
+        except (CaseFailure, InputError) as error:
+            return Figure(reason=f"counting them failed ({text.plain(str(error))})")
+
+    def profile(self, profiler: Profiler) -> Profile:
+        """A failure here is the profile's alone: the case has its time."""
+        case = self._case
+        folder = profiler.folder / self._folder.parent.name / case.id if profiler.folder else None
+        folder = folder or self._folder / "profile"
+        if not any(map(profiler.covers, range(case.ranks))):
+            return Profile(unavailable=f"--prof-ranks names none of its {case.ranks} ranks")
+        task = partial(
+            tasks.ProfileSteps, case=case, data=self._data, profiler=profiler, folder=folder
+        )
+        found = []
+        try:
+            with files.writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+            if profiler.trace or profiler.memory_debug:
+                found = self._run(partial(task, under_nsys=False), Profile, "profile")
+            if (extra := profiler.nsys) is not None:  # apart, as only one profiler can hold CUPTI
+                wrappers = {
+                    rank: nsys_command(extra, folder / f"nsys_rank{rank}")
+                    for rank in filter(profiler.covers, range(case.ranks))
+                }
+                self._run(partial(task, under_nsys=True), Profile, "nsys", wrappers)
+        except (CaseFailure, InputError) as error:
+            return Profile(folder=folder, error=f"profiling failed: {error}")
+        return Profile.of_ranks(found, folder)
+
+    def _timed_run(self, repeat: int) -> Run:
+        suffix = f".{repeat}" if repeat > 1 else ""
+        board = self._folder / f"tensorboard{suffix}"
+        task = partial(tasks.Train, case=self._case, data=self._data, board=board)
+        reports = self._run(task, RankReport, "rank")
+        for report in reports:
+            if report.wrong:
+                raise CaseFailure("wrong", report.wrong)
+        return Run.of_ranks(reports)
 
     def _verify(self) -> Verification:
         if self._case.is_baseline:
@@ -101,12 +146,24 @@ class Ranks:
             detail = failure.reason.partition("\n")[0]
             return Verification(verdict="not verified", reason=f"{why} ({detail})")
 
-    def _run(self, task: Callable[..., tasks.Task], returns: type[R], log: str) -> list[R]:
+    def _run(
+        self,
+        task: Callable[..., tasks.Task],
+        returns: type[R],
+        log: str,
+        wrappers: Mapping[int, tuple[str, ...]] | None = None,
+    ) -> list[R]:
         case = self._case
         seats = self._launcher.seats(self._slots, case.device, case.threads)
         environment = device_environment(case.device)
         jobs = [
-            Job(slot.agent, task(seat=seat), environment, self._folder / f"{log}{seat.rank}.log")
+            Job(
+                slot.agent,
+                task(seat=seat),
+                environment,
+                self._folder / f"{log}{seat.rank}.log",
+                (wrappers or {}).get(seat.rank, ()),
+            )
             for slot, seat in zip(self._slots, seats, strict=True)
         ]
         try:

@@ -47,7 +47,7 @@ def current_job(env: Mapping[str, str] = os.environ) -> Job | None:
         id=env["SLURM_JOB_ID"],
         role="task" if is_task else "batch" if is_batch else "shell",
         step=f"{env.get('SLURM_RESTART_COUNT', '0')}.{env.get('SLURM_STEP_ID', '')}",
-        task=int(env["SLURM_PROCID"]) if is_task else 0,
+        task=int(env["SLURM_PROCID"]) if in_step else 0,
         tasks=int(env["SLURM_STEP_NUM_TASKS"]) if is_task else 1,
         nodes=int(nodes),
         tasks_per_node=min(counts(layout)),
@@ -87,5 +87,8 @@ def once_a_node(job: Job, command: Sequence[str]) -> tuple[list[str], dict[str, 
         "--no-kill",
         "--job-name=epochbench",
     ]
+    if per_task := os.environ.get("SLURM_GPUS_PER_TASK"):  # a step keeps that rule unless told
+        each = int(per_task.rpartition(":")[2])
+        srun.append(f"--gpus-per-node={each * job.tasks_per_node}")
     env = {name: value for name, value in os.environ.items() if not _TASK_LAYOUT.fullmatch(name)}
     return [*srun, *command], env

@@ -38,6 +38,8 @@ class Agents:
 def follow_unless_leader(job: slurm.Job | None, shared: Path) -> None:
     """Under srun, replace every task but the first with an agent."""
     if job and job.task > 0:
+        if job.role == "shell":  # under --pty, the first task cannot count on us and starts its own
+            os._exit(0)
         command = agent.command("--join", str(_step_invitation(job, shared)))
         os.execve(command[0], command, _findable(dict(os.environ)))
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from epochbench.plan.case import Case, Device, Recipe
 from epochbench.plan.matrix import Review
+from epochbench.plan.profiler import Profiler
 from epochbench.plan.source import Source
 from epochbench.record import Record
 from epochbench.workload import Context
@@ -62,6 +63,7 @@ class Seat(Record):
     local_rank: int
     device: Device
     gpus: tuple[int, ...]
+    gpu_uuids: tuple[str, ...]
     threads: int
     address: str
     port: int
@@ -72,6 +74,27 @@ class Train(Task):
     case: Case
     data: Data
     seat: Seat
+    board: Path  # for TensorBoard's event file
+
+
+class ProfileSteps(Task):
+    entry = "epochbench.measure.profiling:profile"
+    case: Case
+    data: Data
+    seat: Seat
+    profiler: Profiler
+    folder: Path
+    under_nsys: bool
+
+    @property
+    def writes_summary(self) -> bool:
+        return self.seat.rank == min(self.profiler.ranks or [0])
+
+
+class CountFlops(Task):
+    entry = "epochbench.measure.flops:count"
+    case: Case
+    data: Data
 
 
 class CheckEquivalence(Task):

@@ -39,6 +39,7 @@ class Job:
     task: Task
     environment: Mapping[str, str] = field(default_factory=dict)
     log: Path | None = None
+    wrapper: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +74,14 @@ class Watch:
     def run(self, *, cold: bool) -> list[str]:
         """What each job returned, as JSON."""
         for number, job in zip(self._ranks, self._jobs, strict=True):
-            task, environment = encode(job.task), dict(job.environment)
-            order = Start(job=number, task=task, environment=environment, log=job.log, cold=cold)
+            order = Start(
+                job=number,
+                task=encode(job.task),
+                environment=dict(job.environment),
+                log=job.log,
+                cold=cold,
+                wrapper=job.wrapper,
+            )
             self._cluster.send(job.agent, order)
         try:
             while self._running and not self._faults:

@@ -49,6 +49,16 @@ def random_state(device: torch.device) -> bytes:
     return torch.cat(states).numpy().tobytes()
 
 
+def memory(device: torch.device) -> dict[str, int]:
+    """Bytes in use at this moment, and at most so far."""
+    sizes = {"resident": _status_bytes("VmRSS"), "peak resident": _status_bytes("VmHWM")}
+    if device.type == "cuda":
+        sizes["allocated on the GPU"] = torch.cuda.memory_allocated(device)
+        sizes["peak allocated"] = torch.cuda.max_memory_allocated(device)
+        sizes["reserved"] = torch.cuda.memory_reserved(device)
+    return sizes
+
+
 class StepClock(Protocol):
     def mark(self) -> None:
         """Note the moment at which the device finishes all that it has been given so far."""

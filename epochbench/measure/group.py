@@ -1,6 +1,7 @@
 """Joins a case's ranks into a process group, before any engine is built."""
 
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -54,7 +55,7 @@ def joined(seat: Seat, device: torch.device) -> Iterator[Group]:
         timeout=_NEVER,
         wait_for_workers=False,
         # Left to itself, the store would listen on every interface.
-        master_listen_fd=int(os.environ[LISTENER_VARIABLE]) if seat.rank == 0 else None,
+        master_listen_fd=_listener(seat) if seat.rank == 0 else None,
     )
     on_gpu = device.type == "cuda"
     dist.init_process_group(
@@ -76,6 +77,12 @@ def become_alone() -> None:
     """Look to a model's code like the baseline's process: rank 0 of 1."""
     os.environ["WORLD_SIZE"] = "1"
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _listener(seat: Seat) -> int:
+    if LISTENER_VARIABLE in os.environ:
+        return int(os.environ[LISTENER_VARIABLE])
+    return socket.create_server((seat.address, seat.port)).detach()  # under a wrapper
 
 
 def _export(seat: Seat) -> None:

@@ -1,9 +1,12 @@
 """The one training loop, and the clock around it."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +14,10 @@ from torch import Tensor
 
 from epochbench.launch import tasks
 from epochbench.launch.pulse import Pulse, Stage
-from epochbench.measure import audit, devices
+from epochbench.measure import audit, board, devices
 from epochbench.measure.rank import Rank, start
 from epochbench.measure.sampling import WARM_UP_STEPS
+from epochbench.measure.sensors import Sensors
 from epochbench.results.result import RankEpoch, RankReport
 
 # The second step is the first to run with the optimizer's state in memory.
@@ -26,10 +30,7 @@ def train(task: tasks.Train, pulse: Pulse) -> RankReport:
         case, memory = rank.case, devices.PeakMemory(rank.seat)
         warm_up = rank.sampler.warm_up()
         with memory.watching_host():
-            model = rank.build_model()
-            rank.strategy.setup(model, rank.workload.optimizer, rank.workload.clip_norm)
-            if case.compile:
-                model.network.compile()
+            rank.set_up_for_training()
             loop = _Loop(rank)
             pulse.enter(Stage.WARMING_UP, steps=WARM_UP_STEPS)
             first_steps = loop.run(warm_up[:_MEMORY_STEPS], position=lambda _: 0)
@@ -37,70 +38,102 @@ def train(task: tasks.Train, pulse: Pulse) -> RankReport:
         startup_seconds = pulse.age_seconds
 
         epochs, wrong = [], audit.rank_count(rank)
+        sensors = Sensors(rank.seat.gpu_uuids, cpu_packages=rank.seat.local_rank == 0)
         for number in range(1, case.epochs + 1):
             indices = rank.sampler.epoch(number)
             pulse.enter(Stage.TRAINING, epoch=number, steps=len(indices))
-            epochs.append(loop.epoch(number, indices))
+            epochs.append(loop.epoch(number, indices, sensors))
             wrong = wrong or audit.sample_use(rank, indices, task.data.samples)
 
         pulse.enter(Stage.FINISHING)
+        wrong = wrong or audit.replicas(rank, "at the end of training")
+        if not wrong:
+            _write_board(rank, epochs, task.board)
         return RankReport(
             startup_seconds=startup_seconds,
             starting_loss=first_steps.losses[0].item(),
-            epochs=tuple(epochs),
+            epochs=tuple(epoch.summary() for epoch in epochs),
             peak_memory_bytes=memory.bytes(),
-            wrong=wrong or audit.replicas(rank, "at the end of training"),
+            cpu_seconds=sum(epoch.cpu_seconds for epoch in epochs),
+            sensors=sensors.summaries(),
+            wrong=wrong,
         )
 
 
 @dataclass(frozen=True)
 class _Steps:
+    began: float  # wall-clock
     seconds: float
+    cpu_seconds: float
     step_seconds: list[float]
+    learning_rates: list[float]
     data_wait_seconds: float
     losses: Tensor
+
+    def summary(self) -> RankEpoch:
+        return RankEpoch(
+            seconds=self.seconds,
+            sum_of_steps_seconds=sum(self.step_seconds),
+            median_step_seconds=statistics.median(self.step_seconds),
+            data_wait_seconds=self.data_wait_seconds,
+            mean_loss=self.losses.double().mean().item(),
+        )
+
+
+def _write_board(rank: Rank, epochs: list[_Steps], folder: Path) -> None:
+    records: list[board.StepRecord] = []
+    total_seconds = 0.0
+    for epoch in epochs:
+        losses = rank.group.sum(epoch.losses) / rank.seat.ranks
+        total_seconds += rank.group.largest(epoch.seconds)
+        ends = (epoch.began + elapsed for elapsed in itertools.accumulate(epoch.step_seconds))
+        records += map(
+            board.StepRecord, ends, losses.tolist(), epoch.step_seconds, epoch.learning_rates
+        )
+    if rank.seat.rank == 0:
+        totals = {"total_seconds": total_seconds, "final_loss": losses.mean().item()}
+        board.write(folder, rank.case, records, totals)
 
 
 class _Loop:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._rates = [group["lr"] for group in rank.strategy.optimizer.param_groups]
+        self._rates = [float(group["lr"]) for group in rank.strategy.optimizer.param_groups]
         self._data_wait = 0.0
         self._shown_loss = torch.full((), torch.nan, pin_memory=rank.device.type == "cuda")
         self._shown_at = 0.0
 
-    def epoch(self, number: int, indices: Tensor) -> RankEpoch:
+    def epoch(self, number: int, indices: Tensor, sensors: Sensors) -> _Steps:
         count = len(indices)
-        steps = self.run(indices, position=lambda step: number - 1 + step / count)
-        return RankEpoch(
-            seconds=steps.seconds,
-            sum_of_steps_seconds=sum(steps.step_seconds),
-            median_step_seconds=statistics.median(steps.step_seconds),
-            data_wait_seconds=steps.data_wait_seconds,
-            mean_loss=steps.losses.double().mean().item(),
-        )
+        return self.run(indices, lambda step: number - 1 + step / count, sensors.window())
 
-    def run(self, indices: Tensor, position: Callable[[int], float]) -> _Steps:
+    def run(
+        self,
+        indices: Tensor,
+        position: Callable[[int], float],
+        watched: AbstractContextManager[None] | None = None,
+    ) -> _Steps:
         """Train on these steps. `position` gives the epochs done before each of them."""
         rank = self._rank
-        losses = torch.empty(len(indices), device=rank.device)
+        losses, rates = torch.empty(len(indices), device=rank.device), []
         batches = self._timed(rank.batches.read(indices.flatten(0, 1)))
         clock = devices.step_clock(rank.device)
 
         devices.synchronize(rank.seat)
-        rank.group.barrier()
-        began = time.perf_counter()
-        clock.mark()
-        for step in range(len(indices)):
-            self._follow_schedule(position(step))
-            losses[step] = loss = rank.step(batches)
-            self._report(loss)
+        with watched or nullcontext():
+            rank.group.barrier()
+            wall, cpu, began = time.time(), time.process_time(), time.perf_counter()
             clock.mark()
-        rank.strategy.synchronize()
-        devices.synchronize(rank.seat)
-        seconds = time.perf_counter() - began
+            for step in range(len(indices)):
+                rates.append(self._follow_schedule(position(step)))
+                losses[step] = loss = rank.step(batches)
+                self._report(loss)
+                clock.mark()
+            rank.strategy.synchronize()
+            devices.synchronize(rank.seat)
+            seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
 
-        return _Steps(seconds, clock.intervals(), self._data_wait, losses.cpu())
+        return _Steps(wall, seconds, cpu, clock.intervals(), rates, self._data_wait, losses.cpu())
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
         self._data_wait = 0.0
@@ -110,12 +143,15 @@ class _Loop:
             yield batch
             asked = time.perf_counter()
 
-    def _follow_schedule(self, epochs_done: float) -> None:
+    def _follow_schedule(self, epochs_done: float) -> float:
+        """Returns the first parameter group's learning rate."""
         rank = self._rank
-        if rank.workload.schedule:
-            factor = rank.workload.schedule(epochs_done, rank.case.epochs)
-            for group, rate in zip(rank.strategy.optimizer.param_groups, self._rates, strict=True):
-                group["lr"] = rate * factor
+        if not rank.workload.schedule:
+            return self._rates[0]
+        factor = rank.workload.schedule(epochs_done, rank.case.epochs)
+        for group, rate in zip(rank.strategy.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+        return self._rates[0] * factor
 
     def _report(self, loss: Tensor) -> None:
         self._rank.pulse.finish_step()

@@ -1,7 +1,7 @@
-"""What the timed run and the equivalence check share: a rank's set-up, and one training step."""
+"""What the timed run, the check and the profile share: a rank's set-up, and one training step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,26 +38,42 @@ class Rank:
         loading.seed_everything((self.case.seed + 1) * 1_000_003 + self.seat.rank)
         return model
 
-    def step(self, batches: Iterator[Any], loss_scale: float = 1) -> Tensor:
+    def set_up_for_training(self) -> None:
+        model = self.build_model()
+        self.strategy.setup(model, self.workload.optimizer, self.workload.clip_norm)
+        if self.case.compile:
+            model.network.compile()
+
+    def step(
+        self,
+        batches: Iterator[Any],
+        loss_scale: float = 1,
+        phase: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    ) -> Tensor:
         """One optimizer step over the next `grad_accum` batches. Returns their mean loss."""
         strategy, tick, parts = self.strategy, self.pulse.tick, self.case.grad_accum
-        total, weight = None, loss_scale / parts
+        losses, weight = [], loss_scale / parts
         for part in range(1, parts + 1):
-            batch = next(batches)
+            with phase("data"):
+                batch = next(batches)
             with strategy.micro_step(last=part == parts):
                 tick()  # the ticks tell which rank is behind when the others wait for it
-                loss = strategy.forward(batch)
+                with phase("forward"):
+                    loss = strategy.forward(batch)
                 tick()
-                strategy.backward(loss if weight == 1 else loss * weight)
-            total = loss.detach() if total is None else total + loss.detach()
+                with phase("backward"):
+                    strategy.backward(loss if weight == 1 else loss * weight)
+            losses.append(loss.detach())
         tick()
-        strategy.step()
-        assert total is not None
-        return total if parts == 1 else total / parts
+        with phase("optimizer"):
+            strategy.step()
+        return losses[0] if parts == 1 else torch.stack(losses).mean()
 
 
 @contextmanager
-def start(task: tasks.Train | tasks.CheckEquivalence, pulse: Pulse) -> Iterator[Rank]:
+def start(
+    task: tasks.Train | tasks.CheckEquivalence | tasks.ProfileSteps, pulse: Pulse
+) -> Iterator[Rank]:
     case, seat = task.case, task.seat
     device = devices.claim(seat, case.precision)
     with group.joined(seat, device) as peers:

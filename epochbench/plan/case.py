@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -103,6 +103,32 @@ class Case(Record):
     @property
     def is_baseline(self) -> bool:
         return self.strategy.name == BASELINE_STRATEGY
+
+    def settings(self) -> dict[str, Any]:
+        """As plain values, for storing."""
+        plain = {
+            "device",
+            "epochs",
+            "preset",
+            "batch",
+            "batch_mode",
+            "precision",
+            "steps",
+            "grad_accum",
+            "activation_checkpointing",
+            "compile",
+            "seed",
+            "threads",
+            "deepspeed_config",
+        }
+        return {
+            "model": self.model.name,
+            "strategy": self.strategy.name,
+            "topology": str(self.topology),
+            "global_batch": self.global_batch,
+            "clip_norm": self.recipe.clip_norm,
+            **self.model_dump(include=plain),
+        }
 
     def baseline(self) -> Self:
         alone = {"topology": ONE_DEVICE, "deepspeed_config": None, "one_process": False}

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from epochbench import files
 from epochbench.errors import InputError, unknown
 from epochbench.plan.case import BatchMode, Device, Precision
+from epochbench.plan.profiler import Profiler
 from epochbench.plan.source import Source
 from epochbench.plan.topology import Topology
 from epochbench.workload import Preset
@@ -47,6 +48,10 @@ class Options:
     max_epoch_seconds: float | None
     expectations: Path | None
 
+    profiler: Profiler
+    peak_tflops: float | None
+
+    repeats: int
     results_dir: Path
     resume: bool
     case_timeout: float | None
@@ -105,9 +110,9 @@ def amount(text: str) -> float:
     return value
 
 
-def seconds(text: str) -> float:
+def positive(text: str) -> float:
     if (value := amount(text)) == 0:
-        raise InputError("give a number of seconds above 0.")
+        raise InputError("give a number above 0.")
     return value
 
 

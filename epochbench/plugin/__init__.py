@@ -4,13 +4,23 @@ from collections.abc import Generator
 
 import pytest
 
+from epochbench.plan.profiler import Profiler, Schedule
 from epochbench.plugin import arguments
-from epochbench.plugin.fixtures import baseline, environment, expected, training_case
+from epochbench.plugin.fixtures import baseline, environment, expected, profiler, training_case
 from epochbench.plugin.leading import lead
 from epochbench.plugin.recording import record
 from epochbench.results.bound import Bound
 
-__all__ = ["baseline", "environment", "expected", "record", "training_case"]
+__all__ = [
+    "Profiler",
+    "Schedule",
+    "baseline",
+    "environment",
+    "expected",
+    "profiler",
+    "record",
+    "training_case",
+]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_args
 
 import pytest
@@ -10,6 +11,7 @@ from epochbench import locations
 from epochbench.errors import InputError
 from epochbench.launch.launcher import DEFAULT_HANG_SECONDS
 from epochbench.plan import options as parse
+from epochbench.plan import profiler
 from epochbench.plan.case import BatchMode, Device, Precision
 from epochbench.plan.options import Options, list_of, one_of
 from epochbench.plan.source import find_model, find_strategy, names_in
@@ -27,13 +29,14 @@ class _Option:
     read: Callable[[Any], object]
     help: str
     default: str | None = None
+    alias: str | None = None
 
     @property
     def name(self) -> str:
         return self.flag.removeprefix("--").replace("-", "_")
 
 
-def _names(folder: Any) -> str:
+def _names(folder: Path) -> str:
     return ", ".join(names_in(folder)) + ", or the path of a Python file"
 
 
@@ -77,17 +80,38 @@ _GROUPS = {
     ],
     "epochbench: what is asserted": [
         _Option("--min-speedup", "X", parse.amount, "The least speedup over the baseline."),
-        _Option("--max-epoch-seconds", "S", parse.seconds, "The longest average epoch."),
+        _Option("--max-epoch-seconds", "S", parse.positive, "The longest average epoch."),
         _Option("--expectations", "FILE", parse.existing_path,
                 "Bounds by hardware. Default: expectations.toml beside the test."),
     ],
+    "epochbench: profiling (a pass of its own, after the timed epochs)": [
+        _Option("--profiling", None, bool, "Trace a few steps of each case with torch.profiler."),
+        _Option("--prof-schedule", "STEPS", profiler.Schedule.parse,
+                "Default: skip_first=0,wait=2,warmup=1,active=3,repeat=1."),
+        _Option("--prof-with", "LIST", profiler.details,
+                "shapes, memory, stacks, flops, modules, or none. Default: memory."),
+        _Option("--prof-ranks", "LIST", list_of(lambda text: parse.count(text, least=0)),
+                "The ranks to profile. Default: all."),
+        _Option("--prof-handler", "FILE:FUNCTION", profiler.Handler.parse,
+                "Call this with the profiler after each cycle."),
+        _Option("--prof-dir", "DIR", parse.any_path,
+                "Write to DIR/RUN/CASE. Default: the case's profile folder.", alias="--prof_dir"),
+        _Option("--ptensorboard", None, bool, "Also write the traces in TensorBoard's layout."),
+        _Option("--memory-debug", None, bool, "Log memory after each phase of a step."),
+        _Option("--nsys", None, bool, "Run a pass under Nsight Systems."),
+        _Option("--nsys-args", "ARGS", profiler.nsys_arguments,
+                "For `nsys profile`, as in --nsys-args='--trace=cuda,nvtx,osrt'. Implies --nsys."),
+        _Option("--peak-tflops", "X", parse.positive, "One device's dense peak, for MFU."),
+    ],
     "epochbench: running": [
+        _Option("--repeats", "N", parse.count,
+                "Time each case N times in fresh processes. Default: 1.", "1"),
         _Option("--results-dir", "DIR", parse.any_path,
                 "For each case's result and logs. All nodes must see it. Default: results.",
                 "results"),
         _Option("--resume", None, bool, "Run only what the --benchmark-save run still lacks."),
-        _Option("--case-timeout", "S", parse.seconds, "End a case after this many seconds."),
-        _Option("--hang-timeout", "S", parse.seconds,
+        _Option("--case-timeout", "S", parse.positive, "End a case after this many seconds."),
+        _Option("--hang-timeout", "S", parse.positive,
                 f"End a case whose steps stop for this long. Default: {DEFAULT_HANG_SECONDS}.",
                 str(DEFAULT_HANG_SECONDS)),
         _Option("--cold-start", None, bool,
@@ -105,9 +129,8 @@ def declare(parser: pytest.Parser) -> None:
             takes: dict[str, Any] = (
                 {"metavar": option.metavar} if option.metavar else {"action": "store_true"}
             )
-            group.addoption(
-                option.flag, dest=f"epochbench_{option.name}", help=option.help, **takes
-            )
+            flags = filter(None, [option.flag, option.alias])
+            group.addoption(*flags, dest=f"epochbench_{option.name}", help=option.help, **takes)
 
 
 def read_one(config: pytest.Config, name: str) -> Any:
@@ -121,4 +144,30 @@ def read_one(config: pytest.Config, name: str) -> Any:
 
 
 def read(config: pytest.Config) -> Options:
-    return Options(**{name: read_one(config, name) for name in _OPTIONS})
+    values = {name: read_one(config, name) for name in _OPTIONS}
+    profiling = _take_profiler(values)
+    return Options(profiler=profiling, **values)
+
+
+def _take_profiler(values: dict[str, Any]) -> profiler.Profiler:
+    fields = {
+        "prof_schedule": "schedule",
+        "prof_with": "details",
+        "prof_ranks": "ranks",
+        "prof_handler": "handler",
+        "prof_dir": "folder",
+    }
+    given = {
+        field: value for name, field in fields.items() if (value := values.pop(name)) is not None
+    }
+    switches = ("profiling", "ptensorboard", "memory_debug", "nsys")
+    asked, tensorboard, memory_debug, nsys = (bool(values.pop(name)) for name in switches)
+    if (extra := values.pop("nsys_args")) is not None or nsys:
+        given["nsys"] = extra or ()
+        profiler.nsys_command((), Path())  # raises now, before any training, if there is no nsys
+    # Beside --nsys or --memory-debug, a schedule, ranks and a folder are for that pass.
+    shared = {"schedule", "ranks", "folder", "nsys"} if memory_debug or "nsys" in given else set()
+    trace = asked or tensorboard or bool(given.keys() - shared)
+    return profiler.Profiler(
+        trace=trace, tensorboard=tensorboard, memory_debug=memory_debug, **given
+    )

@@ -13,7 +13,7 @@ from epochbench.plugin.recording import Saver
 from epochbench.plugin.suite import Suite
 from epochbench.report import table, text
 from epochbench.results import outcome
-from epochbench.results.outcome import Unmeasured
+from epochbench.results.outcome import Measured, Unmeasured
 
 _XDIST_NOTICE = (
     "epochbench: under xdist the cases compete for the cores, so this run checks correctness "
@@ -104,6 +104,9 @@ class Concluding:
                 f"Imports and data took {text.duration(suite.setup_seconds)}, once for all cases. "
                 f"Logs are in {self._short(suite.journal.folder)}"
             )
+        results = [o.result for o in suite.outcomes.values() if isinstance(o, Measured)]
+        if folders := [result.profile.folder for result in results if result.profile.folder]:
+            yield f"Profiles are in {self._short(folders[-1])} and its like for the other cases"
         if self._saved:
             yield f"Saved as {self._short(self._saved)}"
         if self._save_error:

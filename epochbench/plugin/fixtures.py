@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from epochbench.plan.case import Case
+from epochbench.plan.profiler import Profiler
 from epochbench.plugin.selection import case_of
 from epochbench.plugin.suite import SUITE, Suite
 from epochbench.results.expected import Expected
@@ -18,9 +19,9 @@ class Environment:
     case: Case
     _suite: Suite
 
-    def train(self) -> Result:
-        """Check and time the case in fresh processes, which are gone when this returns."""
-        return self._suite.train(self.case)
+    def train(self, profiler: Profiler | None = None) -> Result:
+        """Check, time and profile the case in fresh processes, which are gone when this returns."""
+        return self._suite.train(self.case, profiler or Profiler())
 
 
 @pytest.fixture
@@ -38,6 +39,12 @@ def environment(request: pytest.FixtureRequest, training_case: Case) -> Environm
     if reason := suite.skip_reason(training_case):
         pytest.skip(reason)
     return Environment(training_case, suite)
+
+
+@pytest.fixture
+def profiler(request: pytest.FixtureRequest) -> Profiler:
+    """The settings from which each rank builds its profiler. Override it in bench/conftest.py."""
+    return request.config.stash[SUITE].options.profiler
 
 
 @pytest.fixture

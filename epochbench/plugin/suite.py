@@ -15,12 +15,14 @@ from epochbench.plan import matrix
 from epochbench.plan.allocation import hardware_name
 from epochbench.plan.case import Case
 from epochbench.plan.options import Options
+from epochbench.plan.profiler import Profiler
 from epochbench.report.progress import CaseProgress, Display
 from epochbench.results import expectations, resume
 from epochbench.results.expected import Expected
 from epochbench.results.journal import Journal
 from epochbench.results.outcome import Measured, Outcome, Unmeasured
-from epochbench.results.result import Baseline, NoBaseline, Result, work_name
+from epochbench.results.result import Baseline, NoBaseline, Profile, Result, work_name
+from epochbench.results.telemetry import Figure, peak_tflops
 from epochbench.workload import Context
 
 
@@ -47,6 +49,7 @@ class Suite:
         self._began = time.monotonic()
         self._display = display
         self._data: dict[tuple[Path, Context], tasks.Data] = {}
+        self._flops: dict[tuple[Path, Context, int], Figure] = {}
         self._expected: dict[Path, Expected] = {}
 
     @cached_property
@@ -92,7 +95,9 @@ class Suite:
                 work_name(case, data.id, data.samples),
                 hardware_name(slots, case.threads),
             )
-            resume.require_same_work(result, case, work=work, hardware=hardware)
+            resume.require_same_work(
+                result, case, work=work, hardware=hardware, repeats=self.options.repeats
+            )
             self.resumed[case.id] = result.model_copy(update={"case": case})
         self.setup_seconds = time.monotonic() - self._began
 
@@ -103,7 +108,7 @@ class Suite:
             return f"an epoch's {samples} samples do not fill a global batch of {case.global_batch}"
         return None
 
-    def train(self, case: Case) -> Result:
+    def train(self, case: Case, profiler: Profiler) -> Result:
         if case.id in self.resumed:
             return self.resumed[case.id]
         journal = self._open_journal()
@@ -117,7 +122,16 @@ class Suite:
             on_progress=CaseProgress(case, self._display),
         )
         with self._display.activity(f"{case.id}: starting"):
-            result = ranks.train()
+            result = ranks.train(self.options.repeats)
+            journal.store(result)  # now, lest a signal during what follows lose it
+            result = result.model_copy(
+                update={
+                    "flops_per_sample": self._flops_per_sample(case, ranks),
+                    "peak_tflops": self.options.peak_tflops
+                    or peak_tflops(result.hardware, case.precision),
+                    "profile": ranks.profile(profiler) if profiler.is_on else Profile(),
+                }
+            )
         journal.store(result)
         return result
 
@@ -145,12 +159,18 @@ class Suite:
 
     def _baseline_outcome(self, case: Case, expected: Expected) -> Outcome:
         try:
-            result = self.train(case)
+            result = self.train(case, Profiler())
         except CaseFailure as failure:
             return Unmeasured(case, failure.status, failure.reason)
         if result.final_loss not in expected.progress(result):
             return Unmeasured(case, "wrong", "its loss did not fall")
         return Measured(result, self.baseline(case, expected))
+
+    def _flops_per_sample(self, case: Case, ranks: Ranks) -> Figure:
+        key = case.model.path, case.context, case.batch
+        if key not in self._flops:
+            self._flops[key] = ranks.count_flops()
+        return self._flops[key]
 
     def _open_journal(self) -> Journal:
         if self.journal is None:

@@ -1,19 +1,16 @@
 """The table that closes a run, and the notes that say how far to trust it."""
 
-import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from epochbench.plan.case import Case
 from epochbench.report import text
-from epochbench.results.outcome import Measured, Outcome, Unmeasured
+from epochbench.results.outcome import Measured, Outcome, Unmeasured, extra_info
 from epochbench.results.result import TRUSTED_EPOCH_SECONDS, NoBaseline, Result
+from epochbench.results.telemetry import SHORTEST_WINDOW_SECONDS
 
 _FIGURES = ("epoch", "samples/s", "final loss", "speedup", "efficiency", "start-up", "peak memory")
+_OPTIONAL = ("GPU busy", "energy", "MFU", "computation")
 _LARGER = {"quick": "--preset standard", "standard": "--preset full"}
 _NOTABLE_DATA_WAIT = 0.1  # of the epoch
 
@@ -38,37 +35,36 @@ def _title(case: Case, group: Sequence[Outcome]) -> str:
 
 
 def _table(group: Sequence[Outcome]) -> list[str]:
-    table = Table("strategy", "topology", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.collapse_padding = True
-    for name in _FIGURES:
-        table.add_column(name, justify="right")
-    table.add_column("")
-    for outcome in group:
-        cells = _figures(outcome) if isinstance(outcome, Measured) else ["-"] * len(_FIGURES)
-        case = outcome.case
-        table.add_row(text.plain(case.strategy.name), str(case.topology), *cells, _marks(outcome))
-    output = io.StringIO()
-    # Never narrowed to the terminal, which would cut digits off.
-    Console(file=output, width=400, markup=False, emoji=False, color_system=None).print(table)
-    return [
-        line.rstrip().replace("\N{BOX DRAWINGS LIGHT HORIZONTAL}", "-")
-        for line in output.getvalue().splitlines()
+    figures = [_figures(o) if isinstance(o, Measured) else {} for o in group]
+    extra = [name for name in _OPTIONAL if any(row.get(name) for row in figures)]
+    names = [*_FIGURES, *extra]
+    rows = [
+        [o.case.strategy.name, str(o.case.topology), *(row.get(n) or "-" for n in names), _marks(o)]
+        for o, row in zip(group, figures, strict=True)
     ]
+    return text.table(["strategy", "topology", *names, ""], rows, text_columns=2)
 
 
-def _figures(outcome: Measured) -> list[str]:
-    result = outcome.result
-    speedup = result.speedup_over(outcome.baseline)
-    efficiency = result.efficiency_over(outcome.baseline)
-    return [
-        text.duration(result.epoch_seconds),
-        f"{result.samples_per_second:,.{0 if result.samples_per_second >= 100 else 2}f}",
-        f"{result.final_loss:#.4g}",
-        "-" if speedup is None else f"{speedup:.2f}",
-        "-" if efficiency is None else f"{efficiency:.0%}",
-        text.duration(result.startup_seconds),
-        "-" if result.peak_memory_bytes is None else text.size(result.peak_memory_bytes),
-    ]
+def _figures(outcome: Measured) -> dict[str, str | None]:
+    result, info = outcome.result, extra_info(outcome)
+
+    def shown(name: str, form: str) -> str | None:
+        return None if info[name] is None else form.format(info[name])
+
+    return {
+        "epoch": text.duration(result.epoch_seconds),
+        "samples/s": text.figure(result.samples_per_second),
+        "final loss": f"{result.final_loss:#.4g}",
+        "speedup": text.speedup(info["speedup"], info["speedup_interval"]),
+        "efficiency": shown("efficiency", "{:.0%}"),
+        "start-up": text.duration(result.startup_seconds),
+        "peak memory": text.size(result.peak_memory_bytes) if result.peak_memory_bytes else None,
+        "GPU busy": shown("gpu_utilisation_percent", "{:.0f}%"),
+        "energy": shown("energy_wh", "{:.3g} Wh"),
+        "MFU": shown("mfu", "{:.1%}"),
+        "computation": shown("computation_fraction", "{:.0%}")
+        or ("unavailable" if result.profile.unavailable else None),
+    }
 
 
 def _marks(outcome: Outcome) -> str:
@@ -101,6 +97,20 @@ def _remarks_on(outcome: Outcome) -> Iterator[str]:
             yield f"no speedup: {outcome.baseline.reason}"
         if (share := result.data_wait_seconds / result.epoch_seconds) > _NOTABLE_DATA_WAIT:
             yield f"waited for data for {share:.0%} of each epoch"
+        sensors = result.runs[0].sensors
+        if throttled := {why for sensor in sensors for why in sensor.throttling or ()}:
+            yield f"a GPU was throttled: {', '.join(sorted(throttled))}"
+        if sensors and result.epoch_seconds < SHORTEST_WINDOW_SECONDS:
+            yield "its epochs are too short for the sensors, so utilisation and energy are rough"
+        if result.profile.unavailable:
+            yield f"the breakdown is unavailable: {result.profile.unavailable}"
+        if parts := result.profile.breakdown:
+            yield (
+                f"the largest part of a step is {parts.bottleneck} (compute "
+                f"{parts.computation_fraction:.0%}, exposed communication "
+                f"{parts.exposed_communication_us / parts.span_us:.0%}, data "
+                f"{parts.data_us / parts.span_us:.0%}, idle {parts.idle_us / parts.span_us:.0%})"
+            )
 
 
 def _cautions(results: Sequence[Result]) -> Iterator[str]:

@@ -1,5 +1,9 @@
 """Figures and names as people read them."""
 
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
 
 def duration(seconds: float) -> str:
     if seconds < 1:
@@ -23,3 +27,35 @@ def size(size_bytes: int) -> str:
 def plain(text: str) -> str:
     """One line that cannot steer a terminal."""
     return "".join(char if char.isprintable() else "?" for char in text.partition("\n")[0])
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def speedup(value: float | None, interval: Sequence[float] | None = None) -> str | None:
+    if value is None:
+        return None
+    digits = 2 if value >= 0.1 else 3
+    within = f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else ""
+    return f"{value:.{digits}f}{within}"
+
+
+def spreadsheet_text(text: str) -> str:
+    """Keeps a spreadsheet from taking a name for a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, text_columns: int) -> list[str]:
+    """Text to the left and figures to the right, never cut to fit. A nameless column is text."""
+    cells = [[plain(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        padded = []
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            room = " " * (width - cell_len(cell))
+            padded.append(cell + room if index < text_columns or not header[index] else room + cell)
+        return "  ".join(padded).rstrip()
+
+    return [line(cells[0]), "-" * cell_len(line(cells[0])), *map(line, cells[1:])]

@@ -6,7 +6,9 @@ from typing import Any, Literal
 from epochbench.errors import FailureStatus
 from epochbench.plan.allocation import Allocation
 from epochbench.plan.case import Case
+from epochbench.results import telemetry
 from epochbench.results.result import Baseline, NoBaseline, Result
+from epochbench.results.telemetry import Figure
 
 SCHEMA = 1
 
@@ -36,7 +38,11 @@ Outcome = Measured | Unmeasured
 def extra_info(outcome: Measured) -> dict[str, Any]:
     result, baseline = outcome.result, outcome.baseline
     speedup = result.speedup_over(baseline)
-    null_reasons = {}
+    figures, breakdown = telemetry_figures(result), result.profile.breakdown
+    null_reasons = {name: figure.reason for name, figure in figures.items() if figure.reason}
+    if breakdown is None:
+        why = result.profile.error or result.profile.unavailable or "it needs --profiling"
+        null_reasons["breakdown"] = null_reasons["computation_fraction"] = why
     if speedup is None and isinstance(baseline, NoBaseline):
         null_reasons["speedup"] = null_reasons["efficiency"] = baseline.reason
     if result.peak_memory_bytes is None:
@@ -44,7 +50,7 @@ def extra_info(outcome: Measured) -> dict[str, Any]:
     return {
         "status": outcome.status,
         "reason": outcome.reason,
-        **_settings(result.case),
+        **result.case.settings(),
         "data": result.data_id,
         "hosts": list(result.hosts),
         "hardware": result.hardware,
@@ -60,20 +66,50 @@ def extra_info(outcome: Measured) -> dict[str, Any]:
         "startup_seconds": result.startup_seconds,
         "check_seconds": result.check_seconds,
         "starting_loss": result.starting_loss,
-        "epoch_losses": [epoch.mean_loss for epoch in result.epochs],
+        "epoch_losses": result.epoch_losses,
         "final_loss": result.final_loss,
         "baseline": None if speedup is None else result.case.baseline().id,
         "speedup": speedup,
         "efficiency": result.efficiency_over(baseline),
         "peak_memory_bytes": result.peak_memory_bytes,
         "rank_peak_memory_bytes": list(result.rank_peak_memory_bytes),
+        "repeat_epoch_seconds": result.repeat_epoch_seconds,
+        "speedup_interval": result.speedup_interval(baseline),
+        **{name: figure.value for name, figure in figures.items()},
+        "sensors": [sensor.model_dump() for sensor in result.runs[0].sensors],
+        "short_sensor_window": result.epoch_seconds < telemetry.SHORTEST_WINDOW_SECONDS,
+        "breakdown": breakdown and breakdown.figures(),
+        "computation_fraction": breakdown and breakdown.computation_fraction,
         "null_reasons": null_reasons,
+    }
+
+
+def telemetry_figures(result: Result) -> dict[str, Figure]:
+    case, run = result.case, result.runs[0]
+    gpus, cpus = ([s for s in run.sensors if s.kind == kind] for kind in ("gpu", "cpu"))
+    busy = telemetry.total(gpus, "utilisation_percent", "no GPU was used")
+    covered = {sensor.host for sensor in cpus} >= set(result.hosts)
+    cpu_energy = telemetry.total(cpus if covered else [], "energy_wh", "RAPL cannot be read")
+    energy = telemetry.total(gpus, "energy_wh", "") if gpus else cpu_energy
+    flops = result.flops_per_sample.times(result.samples_per_second)
+    mfu = Figure(reason="this device's peak is not known: give --peak-tflops")
+    if result.peak_tflops:
+        mfu = flops.times(1 / (result.peak_tflops * 1e12 * case.topology.devices))
+    return {
+        "gpu_utilisation_percent": busy.times(1 / max(1, len(gpus))),
+        "cpu_utilisation_percent": Figure(
+            value=100 * run.cpu_seconds / (run.seconds * case.ranks * case.threads)
+        ),
+        "energy_wh": energy,
+        "cpu_energy_wh": cpu_energy,
+        "flops_per_second": flops,
+        "mfu": mfu,
     }
 
 
 def unmeasured_info(outcome: Unmeasured) -> dict[str, Any]:
     case = outcome.case
-    return {"id": case.id, "status": outcome.status, "reason": outcome.reason, **_settings(case)}
+    return {"id": case.id, "status": outcome.status, "reason": outcome.reason, **case.settings()}
 
 
 def machine_info(allocation: Allocation, threads: list[int]) -> dict[str, Any]:
@@ -92,29 +128,3 @@ def machine_info(allocation: Allocation, threads: list[int]) -> dict[str, Any]:
             }
         )
     return {"nodes": nodes, "threads": threads}
-
-
-def _settings(case: Case) -> dict[str, Any]:
-    plain = {
-        "device",
-        "epochs",
-        "preset",
-        "batch",
-        "batch_mode",
-        "precision",
-        "steps",
-        "grad_accum",
-        "activation_checkpointing",
-        "compile",
-        "seed",
-        "threads",
-        "deepspeed_config",
-    }
-    return {
-        "model": case.model.name,
-        "strategy": case.strategy.name,
-        "topology": str(case.topology),
-        "global_batch": case.global_batch,
-        "clip_norm": case.recipe.clip_norm,
-        **case.model_dump(include=plain),
-    }

@@ -1,11 +1,15 @@
 """What a case measured. docs/measurements.md defines each figure."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from epochbench.plan.case import Case
 from epochbench.record import Record
+from epochbench.results.breakdown import Breakdown
+from epochbench.results.spread import ratio_interval
+from epochbench.results.telemetry import Figure, Sensor
 
 # Below this, one hiccup of the machine is a large part of an epoch.
 TRUSTED_EPOCH_SECONDS = 1.0
@@ -24,6 +28,8 @@ class RankReport(Record):
     starting_loss: float
     epochs: tuple[RankEpoch, ...]
     peak_memory_bytes: int | None
+    cpu_seconds: float
+    sensors: tuple[Sensor, ...]
     wrong: str | None
 
 
@@ -33,7 +39,49 @@ class Verification(Record):
     reason: str | None = None
 
 
+class Run(Record):
+    """One repeat of a case, over all of its ranks."""
+
+    startup_seconds: float
+    starting_loss: float
+    epochs: tuple[RankEpoch, ...]
+    rank_peak_memory_bytes: tuple[int | None, ...]
+    cpu_seconds: float
+    sensors: tuple[Sensor, ...]
+
+    @classmethod
+    def of_ranks(cls, reports: Sequence[RankReport]) -> Self:
+        return cls(
+            startup_seconds=max(report.startup_seconds for report in reports),
+            starting_loss=_mean([report.starting_loss for report in reports]),
+            epochs=tuple(map(_over_ranks, zip(*(r.epochs for r in reports), strict=True))),
+            rank_peak_memory_bytes=tuple(report.peak_memory_bytes for report in reports),
+            cpu_seconds=sum(report.cpu_seconds for report in reports),
+            sensors=tuple(sensor for report in reports for sensor in report.sensors),
+        )
+
+    @property
+    def seconds(self) -> float:
+        return sum(epoch.seconds for epoch in self.epochs)
+
+
+class Profile(Record):
+    folder: Path | None = None
+    breakdown: Breakdown | None = None
+    unavailable: str | None = None  # why a trace gave no breakdown
+    error: str | None = None
+
+    @classmethod
+    def of_ranks(cls, ranks: Sequence[Self], folder: Path) -> Self:
+        parts = [rank.breakdown for rank in ranks if rank.breakdown]
+        unavailable = next((rank.unavailable for rank in ranks if rank.unavailable), None)
+        whole = Breakdown.mean(parts) if parts and not unavailable else None
+        return cls(folder=folder, breakdown=whole, unavailable=unavailable)
+
+
 class Result(Record):
+    """Times are over all repeats. As repeats share a seed, the rest is the first one's."""
+
     case: Case
     data_id: str
     dataset_size: int
@@ -42,20 +90,34 @@ class Result(Record):
     oversubscribed: bool
     verification: Verification
     check_seconds: float
-    startup_seconds: float
-    starting_loss: float
-    epochs: tuple[RankEpoch, ...]
-    rank_peak_memory_bytes: tuple[int | None, ...]
+    runs: tuple[Run, ...]
+    flops_per_sample: Figure = Figure(reason="they were not counted")
+    peak_tflops: float | None = None  # of one device
+    profile: Profile = Profile()
 
-    @classmethod
-    def of_ranks(cls, reports: Sequence[RankReport], **known: Any) -> Self:
-        return cls(
-            startup_seconds=max(report.startup_seconds for report in reports),
-            starting_loss=_mean([report.starting_loss for report in reports]),
-            epochs=tuple(map(_over_ranks, zip(*(r.epochs for r in reports), strict=True))),
-            rank_peak_memory_bytes=tuple(report.peak_memory_bytes for report in reports),
-            **known,
-        )
+    @property
+    def epochs(self) -> list[RankEpoch]:
+        return [epoch for run in self.runs for epoch in run.epochs]
+
+    @property
+    def repeat_epoch_seconds(self) -> list[float]:
+        return [run.seconds / len(run.epochs) for run in self.runs]
+
+    @property
+    def startup_seconds(self) -> float:
+        return fmean(run.startup_seconds for run in self.runs)
+
+    @property
+    def starting_loss(self) -> float:
+        return self.runs[0].starting_loss
+
+    @property
+    def epoch_losses(self) -> list[float]:
+        return [epoch.mean_loss for epoch in self.runs[0].epochs]
+
+    @property
+    def rank_peak_memory_bytes(self) -> tuple[int | None, ...]:
+        return self.runs[0].rank_peak_memory_bytes
 
     @property
     def work(self) -> str:
@@ -67,7 +129,7 @@ class Result(Record):
 
     @property
     def total_seconds(self) -> float:
-        return sum(epoch.seconds for epoch in self.epochs)
+        return fmean(run.seconds for run in self.runs)
 
     @property
     def seconds_outside_steps(self) -> float:
@@ -96,7 +158,7 @@ class Result(Record):
 
     @property
     def final_loss(self) -> float:
-        return self.epochs[-1].mean_loss
+        return self.epoch_losses[-1]
 
     @property
     def peak_memory_bytes(self) -> int | None:
@@ -109,6 +171,13 @@ class Result(Record):
         if isinstance(baseline, NoBaseline):
             return None
         return self.samples_per_second / baseline.samples_per_second
+
+    def speedup_interval(self, baseline: "Baseline") -> tuple[float, float] | None:
+        if self.case.is_baseline or isinstance(baseline, NoBaseline):
+            return None
+        times = ratio_interval(baseline.repeat_epoch_seconds, self.repeat_epoch_seconds)
+        samples = self.samples_per_epoch / baseline.samples_per_epoch
+        return times and (times[0] * samples, times[1] * samples)
 
     def efficiency_over(self, baseline: "Baseline") -> float | None:
         speedup = self.speedup_over(baseline)

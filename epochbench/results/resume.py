@@ -19,10 +19,13 @@ def require_same_cases(stored: Sequence[Result], selected: Collection[Case]) -> 
             )
 
 
-def require_same_work(stored: Result, case: Case, *, work: str, hardware: str) -> None:
+def require_same_work(
+    stored: Result, case: Case, *, work: str, hardware: str, repeats: int
+) -> None:
     then_and_now = {
         "hardware": (stored.hardware, hardware),
         "threads": (stored.case.threads, case.threads),
+        "--repeats": (len(stored.runs), repeats),
         "work": (stored.work, work),
         f"work, as {case.model.path.name} has changed": (
             stored.case.recipe.file_digest,

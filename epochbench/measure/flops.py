@@ -1,0 +1,68 @@
+"""Counts the floating-point operations that the model needs for one sample."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from epochbench.engines.objective import Objective
+from epochbench.launch import tasks
+from epochbench.launch.pulse import Pulse
+from epochbench.measure import loading
+from epochbench.measure.batches import open_batches
+from epochbench.measure.sampling import Sampler
+from epochbench.results.telemetry import Figure
+
+Shape = Sequence[int]
+
+
+def count(task: tasks.CountFlops, _: Pulse) -> Figure:
+    # Recomputed activations are work that the model does not need.
+    case = task.case.baseline().model_copy(update={"activation_checkpointing": False})
+    device = torch.device(case.device)
+    torch.set_num_threads(case.threads)
+    workload = loading.load_workload(case.model.path, case.context)
+    indices = Sampler(case, task.data.samples, rank=0).warm_up()[0, :1]
+    if task.data.file:  # all samples have one shape, so two do as well as a batch
+        indices = indices[:, :2]
+    batch = next(open_batches(task.data, workload, device).read(indices))
+    model = Objective(workload, case).to(device)
+    model.turn_dropout_off()
+    with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED_BY_TORCH) as counter:
+        model(batch).backward()
+    if not (flops := counter.get_total_flops()):
+        return Figure(reason="the model has no matrix product, convolution or attention to count")
+    return Figure(value=flops / indices.numel())
+
+
+def _recurrent(inputs: Shape, weights: Sequence[Shape]) -> int:
+    """Every step of every sequence goes through each weight matrix once."""
+    return 2 * math.prod(inputs[:-1]) * sum(math.prod(w) for w in weights if len(w) == 2)
+
+
+def _mkldnn_rnn(inputs: Shape, *rest: Any, **_: Any) -> int:
+    return _recurrent(inputs, rest[:2])
+
+
+def _cudnn_rnn(inputs: Shape, weights: Sequence[Shape], *_: Any, **__: Any) -> int:
+    return _recurrent(inputs, weights)
+
+
+def _attention(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+_aten = torch.ops.aten
+_UNCOUNTED_BY_TORCH: dict[Any, Any] = {
+    _aten.mkldnn_rnn_layer: _mkldnn_rnn,
+    _aten.mkldnn_rnn_layer_backward: lambda *shapes, **_: 2 * _mkldnn_rnn(*shapes),
+    _aten._cudnn_rnn: _cudnn_rnn,
+    _aten._cudnn_rnn_backward: lambda *shapes, **_: 2 * _cudnn_rnn(*shapes),
+    _aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+    # Five products to the forward's two, as torch counts the CUDA kernels.
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+        lambda _, *shapes, **__: 5 * _attention(*shapes) // 2
+    ),
+}

@@ -1,0 +1,44 @@
+"""`epochbench trace`: one row for each trace file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from epochbench.errors import InputError
+from epochbench.report import text
+from epochbench.results import trace
+
+_TIMES = {
+    "span": "span_us",
+    "idle": "idle_us",
+    "compute": "compute_us",
+    "communication": "communication_us",
+    "exposed": "exposed_communication_us",
+}
+
+
+def read(paths: Sequence[Path]) -> tuple[list[dict[str, Any]], list[str]]:
+    """The rows of the files that could be read, and a message for each of the others."""
+    rows, errors = [], []
+    for path in paths:
+        try:
+            rows.append({"file": str(path), **trace.breakdown(path).figures()})
+        except trace.Unavailable as reason:
+            nothing = dict.fromkeys([*_TIMES.values(), "overlap_percent", "computation_fraction"])
+            rows.append({"file": str(path), **nothing, "unavailable": str(reason)})
+        except InputError as error:
+            errors.append(text.plain(str(error)))
+    return rows, errors
+
+
+def table(rows: Sequence[dict[str, Any]]) -> list[str]:
+    header = ["file", *(f"{name} us" for name in _TIMES), "overlap", "computation", ""]
+    return text.table(header, [[row["file"], *_cells(row)] for row in rows], text_columns=1)
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    if "unavailable" in row:
+        return [*"-" * (len(_TIMES) + 2), f"unavailable: {row['unavailable']}"]
+    overlap = "-" if row["overlap_percent"] is None else f"{row['overlap_percent']:.2f}%"
+    times = [f"{row[field]:,.0f}" for field in _TIMES.values()]
+    return [*times, overlap, f"{row['computation_fraction']:.1%}", f"largest: {row['bottleneck']}"]

@@ -1,0 +1,61 @@
+"""What the devices' sensors read during the timed epochs, and the figures that follow from it."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from epochbench.plan.case import Precision
+from epochbench.record import Record
+
+# NVML averages utilisation and power over as much as a second.
+SHORTEST_WINDOW_SECONDS = 1.0
+
+# Dense TFLOP/s, from NVIDIA's data sheets as Lightning Fabric's throughput.py tabulates them.
+# A card that is not here has no MFU: a guess would be worse than none.
+_PEAK_TFLOPS: dict[str, dict[Precision, float]] = {
+    r"NVIDIA A100[ -]": {"fp32": 19.5, "tf32": 156, "bf16": 312, "fp16": 312},
+    r"NVIDIA H100 80GB HBM3": {"fp32": 66.9, "tf32": 494.7, "bf16": 989.4, "fp16": 989.4},
+    r"Tesla T4$": {"fp32": 8.1, "fp16": 65},
+}
+
+
+class Sensor(Record):
+    """One GPU, or one CPU package."""
+
+    kind: Literal["gpu", "cpu"]
+    id: str
+    host: str
+    utilisation_percent: float | None = None
+    mean_power_watts: float | None = None
+    energy_wh: float | None = None
+    energy_method: Literal["counter", "integrated power"] | None = None
+    throttling: tuple[str, ...] | None = None
+    null_reasons: dict[str, str] = {}  # noqa: RUF012, pydantic copies it
+
+
+class Figure(Record):
+    """A value, or the reason that there is none."""
+
+    value: float | None = None
+    reason: str | None = None
+
+    def times(self, factor: float) -> "Figure":
+        return self if self.value is None else Figure(value=self.value * factor)
+
+
+def total(sensors: Sequence[Sensor], field: str, absent: str) -> Figure:
+    """The sum over all sensors. A sum over some of them would pass for the whole."""
+    for sensor in sensors:
+        if getattr(sensor, field) is None:
+            return Figure(reason=sensor.null_reasons[field])
+    if not sensors:
+        return Figure(reason=absent)
+    return Figure(value=sum(getattr(sensor, field) for sensor in sensors))
+
+
+def peak_tflops(hardware: str, precision: Precision) -> float | None:
+    if "MIG" in hardware or "+" in hardware:  # a slice of a card, or unlike cards
+        return None
+    return next(
+        (p.get(precision) for name, p in _PEAK_TFLOPS.items() if re.match(name, hardware)), None
+    )

@@ -1,0 +1,131 @@
+"""Sensors, FLOPs and MFU. NVML is a stand-in library, and RAPL a folder of files."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pydantic import TypeAdapter
+from support import make_result, write_model
+
+from epochbench.measure import sensors
+from epochbench.results.outcome import telemetry_figures
+from epochbench.results.telemetry import Figure, Sensor, peak_tflops
+
+# In a process of its own, since the stand-in cannot be unloaded.
+READ = """
+import sys, time
+from epochbench.measure.sensors import Sensors
+watched = Sensors(["b", "a", "old", "virtual", "slice", "gone"], cpu_packages=False)
+inside = 0
+for _ in range(2):
+    began = time.monotonic()
+    with watched.window():
+        time.sleep(0.5)
+    inside += time.monotonic() - began
+    time.sleep(0.5)
+print(inside, "[" + ",".join(s.model_dump_json() for s in watched.summaries()) + "]")
+"""
+
+
+@pytest.fixture(scope="module")
+def reading(tmp_path_factory):
+    if not shutil.which("gcc"):
+        pytest.skip("building the NVML stand-in needs gcc")
+    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).with_name("nvml_stand_in.c")
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True
+    )
+    env = {"LD_LIBRARY_PATH": str(folder)}
+    seconds, found = subprocess.check_output([sys.executable, "-c", READ], env=env).split(
+        maxsplit=1
+    )
+    return float(seconds), {s.id: s for s in TypeAdapter(list[Sensor]).validate_json(found)}
+
+
+@pytest.mark.parametrize(
+    ("uuid", "watts", "busy", "method", "throttling"),
+    [
+        ("a", 100, 40, "counter", ()),
+        ("b", 300, 90, "counter", ("power cap",)),
+        ("old", 50, 10, "integrated power", ()),
+    ],
+)
+def test_a_card_is_found_by_uuid_and_read_in_the_windows_only(
+    reading, uuid, watts, busy, method, throttling
+):
+    seconds, cards = reading
+    card = cards[uuid]
+    assert 0.95 * watts <= card.energy_wh * 3600 <= 1.01 * watts * seconds
+    assert card.mean_power_watts == pytest.approx(watts, rel=0.1)
+    assert card.utilisation_percent == pytest.approx(busy)
+    assert (card.energy_method, card.throttling) == (method, throttling)
+
+
+@pytest.mark.parametrize(
+    ("uuid", "reason"), [("virtual", "gives no power"), ("slice", "MIG"), ("gone", "Not Found")]
+)
+def test_what_cannot_be_read_is_null_with_the_reason_and_so_is_the_total(reading, uuid, reason):
+    _, cards = reading
+    assert cards[uuid].energy_wh is None
+    energy = telemetry_figures(make_result(sensors=(cards["a"], cards[uuid])))["energy_wh"]
+    assert energy.value is None
+    assert reason in energy.reason
+
+
+def test_a_case_sums_its_cards_energy_and_averages_their_utilisation(reading):
+    _, cards = reading
+    figures = telemetry_figures(make_result(sensors=(cards["a"], cards["b"])))
+    assert figures["energy_wh"].value == cards["a"].energy_wh + cards["b"].energy_wh
+    assert figures["gpu_utilisation_percent"].value == pytest.approx(65)
+
+
+def test_rapl_counts_packages_only_and_survives_a_wrap(tmp_path, monkeypatch):
+    monkeypatch.setattr(sensors, "POWERCAP", tmp_path)
+    for zone, name in {"0": "package-0", "0:0": "core", "1": "psys"}.items():
+        (folder := tmp_path / f"intel-rapl:{zone}").mkdir()
+        for file, text in {
+            "name": name,
+            "max_energy_range_uj": 10**10,
+            "energy_uj": 9 * 10**9,
+        }.items():
+            (folder / file).write_text(f"{text}\n")
+    watched = sensors.Sensors([], cpu_packages=True)
+    (tmp_path / "next").write_text(str(26 * 10**8))
+    with watched.window():
+        (tmp_path / "next").replace(tmp_path / "intel-rapl:0/energy_uj")
+    assert [sensor.energy_wh for sensor in watched.summaries()] == [pytest.approx(1)]
+
+
+def test_mfu_is_over_all_devices_peak():
+    known = {"flops_per_sample": Figure(value=1e9), "peak_tflops": 10}
+    figures = telemetry_figures(make_result(epoch_seconds=[[2, 2]], **known))  # 3,200 samples/s
+    assert (figures["flops_per_second"].value, figures["mfu"].value) == pytest.approx(
+        (3.2e12, 0.16)
+    )
+    assert "--peak-tflops" in telemetry_figures(make_result())["mfu"].reason
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "peak"),
+    [
+        ("NVIDIA A100-SXM4-40GB", "bf16", 312),
+        ("Tesla T4", "fp32", 8.1),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "bf16", None),
+        ("NVIDIA H100 NVL", "bf16", None),
+        ("NVIDIA GeForce RTX 5070", "fp32", None),
+    ],
+)
+def test_only_a_known_card_has_a_peak(name, precision, peak):
+    assert peak_tflops(name, precision) == peak
+
+
+def test_flops_match_a_count_by_hand_even_for_an_lstm(rig):
+    lstm, head = 28 * 4 * 64 * (28 + 64), 64 * 32 + 32 * 10  # multiply-adds
+    assert rig.ranks("mnist_rnn", "single").count_flops().value == 3 * 2 * (lstm + head)
+
+
+def test_a_sleeping_rank_shows_in_cpu_utilisation(rig, tmp_path):
+    result = rig.train(write_model(tmp_path, "net", "def hook(step): time.sleep(0.05)"), "single")
+    assert 0 < telemetry_figures(result)["cpu_utilisation_percent"].value < 25

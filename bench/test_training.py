@@ -16,4 +16,5 @@ def test_train(benchmark, environment, profiler, baseline, expected):
     # A case that fails one of these keeps its time, and is saved as failed.
     assert result.epoch_seconds in expected.epoch_seconds(result)
     assert result.speedup_over(baseline) in expected.speedup(result, baseline)
+    assert result.final_loss in expected.final_loss(result)
     assert not result.profile.error, result.profile.error

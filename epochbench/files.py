@@ -14,20 +14,29 @@ MIB = 2**20
 
 def read_text(path: Path, *, limit_mib: int) -> str:
     """Read UTF-8, or UTF-16 as Windows tools write it, with or without a byte order mark."""
+    require_size(path, limit_mib=limit_mib)
     try:
         with path.open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > limit_mib * MIB
-            raw = b"" if too_large else file.read(limit_mib * MIB + 1)
+            raw = file.read(limit_mib * MIB + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    if too_large or len(raw) > limit_mib * MIB:
-        raise InputError(f"{path} is larger than the limit of {limit_mib} MiB.")
+    if len(raw) > limit_mib * MIB:  # a pipe or a device, which has no size to ask for
+        raise _too_large(path, limit_mib)
     try:
         text = raw.decode(_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_size(path: Path, *, limit_mib: int) -> None:
+    if path.is_file() and path.stat().st_size > limit_mib * MIB:
+        raise _too_large(path, limit_mib)
+
+
+def _too_large(path: Path, limit_mib: int) -> InputError:
+    return InputError(f"{path} is larger than the limit of {limit_mib} MiB.")
 
 
 def _encoding(raw: bytes) -> str:
@@ -67,3 +76,11 @@ def draft_in(folder: Path, content: bytes) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with writing(path), draft_in(path.parent, content) as draft:
         draft.replace(path)
+
+
+def write_anywhere(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        with writing(path):
+            path.write_bytes(content)
+    else:
+        write_atomically(path.resolve(), content)

@@ -20,4 +20,5 @@ def init(folder: Path) -> Iterator[tuple[Path, bool]]:
 
 def _sources() -> Iterator[Path]:
     for part in (locations.ROOT / name for name in _PARTS):
-        yield from [part] if part.is_file() else sorted(p for p in part.iterdir() if p.is_file())
+        paths = [part] if part.is_file() else sorted(part.rglob("*"))
+        yield from (path for path in paths if path.is_file() and path.suffix != ".pyc")

@@ -97,6 +97,8 @@ class Concluding:
             yield "--tokenizer was not used: without --data, the tokens are generated."
         if options.deepspeed_config and not any(case.deepspeed_config for case in cases):
             yield "--deepspeed-config was not used: no DeepSpeed case was selected."
+        if suite.compared:
+            yield text.plain(f"Compared with {', '.join(suite.compared)}")
         if suite.resumed:
             yield f"Resumed with {len(suite.resumed)} of {len(cases)} cases already measured."
         if suite.journal:

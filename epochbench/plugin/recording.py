@@ -1,6 +1,6 @@
-"""The only code that touches pytest-benchmark's private parts: recording times, and saving."""
+"""Our use of pytest-benchmark's private parts: recording, comparing, saving."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from pytest_benchmark.storage.file import FileStorage
 
 from epochbench import files
+from epochbench.plugin import gating
 from epochbench.results import storage
 from epochbench.results.outcome import Measured, extra_info
 from epochbench.results.result import Baseline, Result
@@ -41,6 +42,19 @@ def adopt(benchmark: BenchmarkFixture, item: pytest.Item) -> None:
     benchmark.fullname = f"{item.path.parent.name}/{item.path.name}::{item.name}"
 
 
+def compare_with(
+    config: pytest.Config, wanted: str | bool, planned: Mapping[str, tuple[str, str]]
+) -> list[str]:
+    """Load what --benchmark-compare asks for, and return the files to compare with."""
+    session = config._benchmarksession  # type: ignore[attr-defined]
+    session.compare = wanted
+    if planned:
+        session.compared_mapping = gating.matching(session, wanted, planned)
+    else:  # benchmarks that are not ours
+        session.handle_loading()
+    return [str(path) for path in session.compared_mapping]
+
+
 class Saver:
     """Saves in pytest-benchmark's place, through its hooks.
 
@@ -63,7 +77,7 @@ class Saver:
         document = {**self._document(), "epochbench": section}
         content = storage.strict_json(document)
         if session.json:
-            _write_anywhere(Path(session.json), content)
+            files.write_anywhere(Path(session.json), content)
         if not name:
             return None
         if not isinstance(session.storage, FileStorage):
@@ -90,11 +104,3 @@ class Saver:
             config=config, benchmarks=benchmarks, output_json=document
         )
         return document
-
-
-def _write_anywhere(path: Path, content: bytes) -> None:
-    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-        with files.writing(path):
-            path.write_bytes(content)
-    else:
-        files.write_atomically(path.resolve(), content)

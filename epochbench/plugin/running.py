@@ -21,17 +21,21 @@ class Running:
     def __init__(self, config: pytest.Config, suite: Suite) -> None:
         self._config = config
         self._suite = suite
+        # Put off until the cases' work and hardware are known.
+        self._compare, config.option.benchmark_compare = config.option.benchmark_compare, False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         suite = self._suite
         if not (suite.selected and suite.timed) or session.testsfailed or self._only_looking():
+            self._load_comparison()
             return (yield)
         for number in _STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, _stop)
         try:
             suite.prepare()
+            self._load_comparison()
         except InputError as error:
             raise pytest.UsageError(str(error)) from None
         try:
@@ -60,6 +64,11 @@ class Running:
         if outcome := _outcome(case, _benchmark(item), error):
             self._suite.outcomes[case] = outcome
         return report
+
+    def _load_comparison(self) -> None:
+        if self._compare:
+            suite = self._suite
+            suite.compared = recording.compare_with(self._config, self._compare, suite.planned)
 
     def _only_looking(self) -> bool:
         option = self._config.option

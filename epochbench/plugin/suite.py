@@ -45,6 +45,8 @@ class Suite:
         self.selected: Sequence[Case] = ()
         self.outcomes: dict[Case, Outcome] = {}
         self.resumed: dict[str, Result] = {}
+        self.planned: dict[str, tuple[str, str]] = {}  # each case id's work and hardware
+        self.compared: Sequence[str] = ()
         self.setup_seconds = 0.0
         self._began = time.monotonic()
         self._display = display
@@ -86,15 +88,14 @@ class Suite:
         stored = self._open_journal().results()
         resume.require_same_cases(stored, runnable.values())
         for case in runnable.values():
-            self._data_for(case)
-        for result in stored:
-            case = runnable[result.case.id]
             data = self._data_for(case)
-            slots = self._launcher.place(case.device, case.topology, one_process=case.one_process)
-            work, hardware = (
-                work_name(case, data.id, data.samples),
-                hardware_name(slots, case.threads),
+            slots = self._launcher.allocation.place(
+                case.device, case.topology, one_process=case.one_process
             )
+            work = work_name(case, data.id, data.samples)
+            self.planned[case.id] = work, hardware_name(slots, case.threads)
+        for result in stored:
+            case, (work, hardware) = runnable[result.case.id], self.planned[result.case.id]
             resume.require_same_work(
                 result, case, work=work, hardware=hardware, repeats=self.options.repeats
             )

@@ -1,1 +1,1 @@
-"""What people read: live progress and the closing table."""
+"""What people read: live progress, the closing table, and reports on saved runs."""

@@ -10,7 +10,8 @@ def duration(seconds: float) -> str:
         return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.1f} ms"
     if seconds < 100:
         return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
-    return clock_time(seconds)
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{second:02}s"
 
 
 def clock_time(seconds: float) -> str:
@@ -19,7 +20,7 @@ def clock_time(seconds: float) -> str:
     return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
 
 
-def size(size_bytes: int) -> str:
+def size(size_bytes: float) -> str:
     mib = size_bytes / 2**20
     return f"{mib:.0f} MiB" if mib < 10_000 else f"{mib / 1024:.1f} GiB"
 

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
+from pydantic import Field
+
 from epochbench.record import Record
 
 
 class Breakdown(Record):
     device: Literal["cpu", "cuda"]
-    span_us: float
+    span_us: float = Field(gt=0)
     idle_us: float
     compute_us: float
     communication_us: float

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import Field, ValidationError
 
@@ -14,7 +14,9 @@ from epochbench import files
 from epochbench.errors import InputError, unknown
 from epochbench.record import Record, first_problem
 
-Limit = Literal["max_epoch_seconds", "min_speedup"]
+Limit = Literal["max_epoch_seconds", "min_speedup", "max_final_loss"]
+
+LARGEST_MIB = 1
 
 
 class _Entry(Record):
@@ -22,13 +24,19 @@ class _Entry(Record):
     case: str = "*"
     max_epoch_seconds: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     min_speedup: float | None = Field(None, ge=0, allow_inf_nan=False, strict=True)
+    max_final_loss: float | None = Field(None, allow_inf_nan=False, strict=True)
+    work: str | None = None
+    pinned: str | None = None  # the run that `epochbench pin` took it from
 
-    def covers(self, hardware: str, case_id: str) -> bool:
-        # Whole words, or "A10" would cover an A100.
+    def covers(self, hardware: str, case_id: str, work: str) -> bool:
+        # Whole words, or "A10" would cover an A100. A pin is exact, or it would cover a "Ti".
         words = r"\s+".join(map(re.escape, self.hardware.split()))
+        name = f"^{words}$" if self.pinned else rf"(?<!\w){words}(?!\w)"
         pattern = re.sub(r"^.*test_train\[(.*)\]$", r"\1", self.case.strip())
-        return bool(re.search(rf"(?<!\w){words}(?!\w)", hardware, re.IGNORECASE)) and fnmatchcase(
-            case_id.lower(), pattern.lower()
+        return (
+            self.work in (None, work)
+            and fnmatchcase(case_id.lower(), pattern.lower())
+            and re.search(name, hardware, re.IGNORECASE) is not None
         )
 
 
@@ -37,18 +45,20 @@ class Expectations:
     path: Path | None = None
     entries: Sequence[_Entry] = ()
 
-    def find(self, limit: Limit, hardware: str, case_id: str) -> tuple[float, str] | None:
+    def find(
+        self, limit: Limit, hardware: str, case_id: str, work: str = ""
+    ) -> tuple[float, str] | None:
         """The value in the last entry that covers this case, and where it stands."""
         for number, entry in reversed(list(enumerate(self.entries, start=1))):
             value = getattr(entry, limit)
-            if value is not None and entry.covers(hardware, case_id):
+            if value is not None and entry.covers(hardware, case_id, work):
                 return value, f"entry {number} of {self.path}, for {entry.hardware}"
         return None
 
 
 def load(path: Path) -> Expectations:
     try:
-        document = _lower_keys(tomllib.loads(files.read_text(path, limit_mib=1)), path)
+        document = _lower_keys(tomllib.loads(files.read_text(path, limit_mib=LARGEST_MIB)), path)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Put text in straight quotes, and write numbers "
@@ -72,8 +82,8 @@ def _entry(table: dict[str, Any], where: str) -> _Entry:
         entry = _Entry.model_validate(table)
     except ValidationError as error:
         raise InputError(f"{where}: {first_problem(error)}.") from None
-    if entry.max_epoch_seconds is None and entry.min_speedup is None:
-        raise InputError(f"{where} expects nothing. Add max_epoch_seconds or min_speedup.")
+    if all(getattr(entry, limit) is None for limit in get_args(Limit)):
+        raise InputError(f"{where} expects nothing. Add {' or '.join(get_args(Limit))}.")
     return entry
 
 

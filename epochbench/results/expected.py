@@ -59,6 +59,11 @@ class Expected:
             return NOT_ASSERTED
         return Bound(figure="epoch time", unit=" s", most=found[0], source=found[1])
 
+    def final_loss(self, result: Result) -> Bound:
+        if not (found := self._limit("max_final_loss", result)):
+            return NOT_ASSERTED
+        return Bound(figure="final loss", most=found[0], source=found[1])
+
     def speedup(self, result: Result, baseline: Baseline) -> Bound:
         if not self.timed or result.case.is_baseline or result.oversubscribed:
             return NOT_ASSERTED
@@ -72,9 +77,9 @@ class Expected:
         return Bound(figure="speedup", least=least, source=source)
 
     def _limit(self, limit: Limit, result: Result) -> tuple[float, str] | None:
-        if (value := getattr(self, limit)) is not None:
+        if (value := getattr(self, limit, None)) is not None:
             return value, f"--{limit.replace('_', '-')}"
-        return self.expectations.find(limit, result.hardware, result.case.id)
+        return self.expectations.find(limit, result.hardware, result.case.id, result.work)
 
 
 def _collapse(baseline: Result) -> tuple[float, str]:

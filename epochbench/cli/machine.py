@@ -1,4 +1,4 @@
-"""The `epochbench` command. Each subcommand imports what it needs, so that --help is instant."""
+"""The commands that set up, check and look into this machine's work."""
 
 import json
 import os
@@ -8,18 +8,9 @@ from typing import Annotated
 
 import typer
 
-from epochbench.errors import CaseFailure, InputError
-
-app = typer.Typer(
-    help="Tools around the benchmark suite, which itself runs with `pytest bench`.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+from epochbench.errors import InputError
 
 
-@app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write the suite, the Slurm scripts and examples into DIR, overwriting nothing."""
     from epochbench import scaffold
@@ -35,7 +26,6 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     print(f"Next, in {folder}: pytest bench -k ddp")
 
 
-@app.command()
 def fetch(
     model: Annotated[str, typer.Argument(help="A model's name, or the path of its file.")],
     data: Annotated[Path, typer.Option(metavar="PATH", help="What you will pass to pytest.")],
@@ -56,7 +46,6 @@ def fetch(
     print(f"{source.name} has all that it needs for --data {data}")
 
 
-@app.command()
 def doctor(
     device: Annotated[str | None, typer.Option(help="cpu or cuda. Default: as in pytest.")] = None,
     results_dir: Annotated[Path, typer.Option(help="A folder that all nodes see.")] = Path(
@@ -79,7 +68,6 @@ def doctor(
     raise typer.Exit(0 if healthy else 1)
 
 
-@app.command()
 def trace(
     paths: Annotated[list[Path], typer.Argument(metavar="FILE...")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
@@ -94,7 +82,6 @@ def trace(
         raise InputError("\n".join(errors))
 
 
-@app.command()
 def board(
     results_dir: Annotated[Path, typer.Option(help="Where the runs are.")] = Path("results"),
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 6006,
@@ -109,10 +96,3 @@ def board(
         sys.executable,
         [sys.executable, "-P", "-m", "tensorboard.main", *options, "--load_fast=false"],
     )
-
-
-def main() -> None:
-    try:
-        app()
-    except (InputError, CaseFailure) as error:
-        sys.exit(f"epochbench: {error}")

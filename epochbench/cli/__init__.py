@@ -1,0 +1,28 @@
+"""The `epochbench` command. Each subcommand imports what it needs, so that --help is instant."""
+
+import sys
+
+import typer
+
+from epochbench.cli import machine, runs
+from epochbench.errors import CaseFailure, InputError
+
+app = typer.Typer(
+    help="Tools around the benchmark suite, which itself runs with `pytest bench`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (machine.init, machine.fetch, machine.doctor, runs.report, runs.compare, runs.pin):
+    app.command()(_command)
+app.command("import")(runs.import_timings)
+app.command()(machine.trace)
+app.command()(machine.board)
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, CaseFailure) as error:
+        sys.exit(f"epochbench: {error}")

@@ -1,0 +1,171 @@
+"""The commands that work on saved runs. None of them needs torch."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from epochbench.errors import InputError
+
+Storage = Annotated[Path, Option(help="pytest-benchmark's storage folder.")]
+Percent = Annotated[float, Option(min=0, max=1000, metavar="PERCENT")]
+_STORAGE = Path(".benchmarks")
+_RUN = "A saved run's name, number or path."
+
+
+def _warn(message: str) -> None:
+    from epochbench.report import text
+
+    print(f"epochbench: {text.plain(message)}", file=sys.stderr)
+
+
+def report(
+    runs: Annotated[list[str] | None, Argument(help=f"{_RUN} Default: all.")] = None,
+    form: Annotated[
+        str | None,
+        Option("--format", help="terminal, md, csv, json or html. Default: --output's suffix."),
+    ] = None,
+    output: Annotated[Path | None, Option(help="Default: standard output.")] = None,
+    plots: Annotated[Path | None, Option(help="Save the plots here, as PNG and SVG.")] = None,
+    baseline: Annotated[
+        str | None, Option(help="one-device, or smallest: each strategy's smallest run.")
+    ] = None,
+    against: Annotated[
+        str | None, Option(help="The hardware that others are set against. Default: the slowest.")
+    ] = None,
+    storage: Storage = _STORAGE,
+) -> None:
+    """Make scaling tables, findings and plots from saved runs."""
+    from epochbench import files
+    from epochbench.plan.options import one_of
+    from epochbench.report import publish
+    from epochbench.results import saved
+
+    suffix = output.suffix.lower().lstrip(".") if output else ""
+    form = one_of(publish.FORMATS)(form or (suffix if suffix in publish.FORMATS else "terminal"))
+    kind: Any = baseline and one_of(["one-device", "smallest"])(baseline)
+    loaded = saved.load(runs or [], storage, _warn)
+    if output and output.resolve() in {run.path.resolve() for run in loaded}:
+        raise InputError(f"--output {output} is a saved run. Choose another name.")
+    content = publish.report(
+        loaded,
+        form,
+        baseline=kind,
+        against=against,
+        plot_folder=plots,
+        report_folder=output.parent if output else Path(),
+    ).encode(errors="replace")
+    if output:
+        files.write_anywhere(output, content)
+    else:
+        sys.stdout.buffer.write(content)
+
+
+def compare(
+    old: Annotated[str, Argument(help=_RUN)],
+    new: Annotated[str, Argument(help=_RUN)],
+    threshold: Percent = 10,
+    loss_threshold: Percent = 10,
+    memory_threshold: Percent = 10,
+    storage: Storage = _STORAGE,
+) -> None:
+    """Call each case faster, slower, the same or inconclusive, and fail on a regression."""
+    from epochbench.report import verdicts
+    from epochbench.results import comparison, saved
+
+    before, after = (saved.read(saved.find(text, storage)) for text in (old, new))
+    if before.path.samefile(after.path):
+        raise InputError(
+            f"both are {after.path}. To tell two runs of one name apart, give numbers."
+        )
+    thresholds = comparison.Thresholds(
+        time=threshold / 100, loss=loss_threshold / 100, memory=memory_threshold / 100
+    )
+    judgements = comparison.compare(before, after, thresholds)
+    print("\n".join(verdicts.lines(judgements)))
+    if regressions := sum(judgement.is_regression for judgement in judgements):
+        print(f"{regressions} of {len(judgements)} cases regressed.")
+        raise typer.Exit(1)
+    if not any(judgement.interval for judgement in judgements):
+        raise InputError("nothing could be compared, for the reasons above.")
+    print("No regression.")
+
+
+def pin(
+    run: Annotated[str, Argument(help=_RUN)],
+    expectations: Annotated[Path, Option(help="The file to write to.")] = Path(
+        "bench/expectations.toml"
+    ),
+    margin: Percent = 20,
+    storage: Storage = _STORAGE,
+) -> None:
+    """Make a run's times, losses and speedups what later runs on its hardware must reach."""
+    from epochbench.results import pinning, saved
+
+    if not expectations.parent.is_dir():
+        raise InputError(f"there is no folder {expectations.parent}. Set --expectations.")
+    count = pinning.pin(saved.read(saved.find(run, storage)), expectations, margin / 100)
+    print(f"Pinned {count} cases in {expectations}, with a margin of {margin:g}%.")
+
+
+def import_timings(
+    file: Annotated[Path, Argument(metavar="FILE.csv")],
+    name: Annotated[str, Option(help="The saved run's name.")],
+    model: Annotated[str | None, Option(help="If the file has none. Default: NAME.")] = None,
+    hardware: Annotated[str | None, Option(help="If the file has none.")] = None,
+    strategy: Annotated[str | None, Option(help="If the file has none.")] = None,
+    devices_per_node: Annotated[
+        int | None, Option(min=1, max=99_999, help="If the file has none.")
+    ] = None,
+    epochs: Annotated[int | None, Option(min=1, help="If the file has none.")] = None,
+    includes_startup: Annotated[
+        bool, Option("--includes-startup", help="The times are of whole processes.")
+    ] = False,
+    decimal: Annotated[
+        str | None, Option(help="The decimal mark, if it is unclear: . or ,")
+    ] = None,
+    storage: Storage = _STORAGE,
+) -> None:
+    """Turn a table of timings from elsewhere into a saved run, marked as imported."""
+    from pytest_benchmark.utils import get_machine_id
+
+    from epochbench.importing import document, sheet, timings
+    from epochbench.results.storage import save_as_next, strict_json
+
+    if not re.fullmatch(r"[^\\/:*?<>|\0-\x1f]{1,100}", name):
+        raise InputError(r"--name needs 1 to 100 characters, and none of \ / : * ? < > |")
+    if decimal not in (None, ".", ","):
+        raise InputError("--decimal is either . or ,")
+    table = sheet.read(file)
+    told = {"model": model, "hardware": hardware, "strategy": strategy, "epochs": epochs}
+    for column, value in (told | {"devices_per_node": devices_per_node}).items():
+        if value and column in table.columns:
+            raise InputError(
+                f"{file} has a {column} column. Leave --{column.replace('_', '-')} out."
+            )
+    given = timings.Given(
+        model=model or name,
+        hardware=hardware or f"the hardware of {name}",
+        strategy=strategy,
+        devices_per_node=devices_per_node,
+        epochs=epochs,
+        decimal=decimal,
+    )
+    cases = timings.read(table, given)
+    run = document.build(cases, source=file.name, includes_startup=includes_startup)
+    path = save_as_next(storage / get_machine_id(), name, strict_json(run))
+
+    if table.ignored:
+        _warn(f"these columns were not used: {', '.join(table.ignored)}")
+    if not devices_per_node and table.columns.isdisjoint({"devices_per_node", "topology"}):
+        assumed = (
+            "one node"
+            if table.columns & {"workers", "nodes"} == {"workers"}
+            else "one device a node"
+        )
+        if not table.columns >= {"workers", "nodes"}:
+            _warn(f"assumed {assumed}. If that is wrong, import again with --devices-per-node.")
+    print(f"Imported {len(cases)} cases as {path}")

@@ -1,0 +1,1 @@
+"""Timings from elsewhere, turned into a saved run."""

@@ -1,0 +1,116 @@
+"""Finds the table in a CSV file, as people and spreadsheets save one."""
+
+import csv
+import io
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from epochbench import files
+from epochbench.errors import InputError
+
+LARGEST_MIB = 8
+
+_SPELLINGS = {
+    "hardware": "hardware gpu machine",
+    "model": "model",
+    "strategy": "strategy name",
+    "topology": "topology",
+    "nodes": "nodes num_nodes",
+    "devices_per_node": "devices_per_node gpus_per_node",
+    "workers": "workers num_workers devices gpus",
+    "epochs": "epochs",
+    "epoch_id": "epoch_id epoch",
+    "time": "time duration",
+    "total_time": "total_time total",
+    "epoch_time": "avg_epoch_time average_epoch_time epoch_time time_per_epoch",
+    "final_loss": "final_loss loss",
+    "precision": "precision",
+    "batch": "batch batch_size",
+}
+_COLUMNS = {word: name for name, words in _SPELLINGS.items() for word in words.split()}
+TIME_COLUMNS = ("time", "total_time", "epoch_time")
+_UNIT_SUFFIX = re.compile(r"_(ms|s|secs?|seconds|mins?|minutes|h|hours)$")
+_HEADER_WITHIN_LINES = 50
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    delimiter: str
+    time_column: str
+    time_unit: str
+    columns: frozenset[str]
+    ignored: tuple[str, ...]
+    rows: dict[int, dict[str, str]]  # by line
+
+
+def read(path: Path) -> Sheet:
+    text = files.read_text(path, limit_mib=LARGEST_MIB)
+    lines = text.split("\n", _HEADER_WITHIN_LINES)
+    for skipped, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
+        for delimiter in ",;\t|":
+            if _is_header(line, delimiter):
+                return _parse(path, "\n".join(lines[skipped:]), delimiter, skipped)
+    raise InputError(
+        f"{path} has no header row. It needs a column named time, total_time or epoch_time, and "
+        "one such as strategy, hardware or nodes. Save a workbook as CSV first."
+    )
+
+
+def _is_header(line: str, delimiter: str) -> bool:
+    names = {_column(cell)[0] for cell in line.split(delimiter)[:200]} - {None}
+    return len(names) > 1 and not names.isdisjoint(TIME_COLUMNS)
+
+
+def _column(title: str) -> tuple[str | None, str]:
+    """The column's name here, and the unit in its title, as in `Time (ms)`."""
+    word = re.sub(r"[\W_]+", "_", _clean(title).lower()).strip("_")
+    unit = _UNIT_SUFFIX.search(word)
+    if unit and (name := _COLUMNS.get(word[: unit.start()], word[: unit.start()])):
+        name = "epoch_time" if name == "epoch_id" else name
+        return (name, unit[1]) if name in TIME_COLUMNS else (None, "")
+    return _COLUMNS.get(word), "s"
+
+
+def _clean(cell: str) -> str:
+    visible = "".join(char for char in cell if unicodedata.category(char) != "Cf")
+    return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def _parse(path: Path, text: str, delimiter: str, skipped: int) -> Sheet:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        records = [(skipped + reader.line_num, [_clean(cell) for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise InputError(f"{path}, row {skipped + reader.line_num}: {error}.") from None
+    header = records[0][1]
+    found = [_column(title) for title in header]
+    names = [name for name, _ in found]
+    known = list(filter(None, names))
+    if len(set(known)) < len(known):
+        raise InputError(f"{path} has two columns for {max(known, key=known.count)}. Keep one.")
+    width = max(index for index, title in enumerate(header) if title) + 1
+
+    rows = {}
+    for line, cells in records[1:]:
+        if not any(cells) or cells == header or cells[0].startswith("#"):
+            continue
+        if any(cells[width:]):
+            raise InputError(
+                f"{path}, row {line}, has more cells than the header. If a number has a decimal "
+                "comma, put it in quotes or separate the cells with semicolons."
+            )
+        rows[line] = dict.fromkeys(known, "") | {
+            n: c for n, c in zip(names, cells, strict=False) if n
+        }
+    if not rows:
+        raise InputError(f"{path} has a header and no rows.")
+    time = next(name for name in ("epoch_time", "total_time", "time") if name in known)
+    unused = [
+        t
+        for t, n in zip(header, names, strict=True)
+        if t and n != time and n in (None, *TIME_COLUMNS)
+    ]
+    return Sheet(path, delimiter, time, dict(found)[time], frozenset(known), tuple(unused), rows)

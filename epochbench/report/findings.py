@@ -1,0 +1,103 @@
+"""A few sentences on a section, each derived from its figures."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from epochbench.report import text
+from epochbench.results import scaling
+from epochbench.results.scaling import Cell, Section
+
+# Scaling stops paying where the added devices give less than this share of what they could.
+_WORTHWHILE_GAIN = 0.25
+_NOTABLE_LOSS = 0.9  # of efficiency
+
+
+def findings(section: Section) -> list[str]:
+    cells = section.valid
+    if len(cells) < 2:
+        return []
+    fastest = max(cells, key=lambda cell: scaling.speedup(cell.row, cells[0].row))
+    return [
+        f"Fastest: {fastest.name}, at {text.duration(fastest.row.epoch_seconds or 0)} an epoch.",
+        _noise(fastest, cells),
+        *_least(cells, "Leanest in memory", lambda c: c.row.info.peak_memory_bytes, text.size),
+        *_least(
+            cells, "Cheapest in device time", _device_hours, "{:.3g} device-hours an epoch".format
+        ),
+        *_least(cells, "Least energy", lambda c: c.row.info.energy_wh, "{:.3g} Wh".format),
+        *_scaling(cells),
+        *_lost_efficiency(cells),
+    ]
+
+
+def _device_hours(cell: Cell) -> float:
+    return cell.devices * (cell.row.epoch_seconds or 0) / 3600
+
+
+def _least(
+    cells: Sequence[Cell],
+    title: str,
+    value: Callable[[Cell], float | None],
+    show: Callable[[float], str],
+) -> Iterator[str]:
+    known = {cell: found for cell in cells if (found := value(cell)) is not None}
+    if len(known) > 1:
+        best = min(known, key=known.__getitem__)
+        yield f"{title}: {best.name}, with {show(known[best])}."
+
+
+def _noise(fastest: Cell, cells: Sequence[Cell]) -> str:
+    intervals = {c: scaling.speedup_interval(fastest.row, c.row) for c in cells if c is not fastest}
+    if not all(intervals.values()):
+        return "These figures have no spread, so a small difference may be noise."
+    basis = "repeats"
+    if any(len(cell.row.info.repeat_epoch_seconds) < 2 for cell in cells):
+        basis = "epochs, which understates it; --repeats measures it properly"
+    tied = [cell.name for cell, interval in intervals.items() if interval and interval[0] <= 1]
+    verdict = (
+        f"Within the noise of that: {', '.join(tied)}" if tied else "Its lead is beyond the noise"
+    )
+    return f"{verdict} (by the spread between {basis})."
+
+
+def _scaling(cells: Sequence[Cell]) -> Iterator[str]:
+    stops, largest = [], 0
+    for strategy, ladder in scaling.best_at_each_size(cells).items():
+        rows = [cell.row for cell in ladder]
+        if (baseline := ladder[0].baseline) and baseline.topology.devices < ladder[0].devices:
+            rows.insert(0, baseline)
+        for smaller, larger in itertools.pairwise(rows):
+            few, many = smaller.topology.devices, larger.topology.devices
+            gain, largest = scaling.speedup(larger, smaller), max(largest, many)
+            if gain - 1 < _WORTHWHILE_GAIN * (many / few - 1):
+                stops.append(f"{strategy} from {few} to {many} devices ({gain:.2f} times as fast)")
+                break
+    if stops:
+        yield f"Scaling stops paying for {', '.join(stops)}."
+    elif largest:
+        yield f"More devices pay at every step, up to {largest}."
+
+
+def _lost_efficiency(cells: Sequence[Cell]) -> Iterator[str]:
+    lossy = [cell for cell in cells if cell.efficiency and cell.efficiency < _NOTABLE_LOSS]
+    if not lossy:
+        return
+    # The best of the largest runs is the one that a reader is likeliest to use.
+    cell = max(lossy, key=lambda c: (c.row.info.breakdown is not None, c.devices, c.efficiency))
+    info, opening = (
+        cell.row.info,
+        f"{cell.name} loses {1 - (cell.efficiency or 0):.0%} of its efficiency",
+    )
+    if info.oversubscribed:
+        yield f"{opening}, with more threads than cores."
+    elif parts := info.breakdown:
+        losses = {
+            "communication that compute does not hide": parts.exposed_communication_us,
+            "waiting for data": parts.data_us,
+            "overhead between operators": max(0, parts.idle_us - parts.data_us),
+        }
+        shares = sorted(losses.items(), key=lambda loss: -loss[1])
+        listed = ", ".join(f"{us / parts.span_us:.0%} to {name}" for name, us in shares)
+        yield f"{opening}. Of its profiled steps, it gives {listed}."
+    else:
+        yield f"{opening}. Only a run with --profiling can show to what."

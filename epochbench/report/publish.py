@@ -1,0 +1,69 @@
+"""`epochbench report`: from saved runs to text in one format, and plots beside it."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from epochbench import files
+from epochbench.report import document, formats
+from epochbench.report.document import Block, Note, Plots
+from epochbench.results import scaling
+from epochbench.results.saved import SavedRun
+
+FORMATS = ("terminal", "md", "csv", "json", "html")
+MOST_PLOTS = 30  # each takes a fifth of a second
+
+
+def report(
+    runs: Sequence[SavedRun],
+    form: str,
+    *,
+    baseline: scaling.BaselineKind | None = None,
+    against: str | None = None,
+    plot_folder: Path | None = None,
+    report_folder: Path = Path(),
+) -> str:
+    sections = scaling.sections(runs, baseline)
+    races = scaling.races(sections, against)
+    if form in ("csv", "json") and not plot_folder:
+        blocks = []
+    else:
+        blocks = list(document.blocks(runs, sections, races))
+    images = _draw(blocks, plot_folder, report_folder) if plot_folder or form == "html" else {}
+    match form:
+        case "csv":
+            return formats.as_csv(sections)
+        case "json":
+            return formats.as_json(sections)
+        case "md":
+            return formats.markdown(blocks, images)
+        case "html":
+            return formats.html(blocks, images)
+    return formats.terminal(blocks)
+
+
+def _draw(blocks: list[Block], folder: Path | None, report_folder: Path) -> formats.Images:
+    """Draws each `Plots` block. Where there would be too many, a note takes its place."""
+    from epochbench.report import plots  # matplotlib takes a second to import
+
+    images: dict[int, list[formats.Image]] = {}
+    drawn = 0
+    for position, block in enumerate(blocks):
+        if not isinstance(block, Plots) or not (wanted := list(plots.of(block.subject))):
+            continue
+        if drawn + len(wanted) > MOST_PLOTS:
+            blocks[position] = Note(
+                f"No plots here: a report has at most {MOST_PLOTS}. Name fewer runs."
+            )
+            continue
+        for plot in wanted:
+            drawn += 1
+            rendered, link = plot.render(["svg", "png"] if folder else ["svg"]), None
+            if folder:
+                words = re.sub(r"[^a-z0-9]+", "-", plot.title.lower())[:60].strip("-")
+                for suffix, content in rendered.items():
+                    files.write_atomically(folder / f"{drawn:02}-{words}.{suffix}", content)
+                link = os.path.relpath(folder / f"{drawn:02}-{words}.png", report_folder)
+            images.setdefault(position, []).append(formats.Image(plot.title, rendered["svg"], link))
+    return images

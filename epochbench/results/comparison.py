@@ -1,0 +1,91 @@
+"""`epochbench compare`: judges each case of a new run against an old one."""
+
+from dataclasses import dataclass, field
+
+from epochbench.results import scaling
+from epochbench.results.saved import Row, SavedRun
+from epochbench.results.spread import ratio_interval
+
+_LOSS_SLACK = 0.01
+_MEMORY_SLACK_BYTES = 16 * 2**20  # a CPU rank's resident memory moves by a few MiB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thresholds:
+    """As shares of the old value."""
+
+    time: float
+    loss: float
+    memory: float
+
+
+@dataclass(frozen=True)
+class Judgement:
+    id: str
+    verdict: str
+    old: Row | None = None
+    new: Row | None = None
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    remarks: list[str] = field(default_factory=list)
+    is_regression: bool = False
+
+
+def compare(old: SavedRun, new: SavedRun, thresholds: Thresholds) -> list[Judgement]:
+    before, after = ({row.id: row for row in run.rows} for run in (old, new))
+    return [_judge(name, before.get(name), after.get(name), thresholds) for name in before | after]
+
+
+def time_verdict(ratio: float, interval: tuple[float, float] | None, threshold: float) -> str:
+    """A change must pass the threshold, and its interval must exclude no change."""
+    if interval is None:
+        return "inconclusive"
+    (low, high), limit = interval, 1 + threshold
+    if ratio > limit and low > 1:
+        return "slower"
+    if ratio < 1 / limit and high < 1:
+        return "faster"
+    return "same" if 1 / limit <= low and high <= limit else "inconclusive"
+
+
+def _judge(name: str, old: Row | None, new: Row | None, thresholds: Thresholds) -> Judgement:
+    if old is None or new is None:
+        where = "new" if old is None else "old"
+        return Judgement(name, "not compared", old, new, remarks=[f"only in the {where} run"])
+    if old.rounds and not new.rounds:
+        remark = f"{new.info.status}: {new.info.reason}"
+        return Judgement(name, "stopped working", old, new, remarks=[remark], is_regression=True)
+    if obstacle := _obstacle(old, new):
+        return Judgement(name, "not compared", old, new, remarks=[obstacle])
+
+    ratio, interval = scaling.speedup(old, new), ratio_interval(new.samples, old.samples)
+    verdict = time_verdict(ratio, interval, thresholds.time)
+    remarks = _growth(
+        "final loss", old.info.final_loss, new.info.final_loss, thresholds.loss, _LOSS_SLACK
+    )
+    peaks = old.info.peak_memory_bytes, new.info.peak_memory_bytes
+    remarks += _growth("peak memory in bytes", *peaks, thresholds.memory, _MEMORY_SLACK_BYTES)
+    is_regression = verdict == "slower" or bool(remarks)
+    if interval is None:
+        remarks.append("one time has no spread: use --repeats")
+    elif min(len(row.info.repeat_epoch_seconds) for row in (old, new)) < 2:
+        remarks.append("the spread is between epochs, which understates noise: use --repeats")
+    return Judgement(name, verdict, old, new, ratio, interval, remarks, is_regression)
+
+
+def _obstacle(old: Row, new: Row) -> str | None:
+    if not old.rounds:
+        return f"the old run has no time ({old.info.status})"
+    if old.info.hardware != new.info.hardware:
+        return f"other hardware: {old.info.hardware} against {new.info.hardware}"
+    if old.work != new.work:
+        return f"other work: {scaling.differences(old, new)}"
+    return None
+
+
+def _growth(
+    what: str, old: float | None, new: float | None, share: float, slack: float
+) -> list[str]:
+    if old is None or new is None or new - old <= max(share * abs(old), slack):
+        return []
+    return [f"REGRESSION: {what} rose from {old:.4g} to {new:.4g}"]

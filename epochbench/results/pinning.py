@@ -1,0 +1,58 @@
+"""`epochbench pin`: writes a run's figures into the expectations, and keeps all else there."""
+
+import glob
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from epochbench import files
+from epochbench.errors import InputError
+from epochbench.results import expectations
+from epochbench.results.saved import Row, SavedRun
+
+_LOSS_SLACK = 0.02
+
+
+def pin(run: SavedRun, path: Path, margin: float) -> int:
+    """Returns the number of cases pinned."""
+    rows = [row for row in run.rows if row.rounds and not row.info.imported]
+    if not rows:
+        raise InputError(f"{run.path} has no case that was measured here, so nothing to pin.")
+    document = tomlkit.document()
+    if path.exists():
+        expectations.load(path)  # never write over a file that we cannot read
+        document = tomlkit.parse(files.read_text(path, limit_mib=expectations.LARGEST_MIB))
+    name = next((key for key in document if key.lower() == "expect"), "expect")
+    tables: Any = document.setdefault(name, tomlkit.aot())
+    if not isinstance(tables, tomlkit.items.AoT):
+        raise InputError(f"{path}: begin each entry with [[expect]], so that more can be added.")
+
+    identity = ("hardware", "case", "work")
+    earlier = {tuple(map(table.get, identity)): table for table in tables if "pinned" in table}
+    for entry in (_entry(row, margin) for row in rows):
+        if (table := earlier.get(tuple(map(entry.get, identity)))) is None:
+            tables.append(tomlkit.item(entry))
+        else:
+            table.update(entry)
+            if "min_speedup" in table and "min_speedup" not in entry:
+                del table["min_speedup"]
+
+    content = tomlkit.dumps(document).encode()
+    if len(content) > expectations.LARGEST_MIB * files.MIB:
+        raise InputError(f"{path} would pass its limit of {expectations.LARGEST_MIB} MiB.")
+    files.write_atomically(path.resolve(), content)
+    return len(rows)
+
+
+def _entry(row: Row, margin: float) -> dict[str, Any]:
+    info = row.info
+    assert row.epoch_seconds
+    bounds = {"max_epoch_seconds": row.epoch_seconds * (1 + margin)}
+    if info.speedup and info.strategy != "single" and not info.oversubscribed:
+        bounds["min_speedup"] = info.speedup / (1 + margin) ** 2  # two times, each with its noise
+    if info.final_loss is not None:
+        bounds["max_final_loss"] = info.final_loss + max(margin * abs(info.final_loss), _LOSS_SLACK)
+    rounded = {name: float(f"{value:.4g}") for name, value in bounds.items()}
+    where = {"hardware": info.hardware, "case": glob.escape(row.id), "work": row.work}
+    return {**where, "pinned": row.run, **rounded}

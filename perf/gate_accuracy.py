@@ -1,0 +1,67 @@
+"""How often `epochbench compare` cries wolf, and how often it catches a 25% slowdown.
+
+Each of 21 pytest runs times mnist_rnn as it is and slowed down. Both are then judged against the
+run before, which gives 20 comparisons of each kind.
+"""
+
+import itertools
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from epochbench import locations
+from epochbench.results import comparison, saved
+
+COMPARISONS = 20
+THRESHOLDS = comparison.Thresholds(time=0.1, loss=0.1, memory=0.1)
+
+# Spins, before each step, for a quarter of the time that the step before took.
+SLOWED = """
+import dataclasses, runpy, time
+
+plain, began = runpy.run_path({path!r})["workload"], None
+
+def workload(context):
+    base = plain(context)
+
+    def loss(model, batch):
+        global began
+        now = time.perf_counter()
+        until = now + (now - (began or now)) / 4
+        while (began := time.perf_counter()) < until:
+            pass
+        return base.loss(model, batch)
+
+    return dataclasses.replace(base, loss=loss)
+"""
+
+
+def measure(folder: Path, number: int) -> tuple[saved.SavedRun, saved.SavedRun]:
+    file = folder / f"{number}.json"
+    command = [sys.executable, "-m", "pytest", "bench", f"--model=mnist_rnn,{folder}/slowed.py"]
+    command += ["--strategy=single", "--threads=1", "--steps=25", "--epochs=2", "--repeats=5"]
+    command += [f"--results-dir={folder}", f"--benchmark-json={file}"]
+    subprocess.run(command, cwd=locations.ROOT, check=True, stdout=subprocess.DEVNULL)
+    run = saved.read(file)
+    plain, slowed = run.rows
+    disguised = replace(slowed, id=plain.id, work=plain.work)
+    return replace(run, rows=[plain]), replace(run, rows=[disguised])
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "slowed.py").write_text(SLOWED.format(path=f"{locations.MODELS}/mnist_rnn.py"))
+        runs = [measure(folder, number) for number in range(COMPARISONS + 1)]
+    for kind, title in enumerate(["identical", "25% slower"]):
+        pairs = itertools.pairwise(runs)
+        judged = [comparison.compare(old[0], new[kind], THRESHOLDS)[0] for old, new in pairs]
+        print(f"{title}: {dict(Counter(judgement.verdict for judgement in judged))}")
+        print("  ratios:", *(f"{judgement.ratio:.2f}" for judgement in judged))
+
+
+if __name__ == "__main__":
+    main()

@@ -42,7 +42,7 @@ def workload(context: Context) -> Workload:
         epochs=EPOCHS[context.preset],
         optimizer=partial(Adadelta, lr=0.1),
         schedule=lambda epochs_done, _: 0.7 ** int(epochs_done),
-        # The LSTM stays in the root: it keeps references to its weights, which cuDNN needs whole.
+        # The LSTM stays in FSDP's root, which keeps its weights whole from forward to backward.
         blocks=lambda model: [model.head],
         data_id=None if context.data else mnist.GENERATED_ID,
         fetch=mnist.fetch,

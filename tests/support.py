@@ -13,8 +13,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from epochbench import Context, scaffold
+from epochbench.cli import app
 from epochbench.launch import tasks
 from epochbench.launch.launcher import Launcher
 from epochbench.launch.ranks import Ranks
@@ -159,6 +161,11 @@ def make_result(case=None, epoch_seconds=((1.0,),), sensors=(), **more):
         "check_seconds": 0,
     }
     return Result(case=case or make_case(), runs=map(run, epoch_seconds), **known | more)
+
+
+def cli(*arguments):
+    """Run an `epochbench` command in this process, which lets its InputError through."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def reference_data(name):

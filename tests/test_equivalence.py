@@ -247,3 +247,9 @@ def test_what_cannot_be_checked_is_timed_and_says_why(rig, tmp_path, name):
     assert result.verification.verdict == "not verified"
     assert reason in result.verification.reason
     assert len(result.epochs) == 2
+
+
+def test_the_reference_starts_from_the_ranks_weights_and_not_its_own(rig, tmp_path):
+    unseeded = "def network(): torch.seed(); return nn.Sequential(nn.Linear(16, 4))"
+    result = rig.train(write_model(tmp_path, "net", unseeded), activation_checkpointing=True)
+    assert result.verification.verdict == "verified"

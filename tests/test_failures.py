@@ -24,6 +24,7 @@ FAILURES = {
     "allocates": on_rank_one("torch.empty(2**50)"),
     "hangs": on_rank_one("time.sleep(10**6)"),
     "stopped": on_rank_one("os.kill(os.getpid(), signal.SIGSTOP)"),
+    "deadlocks": "def hook(step): time.sleep(10**6 * (RANK == 1))",
     "healthy": "",
 }
 
@@ -55,6 +56,7 @@ def saved(shared_project):
         ("segfaults", "crashed", r"killed by signal 11.*segfaults\.py.* in hook"),
         ("allocates", "oom", r"allocate.*allocates\.py"),
         ("hangs", "timeout", r"hangs\.py.* in hook"),
+        ("deadlocks", "timeout", r"progress for [12]?\d s.*while warming up"),
         ("stopped", "timeout", r"It gave no stack"),
     ],
 )

@@ -38,11 +38,17 @@ def test_the_main_job(gpu_count, project):
     assert all(node["software"][name] for name in ("driver", "cuda", "nccl"))
 
 
+@pytest.fixture(scope="module")
+def lstm_baseline(cuda):
+    return cuda.train("mnist_rnn", "single")
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_cudnns_lstm_under_each_strategy(cuda, topology, strategy):
-    result = cuda.train("mnist_rnn", strategy, topology, epochs=1)
+def test_cudnns_lstm_under_each_strategy(cuda, topology, lstm_baseline, strategy):
+    result = cuda.train("mnist_rnn", strategy, topology)
     assert result.verification.verdict == "verified"
-    assert result.final_loss < result.starting_loss
+    # An LSTM that goes on computing with its first weights learns much less.
+    assert result.final_loss == pytest.approx(lstm_baseline.final_loss, abs=0.15)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_zero3"])

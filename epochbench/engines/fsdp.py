@@ -29,6 +29,7 @@ class FSDP(Strategy):
         )
 
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
+        objective.leave_weights_in_place()
         # fully_shard moves one block at a time, so a model larger than the device still fits.
         model = self.fabric.setup_module(objective, move_to_device=False)
         return model, make_optimizer(objective.trainable())

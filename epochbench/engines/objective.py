@@ -51,6 +51,16 @@ class Objective(nn.Module):
                 module.dropout = 0.0
                 module.train()
 
+    def leave_weights_in_place(self) -> None:
+        """For engines that own the weights' memory.
+
+        cuDNN would move a recurrent layer's weights to a buffer of its own, where no later update
+        reaches them.
+        """
+        for module in self.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters = lambda: None  # type: ignore[method-assign]
+
     def _checkpoint_blocks(self) -> None:
         if not self.blocks:
             raise InputError(

@@ -54,6 +54,7 @@ class Zero(Strategy):
         return self._fabric_strategy
 
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
+        objective.leave_weights_in_place()
         parameters = sum(weight.numel() for weight in objective.parameters())
         self._fabric_strategy.config = self.config(self.case, self.clip_norm, parameters)
         optimizer = make_optimizer(objective.trainable())

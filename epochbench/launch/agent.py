@@ -75,7 +75,9 @@ class Agent:
             for order in self._leader.receive():
                 self._obey(order)
         if self._running:
-            self._leader.send(Advanced(jobs={p.job: p.pulse.read() for p in self._running}))
+            jobs = {process.job: process.pulse.read() for process in self._running}
+            working = [p.has_worked() for p in self._running if not jobs[p.job].is_stepping]
+            self._leader.send(Advanced(jobs=jobs, working=any(working)))
         for process in [p for p in self._running if p.has_exited()]:
             self._running.remove(process)
             self._leader.send(process.end())

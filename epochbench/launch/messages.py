@@ -56,6 +56,7 @@ class Listening(Notice):
 
 class Advanced(Notice):
     jobs: dict[int, Progress]
+    working: bool  # whether any of them has used a core or the disk since the last notice
 
 
 class Stacks(Notice):

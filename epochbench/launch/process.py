@@ -10,12 +10,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from pydantic import ValidationError
 
 from epochbench.launch import child, pulse
 from epochbench.launch.messages import Ended, Fault, Start
 
 _LOG_TAIL_BYTES = 1000
+_WORKING_CPU_SECONDS = 0.035  # in the half second between two reports
 
 
 class Process:
@@ -25,6 +27,7 @@ class Process:
         """Fork the job. It inherits `listener`, and closes the agent's `private` sockets."""
         self.job = order.job
         self._log = order.log
+        self._cpu_seconds = 0.0
         self._fds = child.Descriptors(_memory_file(), _memory_file(), _memory_file())
         os.ftruncate(self._fds.pulse, pulse.SIZE_BYTES)
         self.pulse = pulse.Pulse(self._fds.pulse)
@@ -45,6 +48,18 @@ class Process:
         dump = child.read_all(self._fds.stack).decode(errors="replace")
         stacks = [part for part in dump.split("\n\n") if "most recent call first" in part]
         return stacks[-1].strip() if stacks else ""
+
+    def has_worked(self) -> bool:
+        """Since the last call. A deadlocked rank's threads still wake a little."""
+        try:
+            process = psutil.Process(self._pid)
+            family = [process, *process.children(recursive=True)]
+            used = sum(sum(member.cpu_times()[:4]) for member in family)
+            waits_for_disk = any(member.status() == psutil.STATUS_DISK_SLEEP for member in family)
+        except psutil.Error:  # one of them has just ended
+            return True
+        before, self._cpu_seconds = self._cpu_seconds, used
+        return waits_for_disk or abs(used - before) > _WORKING_CPU_SECONDS
 
     def has_exited(self) -> bool:
         # WNOWAIT keeps the pid ours, so that `end` cannot signal a stranger's group.

@@ -68,7 +68,7 @@ class Watch:
         self._values: dict[int, str] = {}
         self._faults: dict[int, Fault] = {}
         self._progress: dict[int, Progress] = {}
-        self._advanced_at = time.monotonic()
+        self._advanced_at = self._worked_at = time.monotonic()
         self._longest_wait = 0.0
 
     def run(self, *, cold: bool) -> list[str]:
@@ -98,6 +98,8 @@ class Watch:
     def _listen(self) -> None:
         for _, notice in self._cluster.poll(_POLL_SECONDS):
             if isinstance(notice, Advanced):
+                if notice.working:
+                    self._worked_at = time.monotonic()
                 for number in notice.jobs.keys() & self._ranks.keys():
                     self._note(self._ranks[number], notice.jobs[number])
             elif isinstance(notice, Ended) and notice.job in self._ranks:
@@ -140,8 +142,12 @@ class Watch:
     def _quiet_allowed(self) -> float:
         if not self._running <= self._progress.keys():
             return ANSWER_SECONDS  # an agent has not even confirmed the start
-        stepping = any(self._progress[rank].is_stepping for rank in self._running)
-        return PATIENCE * max(self._longest_wait, 0 if stepping else self._limits.hang_seconds)
+        ranks, hang_seconds = [self._progress[r] for r in self._running], self._limits.hang_seconds
+        # Before the first step, silence may be a long compilation or a slow file system.
+        is_loading = any(rank.stage <= Stage.LOADING_DATA for rank in ranks)
+        is_busy = is_loading or time.monotonic() - self._worked_at < hang_seconds
+        in_set_up = is_busy and not any(rank.is_stepping for rank in ranks)
+        return PATIENCE * max(self._longest_wait, hang_seconds if in_set_up else 0)
 
     def _timeout(self, what: str) -> CaseFailure:
         answers = self._cluster.ask(self._busy_agents(), DumpStacks(), Stacks, ANSWER_SECONDS)

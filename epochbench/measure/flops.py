@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from epochbench.engines.objective import Objective
 from epochbench.launch import tasks
 from epochbench.launch.pulse import Pulse
-from epochbench.measure import loading
+from epochbench.measure import group, loading
 from epochbench.measure.batches import open_batches
 from epochbench.measure.sampling import Sampler
 from epochbench.results.telemetry import Figure
@@ -22,6 +22,7 @@ def count(task: tasks.CountFlops, _: Pulse) -> Figure:
     # Recomputed activations are work that the model does not need.
     case = task.case.baseline().model_copy(update={"activation_checkpointing": False})
     device = torch.device(case.device)
+    group.become_alone()
     torch.set_num_threads(case.threads)
     workload = loading.load_workload(case.model.path, case.context)
     indices = Sampler(case, task.data.samples, rank=0).warm_up()[0, :1]

@@ -75,7 +75,7 @@ def joined(seat: Seat, device: torch.device) -> Iterator[Group]:
 
 def become_alone() -> None:
     """Look to a model's code like the baseline's process: rank 0 of 1."""
-    os.environ["WORLD_SIZE"] = "1"
+    os.environ.update(RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
 

@@ -94,7 +94,7 @@ class Reference:
         parts = [part for share in shares for part in self._per_device(share)]
         in_fp16 = self._case.precision == "fp16"
         for scale in [2.0**power for power in range(16, -9, -2)] if in_fp16 else [1.0]:
-            self._model.load_state_dict(step.before | step.buffers, strict=False)
+            self._restore(step)
             self._model.zero_grad()
             for batch in parts:
                 on_device = move_data_to_device(copy.deepcopy(batch), self._device)
@@ -109,6 +109,13 @@ class Reference:
                 break
         shrink = self._clip_norm / norm if self._clip_norm and norm > self._clip_norm else 1
         return {name: grad.mul_(-step.learning_rate * shrink) for name, grad in gradients.items()}
+
+    @torch.no_grad()
+    def _restore(self, step: Step) -> None:
+        # Not load_state_dict, whose names differ from these under activation checkpointing.
+        state = step.before | step.buffers
+        for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
+            tensor.copy_(state[name])
 
     def _per_device(self, share: Share) -> Iterator[Any]:
         count = self._case.topology.devices // self._case.ranks  # above 1 under DataParallel

@@ -108,7 +108,7 @@ class Concluding:
             )
         results = [o.result for o in suite.outcomes.values() if isinstance(o, Measured)]
         if folders := [result.profile.folder for result in results if result.profile.folder]:
-            yield f"Profiles are in {self._short(folders[-1])} and its like for the other cases"
+            yield f"Each case's profile is in a folder like {self._short(folders[-1])}"
         if self._saved:
             yield f"Saved as {self._short(self._saved)}"
         if self._save_error:

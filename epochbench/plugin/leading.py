@@ -35,7 +35,7 @@ def lead(config: pytest.Config) -> Iterator[None]:
     finally:
         if suite:
             suite.close()
-        if job and not is_worker and not (suite and suite.launcher):
+        if job and not is_worker and not (suite and suite.has_summoned_agents):
             with suppress(InputError):
                 startup.release_fellow_tasks(job, shared)
 

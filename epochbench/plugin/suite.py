@@ -41,6 +41,7 @@ class Suite:
         self.name = name
         self.timed = timed
         self.launcher: Launcher | None = None
+        self.has_summoned_agents = False
         self.journal: Journal | None = None
         self.selected: Sequence[Case] = ()
         self.outcomes: dict[Case, Outcome] = {}
@@ -56,7 +57,7 @@ class Suite:
 
     @cached_property
     def matrix(self) -> matrix.Matrix:
-        options = self.options
+        options, self.has_summoned_agents = self.options, True
         self.launcher = launcher = Launcher(
             self.job,
             options.results_dir,

@@ -82,7 +82,7 @@ def _style(index: int) -> dict[str, str]:
 
 
 def _by_devices(cells: Sequence[Cell], measure: str, axes: Axes) -> None:
-    """Lines join each strategy's best topology at each size. Hollow marks are the others."""
+    """Lines run from the baseline through each best topology. Hollow marks are the others."""
     value: Callable[[Cell], float | None] = {
         "seconds": lambda cell: cell.row.epoch_seconds,
         "speedup": lambda cell: cell.speedup,
@@ -90,8 +90,9 @@ def _by_devices(cells: Sequence[Cell], measure: str, axes: Axes) -> None:
     }[measure]
     for index, (strategy, ladder) in enumerate(scaling.best_at_each_size(cells).items()):
         others = [cell for cell in cells if cell.strategy == strategy and cell not in ladder]
+        origin = [cell for cell in cells if cell.row is ladder[0].baseline and cell not in ladder]
         for shown, look in (
-            (ladder, {"label": _label(strategy)}),
+            (origin + ladder, {"label": _label(strategy), "markevery": slice(len(origin), None)}),
             (others, {"ls": "", "mfc": "none"}),
         ):
             axes.plot([c.devices for c in shown], list(map(value, shown)), **_style(index), **look)  # type: ignore[arg-type]

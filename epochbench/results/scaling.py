@@ -231,7 +231,7 @@ def _scale(cell: Cell, baseline: Row | None) -> None:
 
 def best_at_each_size(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
     """For each strategy, its fastest topology at each number of devices, smallest first."""
-    best: defaultdict[str, dict[int, Cell]] = defaultdict(dict)
+    best: dict[str, dict[int, Cell]] = {cell.strategy: {} for cell in cells}
     for cell in sorted(cells, key=lambda cell: (cell.devices, -(cell.row.epoch_seconds or 0))):
         best[cell.strategy][cell.devices] = cell
     return {strategy: list(sizes.values()) for strategy, sizes in best.items()}

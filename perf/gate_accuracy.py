@@ -16,7 +16,7 @@ from epochbench import locations
 from epochbench.results import comparison, saved
 
 COMPARISONS = 20
-THRESHOLDS = comparison.Thresholds(time=0.1, loss=0.1, memory=0.1)
+THRESHOLDS = comparison.Thresholds(time=0.12, loss=0.1, memory=0.1)  # the command's defaults
 
 # Spins, before each step, for a quarter of the time that the step before took.
 SLOWED = """
@@ -42,7 +42,7 @@ def workload(context):
 def measure(folder: Path, number: int) -> tuple[saved.SavedRun, saved.SavedRun]:
     file = folder / f"{number}.json"
     command = [sys.executable, "-m", "pytest", "bench", f"--model=mnist_rnn,{folder}/slowed.py"]
-    command += ["--strategy=single", "--threads=1", "--steps=25", "--epochs=2", "--repeats=5"]
+    command += ["--strategy=single", "--threads=1", "--steps=40", "--epochs=1", "--repeats=10"]
     command += [f"--results-dir={folder}", f"--benchmark-json={file}"]
     subprocess.run(command, cwd=locations.ROOT, check=True, stdout=subprocess.DEVNULL)
     run = saved.read(file)

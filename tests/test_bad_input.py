@@ -124,7 +124,7 @@ def test_a_parser_gives_a_positive_value_or_a_message(parse, text):
 EXPECTATIONS = """
 [[expect]]
 hardware = "a100"
-max_epoch_seconds = 9
+max_epoch_seconds =\N{NO-BREAK SPACE}9
 
 [[expect]]
 Hardware = "A100"

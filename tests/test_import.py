@@ -83,6 +83,7 @@ SAVED_AS = {
     "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "title": f"Our times, by strategy,,,\n\n{CLEAN},,,,\n\n".encode(),
     "capitals": CLEAN.upper().replace("_", " ").replace(",", " , ").encode(),
+    "pasted": f"```\n{CLEAN}```".replace("ddp,2", "\uff24DP.,2E+00").encode(),
     "time's": CLEAN.replace("186.619", "3m6.619s").replace("101.687", "1:41.687").encode(),
     "unit": CLEAN.replace("time", "Time (ms)").replace("6.6", "66").replace("1.6", "16").encode(),
 }
@@ -109,6 +110,7 @@ def test_a_file_as_people_save_it(tmp_path, way):
         ("name,epoch_time\nddp,0", "cannot be a time"),
         ("name,nodes,epoch_time\nddp,,1", "its nodes is empty"),
         ("name,nodes,epoch_time\nddp,1.5,1", "not a whole number"),
+        ("name,epoch_time\nddp,1\nTotal,1", "row 3, sums up the others"),
         ("a,b\n1,2", "no header row"),
         pytest.param("x" * (8 * 2**20 + 1), "limit of 8 MiB", id="too large"),
     ],

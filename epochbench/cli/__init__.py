@@ -1,5 +1,6 @@
 """The `epochbench` command. Each subcommand imports what it needs, so that --help is instant."""
 
+import io
 import sys
 
 import typer
@@ -22,6 +23,8 @@ app.command()(machine.board)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (InputError, CaseFailure) as error:

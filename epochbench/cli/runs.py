@@ -67,7 +67,7 @@ def report(
 def compare(
     old: Annotated[str, Argument(help=_RUN)],
     new: Annotated[str, Argument(help=_RUN)],
-    threshold: Percent = 10,
+    threshold: Percent = 12,
     loss_threshold: Percent = 10,
     memory_threshold: Percent = 10,
     storage: Storage = _STORAGE,

@@ -39,9 +39,10 @@ class Numbers:
         return self._read(text, _evident_mark(text))
 
     def count(self, cell: str) -> int:
-        if not (match := re.fullmatch(r"(\d{1,9})(?:[.,]0{1,2})?", _tidy(cell))):
+        value = self.number(cell)
+        if not (value.is_integer() and 0 <= value < 1e9):
             raise InputError(f"{cell!r} is not a whole number.")
-        return int(match[1])
+        return int(value)
 
     def seconds(self, cell: str, unit: str = "s") -> float:
         """`59.01`, `59.01 s`, `1m41.687s`, `1:41.687`, `1:02:03`, or Slurm's `1-02:03:04`."""

@@ -75,8 +75,10 @@ def _column(title: str) -> tuple[str | None, str]:
 
 
 def _clean(cell: str) -> str:
-    visible = "".join(char for char in cell if unicodedata.category(char) != "Cf")
-    return " ".join(unicodedata.normalize("NFC", visible).split())
+    """Without what cannot be seen, and with full-width letters and digits made plain."""
+    visible = re.sub(r"\x1b\[[\d;]*m|[\0\u200b\u200e\u200f\u2060\ufeff\xad]", "", cell)
+    narrow = re.sub("[\uff01-\uff5e]", lambda wide: unicodedata.normalize("NFKC", wide[0]), visible)
+    return " ".join(unicodedata.normalize("NFC", narrow).split())
 
 
 def _parse(path: Path, text: str, delimiter: str, skipped: int) -> Sheet:
@@ -95,8 +97,10 @@ def _parse(path: Path, text: str, delimiter: str, skipped: int) -> Sheet:
 
     rows = {}
     for line, cells in records[1:]:
-        if not any(cells) or cells == header or cells[0].startswith("#"):
+        if not any(cells) or cells == header or cells[0].startswith(("#", "```")):
             continue
+        if re.fullmatch(r"(grand )?totals?:?|sum|average|mean", cells[0], re.IGNORECASE):
+            raise InputError(f"{path}, row {line}, sums up the others and is no run. Delete it.")
         if any(cells[width:]):
             raise InputError(
                 f"{path}, row {line}, has more cells than the header. If a number has a decimal "

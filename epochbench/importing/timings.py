@@ -69,7 +69,7 @@ def read(sheet: Sheet, given: Given) -> dict[Key, Timing]:
 
 
 def strategy_name(text: str, *, names_stages: bool = False) -> str:
-    word = re.sub(r"[\s_-]+", "_", text.lower())
+    word = re.sub(r"[\s_-]+", "_", text.lower().rstrip("."))
     if word == "deepspeed":  # beside other stages, it is Lightning's name for stage 2
         return "deepspeed_zero2" if names_stages else word
     for pattern, name in _STRATEGIES.items():

@@ -56,9 +56,14 @@ class Expectations:
         return None
 
 
+def read(path: Path) -> str:
+    """Text pasted from a web page has no-break spaces, which TOML does not take for spaces."""
+    return files.read_text(path, limit_mib=LARGEST_MIB).replace("\N{NO-BREAK SPACE}", " ")
+
+
 def load(path: Path) -> Expectations:
     try:
-        document = _lower_keys(tomllib.loads(files.read_text(path, limit_mib=LARGEST_MIB)), path)
+        document = _lower_keys(tomllib.loads(read(path)), path)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Put text in straight quotes, and write numbers "

@@ -22,7 +22,7 @@ def pin(run: SavedRun, path: Path, margin: float) -> int:
     document = tomlkit.document()
     if path.exists():
         expectations.load(path)  # never write over a file that we cannot read
-        document = tomlkit.parse(files.read_text(path, limit_mib=expectations.LARGEST_MIB))
+        document = tomlkit.parse(expectations.read(path))
     name = next((key for key in document if key.lower() == "expect"), "expect")
     tables: Any = document.setdefault(name, tomlkit.aot())
     if not isinstance(tables, tomlkit.items.AoT):

@@ -232,6 +232,7 @@ def test_the_interval_is_welchs(seed):
         (timed("ddp", "1x2", 0.8), {}, "faster", 0),
         (timed("ddp", "1x2", 1.25), {}, "slower", 1),
         (timed("ddp", "1x2", 1.25, [[0.6], [1], [1.4]]), {}, "inconclusive", 0),
+        (timed("ddp", "1x2", 1, STEADY + [[1.5]] * 6), {}, "same", 0),
         (timed("ddp", "1x2", 1), {"final_loss": 0.6}, "final loss rose from 0.5 to 0.6", 1),
         (timed("ddp", "1x2", 1), {"peak_memory_bytes": 2**31}, "peak memory in bytes rose", 1),
     ],

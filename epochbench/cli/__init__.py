@@ -1,5 +1,6 @@
 """The `epochbench` command. Each subcommand imports what it needs, so that --help is instant."""
 
+import gc
 import io
 import sys
 
@@ -25,6 +26,7 @@ app.command()(machine.board)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(100_000)  # reading many saved runs makes many objects and no cycles
     try:
         app()
     except (InputError, CaseFailure) as error:

@@ -1,6 +1,7 @@
 """The report's plots. Each is drawn only where its figures were measured."""
 
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _STYLE = {
     "text.parse_math": False,  # names are the user's text
     "svg.hashsalt": "epochbench",
     "font.size": 9,
+    "ytick.labelsize": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlelocation": "left",
@@ -28,8 +30,8 @@ _STYLE = {
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 _MARKERS = "osD^vP*X"
-_MOST_BARS = 30
-_LONGEST_LABEL = 32
+_MOST_BARS = 20
+_LONGEST_LABEL = 30
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,19 @@ class Plot:
     def render(self, formats: Sequence[str]) -> dict[str, bytes]:
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            figure = Figure(figsize=(5, max(3.1, 1 + 0.22 * self.bars)), layout="constrained")
+            figure = Figure()
             axes = figure.add_subplot()
-            axes.set_title(self.title)
+            axes.set_title(self.title, y=1)
             self.draw(axes)
-            if handles := axes.get_legend_handles_labels()[0]:
-                figure.legend(handles=handles, loc="outside lower center", ncols=3)
+            handles = axes.get_legend_handles_labels()[0]
+            if handles:
+                figure.legend(handles=handles, loc="lower center", ncols=3, columnspacing=1)
+            # In inches. Having matplotlib work the margins out takes as long as the drawing.
+            left = 1.9 if self.bars else 0.65
+            below = 0.55 + 0.17 * math.ceil(len(handles) / 3)
+            height = below + max(2.0, 0.22 * self.bars) + 0.35
+            figure.set_size_inches(5, height)
+            figure.subplots_adjust(left / 5, below / height, 0.96, 1 - 0.35 / height)
             images = {}
             for name in formats:
                 figure.savefig(image := io.BytesIO(), format=name, dpi=150)
@@ -57,7 +66,7 @@ class Plot:
 def of(subject: Section | Race) -> Iterator[Plot]:
     if isinstance(subject, Race):
         times = {cell.row.info.hardware or "?": cell.row.epoch_seconds for cell in subject.cells}
-        yield from _bars(f"Average epoch time, {text.plain(subject.case)}", "seconds", times)
+        yield from _bars("Average epoch time by hardware", "seconds", times)
         return
     cells = subject.valid
     if len({cell.devices for cell in cells}) > 1:

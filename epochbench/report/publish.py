@@ -12,7 +12,8 @@ from epochbench.results import scaling
 from epochbench.results.saved import SavedRun
 
 FORMATS = ("terminal", "md", "csv", "json", "html")
-MOST_PLOTS = 30  # each takes a fifth of a second
+MOST_PLOTS = 18  # all six for three models
+_MOST_RACE_PLOTS = 3  # they come first, and must leave room
 
 
 def report(
@@ -51,6 +52,8 @@ def _draw(blocks: list[Block], folder: Path | None, report_folder: Path) -> form
     drawn = 0
     for position, block in enumerate(blocks):
         if not isinstance(block, Plots) or not (wanted := list(plots.of(block.subject))):
+            continue
+        if isinstance(block.subject, scaling.Race) and drawn >= _MOST_RACE_PLOTS:
             continue
         if drawn + len(wanted) > MOST_PLOTS:
             blocks[position] = Note(

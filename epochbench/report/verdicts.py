@@ -9,7 +9,13 @@ from epochbench.results.saved import Row
 
 def lines(judgements: Sequence[Judgement]) -> list[str]:
     rows = [[j.id, j.verdict, _epoch(j.old), _epoch(j.new), _change(j)] for j in judgements]
-    header = ["case", "verdict", "old epoch", "new epoch", "change (95% interval)"]
+    header = [
+        "case",
+        "verdict",
+        "old mean epoch",
+        "new mean epoch",
+        "change in the fastest repeats",
+    ]
     cases: dict[str, list[str]] = {}
     for judgement in judgements:
         for remark in judgement.remarks:

@@ -1,11 +1,14 @@
 """`epochbench compare`: judges each case of a new run against an old one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from epochbench.results import scaling
 from epochbench.results.saved import Row, SavedRun
 from epochbench.results.spread import ratio_interval
 
+_FEWEST_KEPT = 3
 _LOSS_SLACK = 0.01
 _MEMORY_SLACK_BYTES = 16 * 2**20  # a CPU rank's resident memory moves by a few MiB
 
@@ -58,7 +61,8 @@ def _judge(name: str, old: Row | None, new: Row | None, thresholds: Thresholds) 
     if obstacle := _obstacle(old, new):
         return Judgement(name, "not compared", old, new, remarks=[obstacle])
 
-    ratio, interval = scaling.speedup(old, new), ratio_interval(new.samples, old.samples)
+    before, after = _least_disturbed(old), _least_disturbed(new)
+    ratio, interval = fmean(after) / fmean(before), ratio_interval(after, before)
     verdict = time_verdict(ratio, interval, thresholds.time)
     remarks = _growth(
         "final loss", old.info.final_loss, new.info.final_loss, thresholds.loss, _LOSS_SLACK
@@ -71,6 +75,12 @@ def _judge(name: str, old: Row | None, new: Row | None, thresholds: Thresholds) 
     elif min(len(row.info.repeat_epoch_seconds) for row in (old, new)) < 2:
         remarks.append("the spread is between epochs, which understates noise: use --repeats")
     return Judgement(name, verdict, old, new, ratio, interval, remarks, is_regression)
+
+
+def _least_disturbed(row: Row) -> Sequence[float]:
+    """The fastest third of the repeats. Other load on a machine only ever adds time."""
+    repeats = sorted(row.info.repeat_epoch_seconds)
+    return repeats[: max(_FEWEST_KEPT, len(repeats) // 3)] if len(repeats) > 1 else row.rounds
 
 
 def _obstacle(old: Row, new: Row) -> str | None:

@@ -124,3 +124,14 @@ def test_the_command_line_sets_bounds_and_an_oversubscribed_speedup_is_not_asser
     crowded = saved["fast-ddp-cpu-1x4"]
     assert (crowded["status"], crowded["oversubscribed"]) == ("passed", True)
     assert re.search(r"ddp +1x4 .*oversubscribed", run.stdout)
+
+
+def test_last_failed_brings_the_baseline_along(project):
+    options = "--model", project.model("net"), "--strategy", "ddp", "--threads", "1"
+    (project.path / "bench/expectations.toml").write_text(
+        '[[expect]]\nhardware = "1 thread"\ncase = "*-ddp-*"\nmax_final_loss = 0'
+    )
+    assert "1 failed, 1 passed" in project.bench(*options).stdout
+    again = project.bench(*options, "--lf").stdout
+    assert "1 failed, 1 passed" in again
+    assert "and must be at most 0 (entry 1" in again

@@ -190,3 +190,13 @@ def test_a_cold_start_trains_the_same_in_a_new_interpreter(rig, tmp_path, monkey
     monkeypatch.setattr(rig.launcher, "cold", True)
     assert rig.train(model, "single").final_loss == forked.final_loss
     assert "launch.child" in (tmp_path / "command").read_text()
+
+
+def test_a_node_that_goes_silent_is_lost_and_hangs_nothing(project):
+    """A stopped agent keeps its connection open, as a node that has lost power does."""
+    process, _ = start_held(project, "--hang-timeout=5", "-k", "held")
+    agent = psutil.Process(int(wait_until((project.path / "reached1").read_text))).parent()
+    agent.suspend()
+    assert finish(process).returncode == 1
+    assert "was lost: it did not answer" in project.saved("run")["held-ddp"]["reason"]
+    wait_until(lambda: not project.processes(), seconds=20)

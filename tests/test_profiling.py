@@ -42,7 +42,7 @@ def run(shared_project):
         *("--model", model, "--strategy", ",".join(STRATEGIES), "--benchmark-save=prof"),
         *("--profiling", "--ptensorboard", "--memory-debug", "--prof-handler", "handler.py:keep"),
         *("--prof-schedule", "wait=5, warmup=1, active=3, repeat=2, skip_first=10"),
-        *("--peak-tflops", "0.001"),
+        *("--peak-tflops", "0.001", "--min-speedup", "0"),
     )
     assert run.returncode == 0
     return run

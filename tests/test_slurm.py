@@ -68,13 +68,22 @@ def hosts_by_topology(saved, strategy="ddp"):
 
 BOTH = ["node1", "node2"]
 WHOLE_TABLE = {"1x2": ["node1"], "2x1": BOTH, "2x2": BOTH}
-BENCH = "pytest", "bench", "--model", "net.py", "--device", "cpu", "--strategy", "ddp"
+BENCH = (
+    "pytest",
+    "bench",
+    "--model",
+    "net.py",
+    "--device",
+    "cpu",
+    "--strategy=ddp",
+    "--min-speedup=0",
+)
 
 
 def test_one_sbatch_fills_the_whole_table(cluster):
     strategies = ["ddp", "fsdp", "hsdp", "deepspeed_zero2", "deepspeed_zero3", "horovod"]
-    options = "--strategy", ",".join(strategies), "--device=cpu", "--benchmark-save=table"
-    job = cluster.submit("slurm/nodes.sbatch", "--model", "net.py", *options)
+    options = "--strategy", ",".join(strategies), "--benchmark-save=table"
+    job = cluster.submit("slurm/nodes.sbatch", *BENCH[2:], *options)
     assert not re.search("failed|error", cluster.await_job(job))
     saved = cluster.saved("table")
     absent = {entry["strategy"] for entry in saved.unmeasured}

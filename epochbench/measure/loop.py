@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epochbench.errors import InputError
 from epochbench.launch import tasks
 from epochbench.launch.pulse import Pulse, Stage
 from epochbench.measure import audit, board, devices
@@ -47,8 +48,7 @@ def train(task: tasks.Train, pulse: Pulse) -> RankReport:
 
         pulse.enter(Stage.FINISHING)
         wrong = wrong or audit.replicas(rank, "at the end of training")
-        if not wrong:
-            _write_board(rank, epochs, task.board)
+        board_error = None if wrong else _write_board(rank, epochs, task.board)
         return RankReport(
             startup_seconds=startup_seconds,
             starting_loss=first_steps.losses[0].item(),
@@ -56,6 +56,7 @@ def train(task: tasks.Train, pulse: Pulse) -> RankReport:
             peak_memory_bytes=memory.bytes(),
             cpu_seconds=sum(epoch.cpu_seconds for epoch in epochs),
             sensors=sensors.summaries(),
+            board_error=board_error,
             wrong=wrong,
         )
 
@@ -80,7 +81,8 @@ class _Steps:
         )
 
 
-def _write_board(rank: Rank, epochs: list[_Steps], folder: Path) -> None:
+def _write_board(rank: Rank, epochs: list[_Steps], folder: Path) -> str | None:
+    """Returns why it could not, which must not cost the case its time."""
     records: list[board.StepRecord] = []
     total_seconds = 0.0
     for epoch in epochs:
@@ -92,7 +94,11 @@ def _write_board(rank: Rank, epochs: list[_Steps], folder: Path) -> None:
         )
     if rank.seat.rank == 0:
         totals = {"total_seconds": total_seconds, "final_loss": losses.mean().item()}
-        board.write(folder, rank.case, records, totals)
+        try:
+            board.write(folder, rank.case, records, totals)
+        except InputError as error:
+            return str(error)
+    return None
 
 
 class _Loop:

@@ -97,6 +97,8 @@ def _remarks_on(outcome: Outcome) -> Iterator[str]:
             yield f"no speedup: {outcome.baseline.reason}"
         if (share := result.data_wait_seconds / result.epoch_seconds) > _NOTABLE_DATA_WAIT:
             yield f"waited for data for {share:.0%} of each epoch"
+        if error := result.runs[0].board_error:
+            yield f"no TensorBoard log: {error}"
         sensors = result.runs[0].sensors
         if throttled := {why for sensor in sensors for why in sensor.throttling or ()}:
             yield f"a GPU was throttled: {', '.join(sorted(throttled))}"

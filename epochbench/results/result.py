@@ -30,6 +30,7 @@ class RankReport(Record):
     peak_memory_bytes: int | None
     cpu_seconds: float
     sensors: tuple[Sensor, ...]
+    board_error: str | None = None
     wrong: str | None
 
 
@@ -48,6 +49,7 @@ class Run(Record):
     rank_peak_memory_bytes: tuple[int | None, ...]
     cpu_seconds: float
     sensors: tuple[Sensor, ...]
+    board_error: str | None = None
 
     @classmethod
     def of_ranks(cls, reports: Sequence[RankReport]) -> Self:
@@ -56,6 +58,7 @@ class Run(Record):
             starting_loss=_mean([report.starting_loss for report in reports]),
             epochs=tuple(map(_over_ranks, zip(*(r.epochs for r in reports), strict=True))),
             rank_peak_memory_bytes=tuple(report.peak_memory_bytes for report in reports),
+            board_error=reports[0].board_error,
             cpu_seconds=sum(report.cpu_seconds for report in reports),
             sensors=tuple(sensor for report in reports for sensor in report.sensors),
         )

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: bench test test-gpu lint horovod install
+.PHONY: bench test test-gpu perf lint horovod install
 
 bench: $(READY)
 	$(BIN)/pytest bench $(ARGS)
@@ -14,6 +14,9 @@ test: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests -m gpu --require-gpu $(ARGS)
+
+perf: $(READY)
+	$(BIN)/python -m perf $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

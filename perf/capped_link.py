@@ -36,7 +36,3 @@ def main() -> None:
     for topology in ("1x2", "2x1"):
         ratios = [median(capped[topology]) / median(free[topology]) for free, capped in rounds]
         print(f"{topology}: capped over free, {min(ratios):.2f} to {max(ratios):.2f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -5,15 +5,13 @@ run before, which gives 20 comparisons of each kind.
 """
 
 import itertools
-import subprocess
-import sys
-import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from epochbench import locations
 from epochbench.results import comparison, saved
+from perf.common import bench, scratch
 
 COMPARISONS = 20
 THRESHOLDS = comparison.Thresholds(time=0.12, loss=0.1, memory=0.1)  # the command's defaults
@@ -39,29 +37,20 @@ def workload(context):
 """
 
 
-def measure(folder: Path, number: int) -> tuple[saved.SavedRun, saved.SavedRun]:
-    file = folder / f"{number}.json"
-    command = [sys.executable, "-m", "pytest", "bench", f"--model=mnist_rnn,{folder}/slowed.py"]
-    command += ["--strategy=single", "--threads=1", "--steps=40", "--epochs=1", "--repeats=10"]
-    command += [f"--results-dir={folder}", f"--benchmark-json={file}"]
-    subprocess.run(command, cwd=locations.ROOT, check=True, stdout=subprocess.DEVNULL)
-    run = saved.read(file)
+def measure(folder: Path) -> tuple[saved.SavedRun, saved.SavedRun]:
+    options = "--strategy=single", "--threads=1", "--steps=40", "--epochs=1", "--repeats=10"
+    _, run = bench(folder, f"--model=mnist_rnn,{folder}/slowed.py", *options)
     plain, slowed = run.rows
     disguised = replace(slowed, id=plain.id, work=plain.work)
     return replace(run, rows=[plain]), replace(run, rows=[disguised])
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with scratch() as folder:
         (folder / "slowed.py").write_text(SLOWED.format(path=f"{locations.MODELS}/mnist_rnn.py"))
-        runs = [measure(folder, number) for number in range(COMPARISONS + 1)]
+        runs = [measure(folder) for _ in range(COMPARISONS + 1)]
     for kind, title in enumerate(["identical", "25% slower"]):
         pairs = itertools.pairwise(runs)
         judged = [comparison.compare(old[0], new[kind], THRESHOLDS)[0] for old, new in pairs]
-        print(f"{title}: {dict(Counter(judgement.verdict for judgement in judged))}")
-        print("  ratios:", *(f"{judgement.ratio:.2f}" for judgement in judged))
-
-
-if __name__ == "__main__":
-    main()
+        print(f"  {title}: {dict(Counter(judgement.verdict for judgement in judged))}")
+        print("    ratios:", *(f"{judgement.ratio:.2f}" for judgement in judged))

@@ -3,13 +3,10 @@
 import copy
 import itertools
 import json
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
 from epochbench import locations
+from perf.common import BIN, scratch, seconds_of, show
 
 CASES = 100
 EXAMPLE = next(locations.ROOT.glob(".benchmarks/*/0001_amd-epyc-2-cores.json"))
@@ -31,22 +28,8 @@ def write_runs(folder: Path, count: int) -> None:
 
 def main() -> None:
     for count in (50, 100, 200):
-        with tempfile.TemporaryDirectory() as folder:
-            write_runs(Path(folder), count)
-            seconds = {}
+        with scratch() as folder:
+            write_runs(folder, count)
             for form in ("terminal", "csv", "html"):
-                command = [
-                    f"{Path(sys.executable).parent}/epochbench",
-                    "report",
-                    f"--format={form}",
-                ]
-                began = time.perf_counter()
-                subprocess.run(
-                    [*command, f"--storage={folder}"], check=True, stdout=subprocess.DEVNULL
-                )
-                seconds[form] = f"{time.perf_counter() - began:.1f} s"
-        print(f"{count} runs of {CASES} cases: {seconds}")
-
-
-if __name__ == "__main__":
-    main()
+                command = BIN / "epochbench", "report", f"--format={form}", f"--storage={folder}"
+                show(f"{count} runs, {form}", [seconds_of(*command) for _ in range(3)], " s")

@@ -2,9 +2,9 @@
 
 import resource
 import subprocess
-import sys
 import tempfile
-from pathlib import Path
+
+from perf.common import BIN
 
 EVENT = (
     '{{"ph":"X","cat":"kernel","name":"{}","pid":0,"tid":7,"ts":{}.125,"dur":7.5,'
@@ -20,10 +20,6 @@ def main() -> None:
             size += file.write(EVENT.format(name, 1_700_000_000_000_000 + 10 * events))
             events += 1
         print("{}]}", file=file, flush=True)
-        subprocess.run([Path(sys.executable).parent / "epochbench", "trace", file.name], check=True)
+        subprocess.run([BIN / "epochbench", "trace", file.name], check=True)
     peak_kib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     print(f"{events:,} kernels: peak memory {peak_kib * 1024 / 1e6:.0f} MB")
-
-
-if __name__ == "__main__":
-    main()

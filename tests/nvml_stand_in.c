@@ -10,7 +10,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 
 typedef struct {
   const char *uuid;
@@ -53,4 +53,20 @@ int nvmlDeviceGetTotalEnergyConsumption(const Card *card, uint64_t *millijoules)
 int nvmlDeviceGetCurrentClocksThrottleReasons(const Card *card, uint64_t *reasons) {
   *reasons = card->throttling;
   return SUCCESS;
+}
+
+/* A card under a power cap is also hot, slow, on a narrow link and shared. */
+#define CAPPED (card->throttling & 0x4)
+#define GIVE(value) { *out = value; return SUCCESS; }
+
+int nvmlDeviceGetClockInfo(const Card *card, int kind, unsigned *out) GIVE(CAPPED ? 900 : 1400)
+int nvmlDeviceGetMaxClockInfo(const Card *card, int kind, unsigned *out) GIVE(1400)
+int nvmlDeviceGetTemperature(const Card *card, int sensor, unsigned *out) GIVE(CAPPED ? 85 : 60)
+int nvmlDeviceGetEnforcedPowerLimit(const Card *card, unsigned *out) GIVE(300000)
+int nvmlDeviceGetCurrPcieLinkGeneration(const Card *card, unsigned *out) GIVE(4)
+int nvmlDeviceGetCurrPcieLinkWidth(const Card *card, unsigned *out) GIVE(CAPPED ? 4 : 16)
+
+int nvmlDeviceGetComputeRunningProcesses_v3(const Card *card, unsigned *count, void *processes) {
+  *count = CAPPED ? 2 : 1;
+  return processes ? SUCCESS : INSUFFICIENT_SIZE;
 }

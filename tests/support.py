@@ -20,7 +20,9 @@ from epochbench.cli import app
 from epochbench.launch import tasks
 from epochbench.launch.launcher import Launcher
 from epochbench.launch.ranks import Ranks
+from epochbench.plan.allocation import Allocation
 from epochbench.plan.case import Case, Recipe
+from epochbench.plan.hardware import Gpu, Survey
 from epochbench.plan.source import find_model, find_strategy
 from epochbench.plan.topology import Topology
 from epochbench.results.result import RankEpoch, Result, Run, Verification
@@ -107,6 +109,31 @@ def write_strategy(folder, name, body, base="DDP"):
         f"class strategy({base}):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
     )
     return str(path)
+
+
+T4, A100 = ("fp32", "fp16"), ("fp32", "fp16", "tf32", "bf16")
+
+
+def survey(host="a", cores=range(8), gpus=(), precisions=A100, **more):
+    cards = [
+        Gpu(index=i, uuid=f"{host}{uuid}", name="Card", memory_bytes=1, precisions=precisions)
+        for i, uuid in enumerate(gpus)
+    ]
+    plain = {"kernel_id": host, "core_limit": None, "gpu_problem": None} | more
+    return Survey(
+        host=host,
+        cpu="Chip",
+        cpu_precisions=("fp32",),
+        core_ids=tuple(cores),
+        memory_bytes=1,
+        gpus=tuple(cards),
+        software={},
+        **plain,
+    )
+
+
+def allocation(*surveys, tasks=1):
+    return Allocation(dict(enumerate(surveys)), tasks)
 
 
 def make_case(model="mnist_rnn", strategy="ddp", topology="1x2", recipe=None, **settings):

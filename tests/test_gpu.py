@@ -1,6 +1,7 @@
 """The CUDA path: `make test-gpu`."""
 
 import os
+from contextlib import closing
 
 import pytest
 from support import Rig, on_rank_one, write_model
@@ -104,3 +105,37 @@ def test_nvml_reads_the_card_that_trained(cuda, tmp_path):
 def test_cudnns_lstm_has_the_cpus_flops(cuda, rig):
     on_gpu, on_cpu = (where.ranks("mnist_rnn", "single").count_flops() for where in (cuda, rig))
     assert on_gpu == on_cpu
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_zero3"])
+def test_convolutions_round_alike_in_the_check(cuda, topology, strategy):
+    assert cuda.train("siamese_resnet", strategy, topology).verification.verdict == "verified"
+
+
+def test_the_harness_never_waits_for_the_gpu_inside_an_epoch(cuda, tmp_path):
+    """Steps 6 to 13 are the first epoch, and in this mode torch raises at any wait."""
+    strict = "def hook(step): torch.cuda.set_sync_debug_mode(2 * (6 <= step < 13))"
+    result = cuda.train(write_model(tmp_path, "net", strict), "single")
+    assert result.final_loss < result.starting_loss
+
+
+def test_prefetched_batches_are_the_resident_ones(cuda, tmp_path):
+    spin = "def hook(step): torch.cuda._sleep(10**7)\n"
+    loaded = spin + "def dataset(): return list(zip(inputs, targets))"
+    resident, prefetched = (
+        cuda.train(write_model(tmp_path, "net", extra), "single") for extra in (spin, loaded)
+    )
+    assert prefetched.epoch_losses == pytest.approx(resident.epoch_losses, rel=1e-5)
+
+
+def test_a_library_that_starts_cuda_at_import_leads_to_cold_starts(
+    gpu_count, tmp_path, monkeypatch
+):
+    (tmp_path / "eager.py").write_text("import torch; torch.cuda.init()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    rig = Rig(tmp_path, "cuda")
+    with closing(rig.launcher) as launcher:
+        launcher._learn(["eager"])
+        launcher.confirm_fork()
+        assert "started cold" in launcher.notes[0]
+        assert rig.train(write_model(tmp_path, "net"), "single").peak_memory_bytes > 0

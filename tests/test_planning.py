@@ -4,41 +4,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import make_case
+from support import T4, allocation, make_case, survey
 
 from epochbench import InputError
 from epochbench.launch import slurm
+from epochbench.measure import cores as usable_cores
 from epochbench.measure.sampling import Sampler
-from epochbench.measure.survey import cgroup_cores
 from epochbench.plan import matrix
-from epochbench.plan.allocation import Allocation, NoRoom
-from epochbench.plan.hardware import Gpu, Survey
+from epochbench.plan.allocation import NoRoom
 from epochbench.plan.topology import Topology, ladder
 from epochbench.plugin import arguments
-
-T4, A100 = ("fp32", "fp16"), ("fp32", "fp16", "tf32", "bf16")
-
-
-def survey(host="a", cores=range(8), gpus=(), precisions=A100, **more):
-    cards = [
-        Gpu(index=i, uuid=f"{host}{uuid}", name="Card", memory_bytes=1, precisions=precisions)
-        for i, uuid in enumerate(gpus)
-    ]
-    plain = {"kernel_id": host, "core_limit": None, "gpu_problem": None} | more
-    return Survey(
-        host=host,
-        cpu="Chip",
-        cpu_precisions=("fp32",),
-        core_ids=tuple(cores),
-        memory_bytes=1,
-        gpus=tuple(cards),
-        software={},
-        **plain,
-    )
-
-
-def allocation(*surveys, tasks=1):
-    return Allocation(dict(enumerate(surveys)), tasks)
 
 
 class Files:
@@ -231,4 +206,4 @@ def test_a_cgroup_quota_limits_the_cores(tmp_path, membership, files, cores):
     for name, content in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert cgroup_cores(tmp_path, tmp_path / "membership") == cores
+    assert usable_cores.quota(tmp_path, tmp_path / "membership") == cores

@@ -81,6 +81,19 @@ def test_a_case_sums_its_cards_energy_and_averages_their_utilisation(reading):
     assert figures["gpu_utilisation_percent"].value == pytest.approx(65)
 
 
+def test_a_cards_state_is_read_and_a_second_process_on_it_disturbs_the_case(reading):
+    _, cards = reading
+    assert cards["b"].state == {
+        "SM clock": "900 of 1400 MHz",
+        "memory clock": "900 of 1400 MHz",
+        "temperature": "85 C",
+        "power limit": "300 W",
+        "PCIe link": "gen 4 x4",
+    }
+    assert make_result(sensors=[cards["a"]]).disturbances == []
+    assert "another process used a GPU" in make_result(sensors=[cards["b"]]).disturbances[0]
+
+
 def test_rapl_counts_packages_only_and_survives_a_wrap(tmp_path, monkeypatch):
     monkeypatch.setattr(sensors, "POWERCAP", tmp_path)
     for zone, name in {"0": "package-0", "0:0": "core", "1": "psys"}.items():

@@ -48,8 +48,9 @@ class Zero(Strategy):
         return None
 
     def fabric_strategy(self) -> DeepSpeedStrategy:
-        # On CPUs DeepSpeed would compile a shared-memory transport, where the others use gloo.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if self.case.device == "cpu":
+            # DeepSpeed would compile a shared-memory transport, where the others use gloo.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self._fabric_strategy = _OnAnyDevice(config={"zero_optimization": {"stage": self.stage}})
         return self._fabric_strategy
 

@@ -24,7 +24,9 @@ STACK_SIGNAL = signal.SIGUSR2
 LISTENER_VARIABLE = "EPOCHBENCH_LISTENER_FD"
 _PR_SET_PDEATHSIG = 1
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.IGNORECASE
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc"
+    r"|_ALLOC(ATION)?_FAILED|Failed to CUDA (calloc|host alloc)",  # cuBLAS and cuDNN; NCCL
+    re.IGNORECASE,
 )
 
 

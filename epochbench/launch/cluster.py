@@ -20,6 +20,7 @@ class Cluster:
         self.hosts = {agent: f"task {agent}" for agent in self.agents}  # until they are surveyed
         self.lost: dict[int, str] = {}
         self._channels = [Channel(connection, Notice) for connection in connections]
+        self._backlog: list[tuple[int, Notice]] = []  # what came while `ask` was waiting
         self._selector = selectors.DefaultSelector()
         for agent, channel in enumerate(self._channels):
             self._selector.register(channel, selectors.EVENT_READ, agent)
@@ -32,6 +33,35 @@ class Cluster:
                 self._lose(agent, str(error))
 
     def poll(self, timeout: float) -> list[tuple[int, Notice]]:
+        backlog, self._backlog = self._backlog, []
+        return backlog + self._receive(0 if backlog else timeout)
+
+    def ask(
+        self, agents: Collection[int], order: Order, answer: type[N], timeout: float
+    ) -> dict[int, N]:
+        """Give an order and collect the answers. An agent that gives none in time is lost."""
+        for agent in agents:
+            self.send(agent, order)
+        answers: dict[int, N] = {}
+        waiting, others = set(agents), []
+        deadline = time.monotonic() + timeout
+        while waiting and (left := deadline - time.monotonic()) > 0:
+            waiting.difference_update(self.lost)
+            for agent, notice in self._receive(left if waiting else 0):
+                if isinstance(notice, answer) and agent in waiting:
+                    waiting.remove(agent)
+                    answers[agent] = notice
+                else:
+                    others.append((agent, notice))
+        self._backlog += others
+        for agent in waiting:
+            self._lose(agent, f"it did not answer for {timeout:g} s")
+        return answers
+
+    def describe_loss(self, agent: int) -> str:
+        return f"the agent on {self.hosts[agent]} was lost: {self.lost[agent]}"
+
+    def _receive(self, timeout: float) -> list[tuple[int, Notice]]:
         notices = []
         for key, _ in self._selector.select(timeout):
             agent = key.data
@@ -45,24 +75,6 @@ class Cluster:
                 else:
                     notices.append((agent, notice))
         return notices
-
-    def ask(
-        self, agents: Collection[int], order: Order, answer: type[N], timeout: float
-    ) -> dict[int, N]:
-        """Give an order and collect the answers. An agent that gives none in time is lost."""
-        for agent in agents:
-            self.send(agent, order)
-        answers: dict[int, N] = {}
-        deadline = time.monotonic() + timeout
-        while waiting := [a for a in agents if a not in answers and a not in self.lost]:
-            if (left := deadline - time.monotonic()) <= 0:
-                for agent in waiting:
-                    self._lose(agent, f"it did not answer for {timeout:g} s")
-            answers |= {a: n for a, n in self.poll(max(0, left)) if isinstance(n, answer)}
-        return answers
-
-    def describe_loss(self, agent: int) -> str:
-        return f"the agent on {self.hosts[agent]} was lost: {self.lost[agent]}"
 
     def _lose(self, agent: int, reason: str) -> None:
         if agent not in self.lost:

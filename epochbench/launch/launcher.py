@@ -126,6 +126,7 @@ class Launcher:
         answers = self._cluster.ask([first.agent], Listen(peer=peer), Listening, ANSWER_SECONDS)
         if not answers:
             raise CaseFailure("crashed", self._cluster.describe_loss(first.agent))
+        shares = self.allocation.core_shares(slots)
         return [
             tasks.Seat(
                 rank=rank,
@@ -135,6 +136,8 @@ class Launcher:
                 gpus=tuple(gpu.index for gpu in slot.gpus),
                 gpu_uuids=tuple(gpu.uuid for gpu in slot.gpus),
                 threads=threads,
+                # A GPU's rank is left to the kernel and Slurm, which know the cores near its card.
+                cores=shares[rank] if device == "cpu" and len(shares[rank]) >= threads else (),
                 address=answers[first.agent].address,
                 port=answers[first.agent].port,
             )

@@ -7,6 +7,7 @@ answers the other's random challenge, so the secret never crosses the network.
 import hmac
 import os
 import queue
+import resource
 import secrets
 import socket
 import threading
@@ -38,6 +39,9 @@ class Reception:
     """The leader's side. It listens only until every agent has joined."""
 
     def __init__(self, file: Path, host: str | None) -> None:
+        # There is a connection for each agent, and the usual soft limit is 1,024.
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         self._file = file
         self._secret = secrets.token_hex(_TOKEN_BYTES)
         self._joined: queue.Queue[tuple[int, socket.socket]] = queue.Queue()

@@ -65,6 +65,7 @@ class Seat(Record):
     gpus: tuple[int, ...]
     gpu_uuids: tuple[str, ...]
     threads: int
+    cores: tuple[int, ...] = ()  # its own, if there are enough for that
     address: str
     port: int
 

@@ -1,12 +1,14 @@
 """Turns sample indices into batches on the device."""
 
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any, Protocol
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from epochbench.launch.tasks import Data
@@ -62,11 +64,15 @@ class _Prepared:
                 storage[:: mmap.PAGESIZE].sum()
 
     def read(self, indices: Tensor) -> Iterator[Any]:
-        for row in indices.to(self._home):
-            parts = [tensor.index_select(0, row) for tensor in self._tensors]
-            if self._home != self._device:
-                parts = [part.pin_memory().to(self._device, non_blocking=True) for part in parts]
-            yield dict(zip(self._names, parts, strict=True)) if self._names else parts
+        batches = map(self._take, indices.to(self._home))
+        if self._home == self._device:
+            return batches
+        pinned = (tree_map(Tensor.pin_memory, batch) for batch in batches)
+        return _prefetched(pinned, self._device)
+
+    def _take(self, row: Tensor) -> Any:
+        parts = [tensor.index_select(0, row) for tensor in self._tensors]
+        return dict(zip(self._names, parts, strict=True)) if self._names else parts
 
 
 class _WholeBatches(Dataset[Any]):
@@ -97,5 +103,30 @@ class _Loaded:
 
     def read(self, indices: Tensor) -> Iterator[Any]:
         self._rows[:] = indices.tolist()
-        for batch in self._loader:
-            yield batch if self._device.type == "cpu" else move_data_to_device(batch, self._device)
+        yield from _prefetched(self._loader, self._device)
+
+
+def _prefetched(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    """Copies each pinned batch on a stream of its own, while the batch before it is trained on."""
+    if device.type == "cpu":
+        yield from batches
+        return
+    copying, training = _copy_stream(device), torch.cuda.current_stream(device)
+    ahead: list[Any] = []
+    for batch in batches:
+        training.wait_stream(copying)  # for the batch ahead, and not for this one
+        with torch.cuda.stream(copying):
+            ahead.append(move_data_to_device(batch, device))
+        # Or its memory could go to the next copy while a step still reads it.
+        for tensor in tensors_in(ahead[-1]):
+            if tensor.is_cuda and not tensor.is_sparse:
+                tensor.record_stream(training)
+        if len(ahead) > 1:
+            yield ahead.pop(0)
+    training.wait_stream(copying)
+    yield from ahead
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

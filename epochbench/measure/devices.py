@@ -18,7 +18,10 @@ from epochbench.plan.case import Precision
 _DATA_SHARE_OF_FREE_MEMORY = 0.1
 
 
-def claim(seat: Seat, precision: Precision) -> torch.device:
+def claim(seat: Seat, precision: Precision, *, repeatable: bool = False) -> torch.device:
+    """`repeatable` gives up speed for kernels that round alike in every process."""
+    if seat.cores:
+        os.sched_setaffinity(0, seat.cores)  # threads inherit this, and none has been started
     os.environ["OMP_NUM_THREADS"] = str(seat.threads)  # or Fabric picks a number of its own
     torch.set_num_threads(seat.threads)
     if seat.device == "cpu":
@@ -26,13 +29,22 @@ def claim(seat: Seat, precision: Precision) -> torch.device:
     torch.cuda.set_device(seat.gpus[0])
     # cuDNN uses TF32 unless it is told not to.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-    torch.backends.cudnn.benchmark = True  # tuned during the warm-up
+    # Tuned in the warm-up. The choice is kept by thread, and DataParallel's last for one step.
+    torch.backends.cudnn.benchmark = not repeatable and len(seat.gpus) == 1
+    torch.backends.cudnn.deterministic = repeatable
     return torch.device("cuda", seat.gpus[0])
 
 
 def synchronize(seat: Seat) -> None:
     for gpu in seat.gpus:
         torch.cuda.synchronize(gpu)
+
+
+def flush_profiler(seat: Seat) -> None:
+    """A rank ends without running exit handlers, in which Nsight would collect its last kernels."""
+    if seat.gpus:
+        synchronize(seat)
+        torch.cuda.profiler.stop()
 
 
 def has_room_for(size_bytes: int, device: torch.device) -> bool:
@@ -125,6 +137,11 @@ class PeakMemory:
         self._growth = _status_bytes("VmHWM") - before
         libc.mallopt(self._MMAP_THRESHOLD, self._LAZY_BYTES)
         libc.mallopt(self._TRIM_THRESHOLD, 2 * self._LAZY_BYTES)
+
+    def forget_tuning(self) -> None:
+        """cuDNN tries its algorithms out in whatever memory is free, which no later step needs."""
+        for gpu in self._gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
 
     def bytes(self) -> int | None:
         if self._gpus:

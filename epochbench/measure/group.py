@@ -58,6 +58,9 @@ def joined(seat: Seat, device: torch.device) -> Iterator[Group]:
         master_listen_fd=_listener(seat) if seat.rank == 0 else None,
     )
     on_gpu = device.type == "cuda"
+    # For the groups that engines make later, without a time-out of their own.
+    dist.distributed_c10d.default_pg_nccl_timeout = _NEVER
+    dist.distributed_c10d.default_pg_timeout = _NEVER
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
         store=store,

@@ -3,8 +3,8 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,18 @@ from epochbench.errors import InputError
 from epochbench.launch import tasks
 from epochbench.launch.pulse import Pulse, Stage
 from epochbench.measure import audit, board, devices
+from epochbench.measure.cores import OtherLoad
 from epochbench.measure.rank import Rank, start
 from epochbench.measure.sampling import WARM_UP_STEPS
 from epochbench.measure.sensors import Sensors
+from epochbench.results import stretches
 from epochbench.results.result import RankEpoch, RankReport
 
 # The second step is the first to run with the optimizer's state in memory.
 _MEMORY_STEPS = 2
 _LOSS_DISPLAY_SECONDS = 0.5
+
+_Watch = AbstractContextManager[None]
 
 
 def train(task: tasks.Train, pulse: Pulse) -> RankReport:
@@ -32,18 +36,20 @@ def train(task: tasks.Train, pulse: Pulse) -> RankReport:
         warm_up = rank.sampler.warm_up()
         with memory.watching_host():
             rank.set_up_for_training()
-            loop = _Loop(rank)
+            loop = Loop(rank)
             pulse.enter(Stage.WARMING_UP, steps=WARM_UP_STEPS)
             first_steps = loop.run(warm_up[:_MEMORY_STEPS], position=lambda _: 0)
+        memory.forget_tuning()
         loop.run(warm_up[_MEMORY_STEPS:], position=lambda _: 0)
         startup_seconds = pulse.age_seconds
 
         epochs, wrong = [], audit.rank_count(rank)
         sensors = Sensors(rank.seat.gpu_uuids, cpu_packages=rank.seat.local_rank == 0)
+        load = OtherLoad(rank.seat.cores, rank.seat.threads + case.recipe.loader_workers)
         for number in range(1, case.epochs + 1):
             indices = rank.sampler.epoch(number)
             pulse.enter(Stage.TRAINING, epoch=number, steps=len(indices))
-            epochs.append(loop.epoch(number, indices, sensors))
+            epochs.append(loop.epoch(number, indices, [load.window(), sensors.window()]))
             wrong = wrong or audit.sample_use(rank, indices, task.data.samples)
 
         pulse.enter(Stage.FINISHING)
@@ -55,6 +61,7 @@ def train(task: tasks.Train, pulse: Pulse) -> RankReport:
             epochs=tuple(epoch.summary() for epoch in epochs),
             peak_memory_bytes=memory.bytes(),
             cpu_seconds=sum(epoch.cpu_seconds for epoch in epochs),
+            other_load=load.share(),
             sensors=sensors.summaries(),
             board_error=board_error,
             wrong=wrong,
@@ -62,7 +69,7 @@ def train(task: tasks.Train, pulse: Pulse) -> RankReport:
 
 
 @dataclass(frozen=True)
-class _Steps:
+class Steps:
     began: float  # wall-clock
     seconds: float
     cpu_seconds: float
@@ -78,10 +85,11 @@ class _Steps:
             median_step_seconds=statistics.median(self.step_seconds),
             data_wait_seconds=self.data_wait_seconds,
             mean_loss=self.losses.double().mean().item(),
+            stretches=stretches.of_steps(self.step_seconds),
         )
 
 
-def _write_board(rank: Rank, epochs: list[_Steps], folder: Path) -> str | None:
+def _write_board(rank: Rank, epochs: list[Steps], folder: Path) -> str | None:
     """Returns why it could not, which must not cost the case its time."""
     records: list[board.StepRecord] = []
     total_seconds = 0.0
@@ -101,7 +109,7 @@ def _write_board(rank: Rank, epochs: list[_Steps], folder: Path) -> str | None:
     return None
 
 
-class _Loop:
+class Loop:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._rates = [float(group["lr"]) for group in rank.strategy.optimizer.param_groups]
@@ -109,16 +117,16 @@ class _Loop:
         self._shown_loss = torch.full((), torch.nan, pin_memory=rank.device.type == "cuda")
         self._shown_at = 0.0
 
-    def epoch(self, number: int, indices: Tensor, sensors: Sensors) -> _Steps:
+    def epoch(self, number: int, indices: Tensor, watches: Sequence[_Watch]) -> Steps:
         count = len(indices)
-        return self.run(indices, lambda step: number - 1 + step / count, sensors.window())
+        return self.run(indices, lambda step: number - 1 + step / count, watches)
 
     def run(
         self,
         indices: Tensor,
         position: Callable[[int], float],
-        watched: AbstractContextManager[None] | None = None,
-    ) -> _Steps:
+        watches: Sequence[_Watch] = (),
+    ) -> Steps:
         """Train on these steps. `position` gives the epochs done before each of them."""
         rank = self._rank
         losses, rates = torch.empty(len(indices), device=rank.device), []
@@ -126,7 +134,9 @@ class _Loop:
         clock = devices.step_clock(rank.device)
 
         devices.synchronize(rank.seat)
-        with watched or nullcontext():
+        with ExitStack() as watching:
+            for watch in watches:
+                watching.enter_context(watch)
             rank.group.barrier()
             wall, cpu, began = time.time(), time.process_time(), time.perf_counter()
             clock.mark()
@@ -139,7 +149,7 @@ class _Loop:
             devices.synchronize(rank.seat)
             seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
 
-        return _Steps(wall, seconds, cpu, clock.intervals(), rates, self._data_wait, losses.cpu())
+        return Steps(wall, seconds, cpu, clock.intervals(), rates, self._data_wait, losses.cpu())
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
         self._data_wait = 0.0

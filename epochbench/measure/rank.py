@@ -75,7 +75,9 @@ def start(
     task: tasks.Train | tasks.CheckEquivalence | tasks.ProfileSteps, pulse: Pulse
 ) -> Iterator[Rank]:
     case, seat = task.case, task.seat
-    device = devices.claim(seat, case.precision)
+    device = devices.claim(
+        seat, case.precision, repeatable=isinstance(task, tasks.CheckEquivalence)
+    )
     with group.joined(seat, device) as peers:
         pulse.enter(Stage.LOADING_DATA)
         workload = loading.load_workload(case.model.path, case.context)

@@ -52,7 +52,7 @@ class Reference:
         self._case = case = task.case
         self._clip_norm = task.clip_norm
         self._pulse = pulse
-        self._device = devices.claim(task.seat, case.precision)
+        self._device = devices.claim(task.seat, case.precision, repeatable=True)
         # Read anew, in case the file looks at the world's size as it is imported.
         workload = loading.load_workload(case.model.path, case.context)
         loading.seed_everything(0)
@@ -93,7 +93,8 @@ class Reference:
         """Each share runs on its own, as on its rank: one large batch would round differently."""
         parts = [part for share in shares for part in self._per_device(share)]
         in_fp16 = self._case.precision == "fp16"
-        for scale in [2.0**power for power in range(16, -9, -2)] if in_fp16 else [1.0]:
+        # Under bf16 too, cuDNN runs a recurrent layer in fp16, so the scale must be the ranks'.
+        for scale in [2.0**power for power in range(16, -9, -2)] if in_fp16 else [LOSS_SCALE]:
             self._restore(step)
             self._model.zero_grad()
             for batch in parts:

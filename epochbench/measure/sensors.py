@@ -26,6 +26,20 @@ _THROTTLING = {
     0x80: "power brake",
 }
 
+# What tells a slow card from its peers. Idle cards lower their clocks and their PCIe link.
+_STATE: dict[str, Callable[[Any], str]] = {
+    "SM clock": lambda card: _clock(card, pynvml.NVML_CLOCK_SM),
+    "memory clock": lambda card: _clock(card, pynvml.NVML_CLOCK_MEM),
+    "temperature": lambda card: (
+        f"{pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU)} C"
+    ),
+    "power limit": lambda card: f"{pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1e3:.0f} W",
+    "PCIe link": lambda card: (
+        f"gen {pynvml.nvmlDeviceGetCurrPcieLinkGeneration(card)} "
+        f"x{pynvml.nvmlDeviceGetCurrPcieLinkWidth(card)}"
+    ),
+}
+
 
 class _Source(Protocol):
     def sample(self, *, opens_window: bool) -> None: ...
@@ -35,7 +49,8 @@ class _Source(Protocol):
 
 class Sensors:
     def __init__(self, gpu_uuids: Sequence[str], *, cpu_packages: bool) -> None:
-        self._sources: list[_Source] = [_Gpu(uuid) for uuid in gpu_uuids]
+        self._gpus = [_Gpu(uuid) for uuid in gpu_uuids]
+        self._sources: list[_Source] = [*self._gpus]
         if cpu_packages:
             self._sources += _readable_packages()
 
@@ -57,6 +72,8 @@ class Sensors:
             closed.set()
             thread.join()
         self._sample(opens_window=False)
+        for gpu in self._gpus:
+            gpu.note_state()
 
     def summaries(self) -> tuple[Sensor, ...]:
         return tuple(source.summary() for source in self._sources)
@@ -74,12 +91,15 @@ class _Gpu:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._throttle_bits = 0
+        self._state: dict[str, str] = {}
+        self._other_processes: int | None = None
         self._readers: dict[str, Callable[[Any], float]] = {
             "utilisation": lambda card: pynvml.nvmlDeviceGetUtilizationRates(card).gpu,
             "power": lambda card: pynvml.nvmlDeviceGetPowerUsage(card) / 1e3,
             "energy": lambda card: pynvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1e3,
             "throttling": pynvml.nvmlDeviceGetCurrentClocksThrottleReasons,
         }
+        self._card = None
         try:
             self._card = _find(uuid)
         except (pynvml.NVMLError, LookupError) as error:
@@ -105,6 +125,18 @@ class _Gpu:
                 )
             self._last[name] = now, value
 
+    def note_state(self) -> None:
+        """Once an epoch, the moment it ends: these calls are too slow to make during it."""
+        if self._card is None:
+            return
+        for name, read in _STATE.items():
+            with suppress(pynvml.NVMLError):
+                self._state[name] = read(self._card)
+        with suppress(pynvml.NVMLError):
+            # Counted, because in a container NVML's process ids are not ours.
+            others = len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._card)) - 1
+            self._other_processes = max(others, self._other_processes or 0)
+
     def summary(self) -> Sensor:
         failed = self._failures
         found: dict[str, Any] = {}
@@ -126,9 +158,18 @@ class _Gpu:
             "throttling": "throttling",
         }
         reasons = {field: failed[cause] for field, cause in causes.items() if field not in found}
+        found |= {"state": self._state, "other_processes": self._other_processes}
         return Sensor(
             kind="gpu", id=self._uuid, host=socket.gethostname(), null_reasons=reasons, **found
         )
+
+
+def _clock(card: Any, kind: int) -> str:
+    now, most = (
+        pynvml.nvmlDeviceGetClockInfo(card, kind),
+        pynvml.nvmlDeviceGetMaxClockInfo(card, kind),
+    )
+    return f"{now} of {most} MHz"
 
 
 def _find(uuid: str) -> Any:

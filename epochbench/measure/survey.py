@@ -1,7 +1,6 @@
 """Finds the cores, GPUs and library versions that an agent has."""
 
 import importlib.metadata
-import math
 import os
 import platform
 import re
@@ -15,13 +14,13 @@ import torch
 
 from epochbench.launch import slurm, tasks
 from epochbench.launch.pulse import Pulse
+from epochbench.measure import cores
 from epochbench.plan.case import Precision
 from epochbench.plan.hardware import Gpu, Survey
 
 _PACKAGES = ("epochbench", "torchvision", "lightning", "deepspeed", "transformers", "horovod")
 _NATIVE_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 _AMPERE = 8  # the first compute capability with TF32 and bf16 in hardware
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def survey(task: tasks.TakeSurvey, _: Pulse) -> Survey:
@@ -30,13 +29,13 @@ def survey(task: tasks.TakeSurvey, _: Pulse) -> Survey:
     native_bf16 = _NATIVE_BF16_FLAGS & set(cpuinfo.split())
     driver, driver_gpus = _ask_driver()
     gpus, problem = _usable_gpus(driver_gpus) if task.gpus else ((), None)
-    limits = filter(None, [slurm.granted_cores(), cgroup_cores()])
+    limits = filter(None, [slurm.granted_cores(), cores.quota()])
     return Survey(
         host=socket.gethostname(),
         kernel_id=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         cpu=" ".join(name[1].split()) if name else platform.machine(),
         cpu_precisions=("fp32", "bf16") if native_bf16 else ("fp32",),
-        core_ids=tuple(sorted(os.sched_getaffinity(0))),
+        core_ids=cores.usable(),
         core_limit=min(limits, default=None),
         memory_bytes=psutil.virtual_memory().total,
         gpus=gpus,
@@ -50,20 +49,6 @@ def survey(task: tasks.TakeSurvey, _: Pulse) -> Survey:
             "nccl": ".".join(map(str, torch.cuda.nccl.version())) if gpus else None,
         },
     )
-
-
-def cgroup_cores(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int | None:
-    """The tightest CPU quota on this process or above it, in whole cores."""
-    quotas = []
-    for line in membership.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        relative = Path(group.lstrip("/"))
-        for folder in (root / controllers / part for part in (relative, *relative.parents)):
-            for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
-                with suppress(OSError, ValueError):  # no such file, or "max"
-                    words = " ".join((folder / name).read_text() for name in names).split()
-                    quotas.append(int(words[0]) / int(words[1]))
-    return min((max(1, math.floor(quota)) for quota in quotas if quota > 0), default=None)
 
 
 def _version(package: str) -> str | None:

@@ -93,6 +93,19 @@ class Allocation:
             *(_distinct_cores(ranks) // len(ranks) for ranks in by_kernel.values()),
         )
 
+    def core_shares(self, slots: Sequence[Slot]) -> list[tuple[int, ...]]:
+        """The cores of each rank, such that no two have one in common. Empty, if that cannot be."""
+        pools: defaultdict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
+        for rank, slot in enumerate(slots):
+            pools[slot.survey.kernel_id, slot.survey.core_ids].append(rank)
+        shares: list[tuple[int, ...]] = [()] * len(slots)
+        for (_, cores), ranks in pools.items():
+            each = len(cores) // len(ranks)
+            for index, rank in enumerate(ranks):
+                shares[rank] = cores[index * each : (index + 1) * each]
+        taken = [(s.survey.kernel_id, c) for s, own in zip(slots, shares, strict=True) for c in own]
+        return shares if all(shares) and len(set(taken)) == len(taken) else [()] * len(slots)
+
     def cores(self, host: str) -> int:
         surveys = self.nodes[host].values()
         return min([_distinct_cores(surveys), *(s.core_limit for s in surveys if s.core_limit)])

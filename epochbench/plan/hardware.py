@@ -18,7 +18,7 @@ class Survey(Record):
     kernel_id: str
     cpu: str
     cpu_precisions: tuple[Precision, ...]
-    core_ids: tuple[int, ...]
+    core_ids: tuple[int, ...]  # neighbours in the hardware are neighbours here
     core_limit: int | None  # from a cgroup quota or Slurm's grant, for the whole host
     memory_bytes: int
     gpus: tuple[Gpu, ...]

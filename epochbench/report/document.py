@@ -51,9 +51,16 @@ def _utilisation(cell: Cell) -> str | None:
     return _shown(busy, "{:.0f}%".format)
 
 
+def _projection(cell: Cell) -> str | None:
+    info = cell.row.info
+    seconds = info.projected_total_seconds
+    return text.estimate(seconds, info.projected_total_interval) if seconds else None
+
+
 _COLUMNS: dict[str, Callable[[Cell], str | None]] = {
     "total time": lambda cell: _shown(cell.row.total_seconds, text.duration),
     "epoch": lambda cell: _shown(cell.row.epoch_seconds, text.duration),
+    "whole recipe, projected": _projection,
     "speedup": lambda cell: text.speedup(cell.speedup, cell.interval),
     "efficiency": lambda cell: _shown(cell.efficiency, "{:.1%}".format),
     "final loss": lambda cell: _shown(cell.row.info.final_loss, "{:#.4g}".format),
@@ -122,7 +129,7 @@ def _section(section: Section) -> Iterator[Block]:
     ]
     yield Table(["topology", "strategy", *present, ""], rows, text_columns=2)
     reasons = [f"{c.name}: {why}" for c in cells if (why := c.no_speedup or c.row.info.reason)]
-    if absent := [name for name in columns if name not in present]:
+    if absent := [name for name in columns if name not in present and "projected" not in name]:
         reasons.append(f"Not measured, and so left out: {', '.join(absent)}.")
     if reasons:
         yield Points([text.plain(reason) for reason in reasons])

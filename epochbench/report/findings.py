@@ -51,7 +51,7 @@ def _noise(fastest: Cell, cells: Sequence[Cell]) -> str:
     if not all(intervals.values()):
         return "These figures have no spread, so a small difference may be noise."
     basis = "repeats"
-    if any(len(cell.row.info.repeat_epoch_seconds) < 2 for cell in cells):
+    if any(cell.row.repeats < 2 for cell in cells):
         basis = "epochs, which understates it; --repeats measures it properly"
     tied = [cell.name for cell, interval in intervals.items() if interval and interval[0] <= 1]
     verdict = (

@@ -75,6 +75,7 @@ def _marks(outcome: Outcome) -> str:
         result.verification.verdict: True,
         "failed": outcome.status == "failed",
         "oversubscribed": result.oversubscribed,
+        "disturbed": bool(result.disturbances),
     }
     return ", ".join(mark for mark, applies in marks.items() if applies)
 
@@ -91,6 +92,14 @@ def _remarks_on(outcome: Outcome) -> Iterator[str]:
         yield outcome.reason
     if isinstance(outcome, Measured):
         result = outcome.result
+        if whole := result.projection:
+            yield (
+                f"projected, not measured: a full epoch takes {text.duration(whole.epoch_seconds)}, "
+                f"and the recipe's {whole.epochs} take "
+                f"{text.estimate(whole.total_seconds, whole.total_interval)}"
+            )
+        for disturbance in result.disturbances:
+            yield f"WARNING: {disturbance}, so this time is too long. Repeat it on a quiet machine"
         if result.verification.reason:
             yield f"not verified: {result.verification.reason}"
         if isinstance(outcome.baseline, NoBaseline) and not result.case.is_baseline:

@@ -14,6 +14,11 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{second:02}s"
 
 
+def estimate(seconds: float, interval: Sequence[float] | None) -> str:
+    within = " to ".join(map(duration, interval)) if interval else "spread unknown"
+    return f"{duration(seconds)} ({within})"
+
+
 def clock_time(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)

@@ -1,6 +1,6 @@
 """`epochbench compare`: judges each case of a new run against an old one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -61,7 +61,7 @@ def _judge(name: str, old: Row | None, new: Row | None, thresholds: Thresholds) 
     if obstacle := _obstacle(old, new):
         return Judgement(name, "not compared", old, new, remarks=[obstacle])
 
-    before, after = _least_disturbed(old), _least_disturbed(new)
+    before, after = _least_disturbed(old, new)
     ratio, interval = fmean(after) / fmean(before), ratio_interval(after, before)
     verdict = time_verdict(ratio, interval, thresholds.time)
     remarks = _growth(
@@ -72,15 +72,21 @@ def _judge(name: str, old: Row | None, new: Row | None, thresholds: Thresholds) 
     is_regression = verdict == "slower" or bool(remarks)
     if interval is None:
         remarks.append("one time has no spread: use --repeats")
-    elif min(len(row.info.repeat_epoch_seconds) for row in (old, new)) < 2:
+    elif min(old.repeats, new.repeats) < 2:
         remarks.append("the spread is between epochs, which understates noise: use --repeats")
+    elif old.repeats != new.repeats:
+        remarks.append("the runs differ in --repeats, which favours the one with more")
+    if old.info.disturbed or new.info.disturbed:
+        remarks.append("other load disturbed a run: repeat it on a quiet machine")
     return Judgement(name, verdict, old, new, ratio, interval, remarks, is_regression)
 
 
-def _least_disturbed(row: Row) -> Sequence[float]:
-    """The fastest third of the repeats. Other load on a machine only ever adds time."""
-    repeats = sorted(row.info.repeat_epoch_seconds)
-    return repeats[: max(_FEWEST_KEPT, len(repeats) // 3)] if len(repeats) > 1 else row.rounds
+def _least_disturbed(*rows: Row) -> Iterator[Sequence[float]]:
+    """The fastest third of each one's repeats. Other load on a machine only ever adds time."""
+    composite = all(row.repeats > 1 and row.info.composite_epoch_seconds for row in rows)
+    for row in rows:
+        times = sorted(row.info.composite_epoch_seconds if composite else row.samples)
+        yield times[: max(_FEWEST_KEPT, len(times) // 3)] if row.repeats > 1 else times
 
 
 def _obstacle(old: Row, new: Row) -> str | None:

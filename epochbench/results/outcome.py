@@ -8,6 +8,7 @@ from epochbench.plan.allocation import Allocation
 from epochbench.plan.case import Case
 from epochbench.results import telemetry
 from epochbench.results.result import Baseline, NoBaseline, Result
+from epochbench.results.stretches import Projection
 from epochbench.results.telemetry import Figure
 
 SCHEMA = 1
@@ -47,6 +48,9 @@ def extra_info(outcome: Measured) -> dict[str, Any]:
         null_reasons["speedup"] = null_reasons["efficiency"] = baseline.reason
     if result.peak_memory_bytes is None:
         null_reasons["peak_memory_bytes"] = "this kernel or C library cannot report a peak"
+    if result.other_load is None:
+        null_reasons["other_load"] = "it is measured only for CPU ranks with cores of their own"
+    projection = result.projection
     return {
         "status": outcome.status,
         "reason": outcome.reason,
@@ -55,6 +59,8 @@ def extra_info(outcome: Measured) -> dict[str, Any]:
         "hosts": list(result.hosts),
         "hardware": result.hardware,
         "oversubscribed": result.oversubscribed,
+        "other_load": result.other_load,
+        "disturbed": bool(result.disturbances),
         "verification": result.verification.verdict,
         "verification_reason": result.verification.reason,
         "update_difference": result.verification.difference,
@@ -74,12 +80,14 @@ def extra_info(outcome: Measured) -> dict[str, Any]:
         "peak_memory_bytes": result.peak_memory_bytes,
         "rank_peak_memory_bytes": list(result.rank_peak_memory_bytes),
         "repeat_epoch_seconds": result.repeat_epoch_seconds,
+        "composite_epoch_seconds": result.composite_epoch_seconds,
         "speedup_interval": result.speedup_interval(baseline),
         **{name: figure.value for name, figure in figures.items()},
         "sensors": [sensor.model_dump() for sensor in result.runs[0].sensors],
         "short_sensor_window": result.epoch_seconds < telemetry.SHORTEST_WINDOW_SECONDS,
         "breakdown": breakdown and breakdown.figures(),
         "computation_fraction": breakdown and breakdown.computation_fraction,
+        **{f"projected_{name}": getattr(projection, name, None) for name in Projection._fields},
         "null_reasons": null_reasons,
     }
 

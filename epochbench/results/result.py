@@ -1,18 +1,22 @@
 """What a case measured. docs/measurements.md defines each figure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, Self
 
 from epochbench.plan.case import Case
 from epochbench.record import Record
+from epochbench.results import stretches
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.spread import ratio_interval
+from epochbench.results.stretches import Projection, Stretch
 from epochbench.results.telemetry import Figure, Sensor
 
 # Below this, one hiccup of the machine is a large part of an epoch.
 TRUSTED_EPOCH_SECONDS = 1.0
+# The share of a rank's cores that other processes may take before its case counts as disturbed.
+_HARMLESS_LOAD = 0.1
 
 
 class RankEpoch(Record):
@@ -21,6 +25,7 @@ class RankEpoch(Record):
     median_step_seconds: float
     data_wait_seconds: float
     mean_loss: float
+    stretches: tuple[Stretch, ...] = ()
 
 
 class RankReport(Record):
@@ -29,6 +34,7 @@ class RankReport(Record):
     epochs: tuple[RankEpoch, ...]
     peak_memory_bytes: int | None
     cpu_seconds: float
+    other_load: float | None = None
     sensors: tuple[Sensor, ...]
     board_error: str | None = None
     wrong: str | None
@@ -48,6 +54,7 @@ class Run(Record):
     epochs: tuple[RankEpoch, ...]
     rank_peak_memory_bytes: tuple[int | None, ...]
     cpu_seconds: float
+    other_load: float | None = None  # on the rank that suffered most
     sensors: tuple[Sensor, ...]
     board_error: str | None = None
 
@@ -60,6 +67,7 @@ class Run(Record):
             rank_peak_memory_bytes=tuple(report.peak_memory_bytes for report in reports),
             board_error=reports[0].board_error,
             cpu_seconds=sum(report.cpu_seconds for report in reports),
+            other_load=_largest(report.other_load for report in reports),
             sensors=tuple(sensor for report in reports for sensor in report.sensors),
         )
 
@@ -105,6 +113,39 @@ class Result(Record):
     @property
     def repeat_epoch_seconds(self) -> list[float]:
         return [run.seconds / len(run.epochs) for run in self.runs]
+
+    @property
+    def composite_epoch_seconds(self) -> list[float]:
+        epochs = len(self.runs[0].epochs)
+        return [seconds / epochs for seconds in stretches.composites(self._stretches)]
+
+    @property
+    def projection(self) -> Projection | None:
+        """Of the workload's whole recipe, where --steps has cut it short."""
+        case = self.case
+        steps = self.dataset_size // case.global_batch
+        if steps == self.steps_per_epoch or not all(self._stretches):
+            return None
+        return stretches.project(self._stretches, steps=steps, epochs=case.recipe.epochs)
+
+    @property
+    def _stretches(self) -> list[list[Stretch]]:
+        return [[part for epoch in run.epochs for part in epoch.stretches] for run in self.runs]
+
+    @property
+    def other_load(self) -> float | None:
+        return _largest(run.other_load for run in self.runs)
+
+    @property
+    def disturbances(self) -> list[str]:
+        """What else used the case's devices while it was timed."""
+        load, found = self.other_load or 0, []
+        if load > _HARMLESS_LOAD:
+            found.append(f"other processes took {load:.0%} of a rank's cores")
+        shared = {s.host for run in self.runs for s in run.sensors if s.other_processes}
+        if shared:
+            found.append(f"another process used a GPU on {', '.join(sorted(shared))}")
+        return found
 
     @property
     def startup_seconds(self) -> float:
@@ -211,6 +252,10 @@ def _over_ranks(ranks: Sequence[RankEpoch]) -> RankEpoch:
             "mean_loss": _mean([rank.mean_loss for rank in ranks]),
         }
     )
+
+
+def _largest(values: Iterable[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)
 
 
 def _mean(values: Sequence[float]) -> float:

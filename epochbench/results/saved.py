@@ -49,6 +49,9 @@ class Info(BaseModel):
     data: str | None = None
     samples_per_epoch: int | None = Field(None, gt=0)
     repeat_epoch_seconds: list[Seconds] = []
+    composite_epoch_seconds: list[Seconds] = []
+    projected_total_seconds: Seconds | None = None
+    projected_total_interval: tuple[Seconds, Seconds] | None = None
     epoch_losses: list[float | None] | None = None
     final_loss: float | None = None
     speedup: float | None = None
@@ -60,6 +63,7 @@ class Info(BaseModel):
     data_wait_seconds: float | None = None
     breakdown: Breakdown | None = None
     oversubscribed: bool = False
+    disturbed: bool = False
     verification: str | None = None
     imported: str | None = None
     includes_startup: bool = False
@@ -90,10 +94,13 @@ class Row:
         return self.epoch_seconds * epochs if self.epoch_seconds and epochs else None
 
     @property
+    def repeats(self) -> int:
+        return max(1, len(self.info.repeat_epoch_seconds))
+
+    @property
     def samples(self) -> Sequence[float]:
         """The times to judge noise by. Epochs share a process, so they understate it."""
-        repeats = self.info.repeat_epoch_seconds
-        return repeats if len(repeats) > 1 else self.rounds
+        return self.info.repeat_epoch_seconds if self.repeats > 1 else self.rounds
 
 
 class Node(BaseModel):

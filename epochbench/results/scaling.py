@@ -43,6 +43,7 @@ class Cell:
         marks = {
             "superlinear": self.superlinear,
             "oversubscribed": info.oversubscribed,
+            "disturbed": info.disturbed,
             "unverified": info.verification == "not verified",
             "imported": info.imported is not None,
             "failed": info.status == "failed",
@@ -224,8 +225,7 @@ def _scale(cell: Cell, baseline: Row | None) -> None:
         cell.superlinear = (
             cell.efficiency > _SUPERLINEAR and cell.devices > baseline.topology.devices
         )
-        repeats = min(len(r.info.repeat_epoch_seconds) for r in (row, baseline))
-        if repeats > 1 and row is not baseline:
+        if min(row.repeats, baseline.repeats) > 1 and row is not baseline:
             cell.interval = speedup_interval(row, baseline)
 
 

@@ -1,4 +1,4 @@
-"""How sure a ratio of two times is, given repeats of each."""
+"""How sure a mean time is, or a ratio of two. Intervals are on logarithms, as noise multiplies."""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +10,28 @@ CONFIDENCE = 0.95
 def ratio_interval(
     numerator: Sequence[float], denominator: Sequence[float]
 ) -> tuple[float, float] | None:
-    """Welch's interval around the ratio of the means. It is on logarithms, as noise multiplies."""
-    if min(len(numerator), len(denominator)) < 2:
+    """Welch's interval around the ratio of the means."""
+    if (margin := _margin(numerator, denominator)) is None:
+        return None
+    ratio = fmean(numerator) / fmean(denominator)
+    return ratio / margin, ratio * margin
+
+
+def mean_interval(times: Sequence[float]) -> tuple[float, float] | None:
+    """Student's interval, as factors on the mean."""
+    margin = _margin(times)
+    return None if margin is None else (1 / margin, margin)
+
+
+def _margin(*samples: Sequence[float]) -> float | None:
+    if min(map(len, samples)) < 2:
         return None
     from scipy.special import stdtrit  # a slow import, which most runs never need
 
-    samples = numerator, denominator
     squares = [variance([math.log(time) for time in times]) / len(times) for times in samples]
-    ratio = fmean(numerator) / fmean(denominator)
     if sum(squares) < 1e-24:
-        return ratio, ratio
+        return 1.0
     freedom = sum(squares) ** 2 / sum(
         s**2 / (len(t) - 1) for s, t in zip(squares, samples, strict=True)
     )
-    margin = math.exp(float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(sum(squares)))
-    return ratio / margin, ratio * margin
+    return math.exp(float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(sum(squares)))

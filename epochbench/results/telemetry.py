@@ -30,6 +30,8 @@ class Sensor(Record):
     energy_wh: float | None = None
     energy_method: Literal["counter", "integrated power"] | None = None
     throttling: tuple[str, ...] | None = None
+    other_processes: int | None = None
+    state: dict[str, str] = {}  # noqa: RUF012. Clocks and the like, as read under load
     null_reasons: dict[str, str] = {}  # noqa: RUF012, pydantic copies it
 
 

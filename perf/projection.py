@@ -1,0 +1,25 @@
+"""An epoch projected from a tenth of its steps, against the whole epoch just before and after."""
+
+import itertools
+from statistics import fmean
+
+from perf.common import bench, scratch, show
+
+ROUNDS = 8
+TENTH = 94  # of 937 steps
+
+
+def main() -> None:
+    options = "--model=mnist_rnn", "--strategy=ddp", "--preset=standard", "--epochs=1"
+    with scratch() as folder:
+        wholes, tenths = [bench(folder, *options)[1].rows], []
+        for _ in range(ROUNDS):
+            tenths.append(bench(folder, *options, f"--steps={TENTH}")[1].rows)
+            wholes.append(bench(folder, *options)[1].rows)
+    for index, row in enumerate(wholes[0]):
+        around = list(itertools.pairwise(rows[index].rounds[0] for rows in wholes))
+        projected = [rows[index].as_saved["projected_epoch_seconds"] for rows in tenths]
+        ratios = [seconds / fmean(pair) for seconds, pair in zip(projected, around, strict=True)]
+        show(f"{row.info.strategy}, projected over measured", ratios, "x")
+        print(f"    within 5% in {sum(abs(ratio - 1) <= 0.05 for ratio in ratios)} of {ROUNDS}")
+        show("  one whole epoch over the one before", [b / a for a, b in around], "x")

@@ -1,0 +1,147 @@
+"""epochbench's loop against a bare one, and against the usual script with torchvision's loader.
+
+A machine's speed drifts by more than the 2% in question. So both loops live in the same
+processes, and take turns of a few steps.
+"""
+
+import gzip
+import itertools
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch.multiprocessing.spawn import start_processes
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+from epochbench.datasets import mnist
+from epochbench.launch import pulse, tasks
+from epochbench.measure import cores, inspection, prepare, sensors
+from epochbench.measure.loop import Loop
+from epochbench.measure.rank import Rank, start
+from epochbench.plan.case import Case
+from epochbench.plan.source import find_model, find_strategy
+from epochbench.plan.topology import Topology
+from epochbench.workload import Context
+from perf.common import scratch, show_mean
+
+IMAGES = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
+STEPS_A_TURN = 20
+
+Batches = Callable[[Rank, tasks.Data, Path], Iterator[Any]]
+
+
+def prepared_tensors(rank: Rank, data: tasks.Data, _: Path) -> Iterator[Any]:
+    assert data.file
+    images, labels = torch.load(data.file, mmap=True)
+    for rows in itertools.cycle(rank.sampler.epoch(1).flatten(0, 1)):
+        yield mnist.normalised(images.index_select(0, rows)), labels.index_select(0, rows)
+
+
+def torchvisions_loader(rank: Rank, _: tasks.Data, folder: Path) -> Iterator[Any]:
+    (raw := folder / "FashionMNIST/raw").mkdir(parents=True)
+    for file in IMAGES.glob("*.gz"):
+        (raw / file.stem).write_bytes(gzip.decompress(file.read_bytes()))
+    prepare_image = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.13, 0.31)])
+    images = datasets.FashionMNIST(folder, transform=prepare_image)
+    while True:
+        for batch, labels in DataLoader(images, rank.case.batch, shuffle=True, drop_last=True):
+            yield batch.squeeze(1), labels
+
+
+def plain_turn(rank: Rank, batches: Iterator[Any]) -> Callable[[], float]:
+    model = rank.workload.model()
+    if rank.seat.ranks > 1:
+        model = DistributedDataParallel(model)
+    optimizer = rank.workload.optimizer(list(model.parameters()))
+
+    def turn() -> float:
+        rank.group.barrier()
+        began = time.perf_counter()
+        for images, labels in itertools.islice(batches, STEPS_A_TURN):
+            optimizer.zero_grad()
+            cross_entropy(model(images), labels).backward()
+            optimizer.step()
+        return time.perf_counter() - began
+
+    return turn
+
+
+def our_turn(rank: Rank, folder: Path) -> Callable[[], float]:
+    # Files stand in for RAPL, so that the sampler runs on a machine without sensors too.
+    (zone := folder / f"rapl{rank.seat.rank}/intel-rapl:0").mkdir(parents=True)
+    for name, content in {"name": "package-0", "max_energy_range_uj": 9, "energy_uj": 0}.items():
+        (zone / name).write_text(str(content))
+    sensors.POWERCAP = zone.parent
+    telemetry = sensors.Sensors((), cpu_packages=True)
+    rank.set_up_for_training()
+    loop, turns = Loop(rank), itertools.cycle(rank.sampler.epoch(1).split(STEPS_A_TURN)[:-1])
+    return lambda: loop.epoch(1, next(turns), [telemetry.window()]).seconds
+
+
+def compete(number: int, jobs: list[tasks.Train], batches: Batches, pairs: int) -> None:
+    task = jobs[number]
+    with start(task, new_pulse()) as rank:
+        ours = our_turn(rank, task.board)
+        theirs = plain_turn(rank, batches(rank, task.data, task.board))
+        orders = itertools.islice(itertools.cycle([(ours, theirs), (theirs, ours)]), pairs + 2)
+        times = [{turn: rank.group.largest(turn()) for turn in order} for order in orders][2:]
+    if number == 0:
+        name = (
+            f"{task.case.strategy.name}, {median(t[ours] for t in times) / STEPS_A_TURN * 1e3:.1f}"
+        )
+        if batches is prepared_tensors:
+            show_mean(f"{name} ms a step, over a bare loop", [t[ours] / t[theirs] for t in times])
+        else:
+            show_mean(f"{name} ms a step, faster than usual", [t[theirs] / t[ours] for t in times])
+
+
+def new_pulse() -> pulse.Pulse:
+    os.ftruncate(fd := os.memfd_create("pulse"), pulse.SIZE_BYTES)
+    return pulse.Pulse(fd)
+
+
+def jobs_for(strategy: str, ranks: int, folder: Path) -> list[tasks.Train]:
+    model, context = find_model("mnist_rnn"), Context(preset="standard", data=IMAGES)
+    reading = inspection.read_model(tasks.ReadModel(model=model, context=context), new_pulse())
+    case = Case(
+        model=model,
+        strategy=find_strategy(strategy),
+        device="cpu",
+        topology=Topology(nodes=1, per_node=ranks),
+        epochs=1,
+        preset="standard",
+        recipe=reading.recipe,
+        batch=reading.recipe.batch_size,
+        batch_mode="per-device",
+        threads=1,
+        data=IMAGES,
+    )
+    data = prepare.prepare(tasks.PrepareData(case=case, file=folder / "data.pt"), new_pulse())
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address, port = free.getsockname()
+    alike: dict[str, Any] = {"ranks": ranks, "device": "cpu", "gpus": (), "gpu_uuids": ()}
+    alike |= {"threads": 1, "address": address, "port": port}
+    seats = [
+        tasks.Seat(rank=rank, local_rank=rank, cores=cores.usable()[rank : rank + 1], **alike)
+        for rank in range(ranks)
+    ]
+    return [tasks.Train(case=case, data=data, seat=seat, board=folder) for seat in seats]
+
+
+def main() -> None:
+    contests: list[tuple[str, int, Batches, int]] = [
+        ("single", 1, prepared_tensors, 300),
+        ("ddp", 2, prepared_tensors, 300),
+        ("single", 1, torchvisions_loader, 94),  # two epochs
+    ]
+    for strategy, ranks, batches, pairs in contests:
+        with scratch() as folder:
+            start_processes(compete, (jobs_for(strategy, ranks, folder), batches, pairs), ranks)

@@ -20,6 +20,11 @@ class CaseFailure(Exception):
         self.reason = reason
         self.raised = raised  # by Python code in a rank, as opposed to a signal or a lost node
 
+    @classmethod
+    def of(cls, error: "CaseFailure | InputError") -> "CaseFailure":
+        """Once ranks are running, bad input is one case's trouble, and the others go on."""
+        return error if isinstance(error, CaseFailure) else cls("crashed", str(error))
+
 
 def unknown(what: str, value: str, known: Iterable[str], alternative: str = "") -> InputError:
     names = list(known)

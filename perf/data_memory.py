@@ -14,7 +14,7 @@ def loss(model, batch):
         torch.distributed.barrier()
         maps = psutil.Process().memory_maps()
         share = sum(part.pss for part in maps if ".so" not in part.path)
-        with open(f"{folder}/{{os.environ['WORLD_SIZE']}}-{{os.environ['RANK']}}.{mib}", "w") as out:
+        with open("{folder}/{{WORLD_SIZE}}-{{RANK}}.{mib}".format(**os.environ), "w") as out:
             print(share, file=out)
         torch.distributed.barrier()
     return model(batch[0]).square().mean()

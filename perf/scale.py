@@ -42,7 +42,9 @@ def lead(case: Case, ranks: int, folder: Path) -> float:
     case = case.model_copy(update={"topology": Topology(nodes=ranks, per_node=1)})
     data = tasks.Data(id="simulated", samples=10**6, file=None)
     began = time.process_time()
-    with patch.object(startup, "start", return_value=startup.Agents(list(ours), Mock())):
+    with patch.object(
+        startup, "start", return_value=startup.Agents(list(ours), Mock(), [""] * ranks)
+    ):
         launcher = Launcher(None, folder)
     launcher.survey(["cuda"])
     Ranks(
@@ -75,7 +77,6 @@ def main() -> None:
             show(f"{ranks} ranks, the leader's CPU time a rank", times, " ms")
             tracemalloc.start()
             lead(case, ranks, folder)
-            print(
-                f"    its peak memory a rank: {tracemalloc.get_traced_memory()[1] / ranks / 1e3:.0f} kB"
-            )
+            _, peak = tracemalloc.get_traced_memory()
+            print(f"    its peak memory a rank: {peak / ranks / 1e3:.0f} kB")
             tracemalloc.stop()

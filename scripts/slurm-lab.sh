@@ -1,27 +1,36 @@
 #!/usr/bin/env bash
-# A private two-node Slurm cluster on one Linux machine. Needs root and Debian's
+# A private Slurm cluster on one Linux machine. Needs root and Debian's
 # slurmctld, slurmd, slurm-client, munge and iproute2.
 #
 #   slurm-lab.sh up           start it (nothing to do if it is already up)
 #   slurm-lab.sh run CMD...   run CMD on the login node, in the current folder
 #   slurm-lab.sh down         stop it and remove its namespaces; logs are kept
 #
-# login, node1 and node2 each have their own network namespace, hostname and
+# login, node1, node2 and so on each have their own network namespace, hostname and
 # /etc/hosts. They share the file system and a bridge that has no route out.
 # As on many Debian hosts, each one's own name resolves to 127.0.1.1.
 # Each node advertises 4 CPUs and 2 dummy GPUs (gpu:a100).
 #
 #   SLURM_LAB_DIR    absolute folder for config, state and logs (/tmp/slurm-lab)
-#   SLURM_LAB_RATE   cap on what each node sends, such as 100mbit; read by `up`
+#
+# `up` also reads:
+#   SLURM_LAB_NODES  how many nodes, from 1 to 9 (2)
+#   SLURM_LAB_RATE   cap on what a node sends, such as 100mbit
+#   SLURM_LAB_SLOW   the one node that has the cap, such as node3 (all)
 set -euo pipefail
 
 DIR=${SLURM_LAB_DIR:-/tmp/slurm-lab}
 NS=slurmlab-$(cksum <<<"$DIR" | cut -d' ' -f1)  # one set of namespaces per folder
-declare -A ADDR=([login]=10.77.0.10 [node1]=10.77.0.1 [node2]=10.77.0.2)
-DAEMONS=(node1 node2 slurmctld munged)
+COUNT=${SLURM_LAB_NODES:-2}
 export SLURM_CONF=$DIR/etc/slurm.conf PATH=$PATH:/usr/sbin:/sbin
 
 die() { echo "slurm-lab: $*" >&2; exit 1; }
+
+[[ $COUNT == [1-9] ]] || die "SLURM_LAB_NODES must be from 1 to 9"
+declare -A ADDR=([login]=10.77.0.10)
+NODES=()
+for i in $(seq "$COUNT"); do NODES+=("node$i"); ADDR[node$i]=10.77.0.$i; done
+[[ ${SLURM_LAB_SLOW:-node1} == node[1-$COUNT] ]] || die "SLURM_LAB_SLOW must be one of ${NODES[*]}"
 
 # on HOST CMD...: replace this shell with CMD on HOST. Only HOST sees the mounts.
 on() {
@@ -37,8 +46,8 @@ born() { awk '$3 != "Z" {print $22}' "/proc/$1/stat" 2>/dev/null; }
 alive() { local pid at; [[ -s $DIR/run/$1.pid ]] && read -r pid at <"$DIR/run/$1.pid" && [[ $at && $(born "$pid") == "$at" ]]; }
 gone() { ! alive "$1"; }
 await() { local end=$((SECONDS + 30)); until "$@"; do ((SECONDS < end)) || return 1; sleep 0.1; done; }
-healthy() { local d; for d in "${DAEMONS[@]}"; do alive "$d" || return 1; done; }
-idle() { [[ $(on login timeout 2 sinfo -h -o '%D %t' 2>/dev/null) == '2 idle' ]]; }
+healthy() { local d; for d in "${NODES[@]}" slurmctld munged; do alive "$d" || return 1; done; }
+idle() { [[ $(on login timeout 2 sinfo -h -o '%D %t' 2>/dev/null) == "$COUNT idle" ]]; }
 
 # start NAME HOST CMD...: each daemon gets a pid namespace, so that ending the one
 # recorded pid also ends all that the daemon started, running jobs included.
@@ -51,7 +60,7 @@ start() {
 
 configure() {
   rm -rf "$DIR"/{etc,dev,run,state,log}
-  mkdir -p "$DIR"/{etc,dev,run,state/{ctld,node1,node2},log}
+  mkdir -p "$DIR"/{etc,dev,run,state/ctld,log} "${NODES[@]/#/$DIR/state/}"
   (umask 077; head -c 128 /dev/urandom >"$DIR/etc/munge.key")
   for own in "${!ADDR[@]}"; do
     printf '127.0.0.1 localhost\n127.0.1.1 %s\n' "$own" >"$DIR/etc/hosts.$own"
@@ -77,7 +86,7 @@ SchedulerParameters=batch_sched_delay=0
 ReturnToService=2
 KillWait=5
 GresTypes=gpu
-NodeName=node[1-2] NodeAddr=${ADDR[node1]},${ADDR[node2]} Sockets=1 CoresPerSocket=4 ThreadsPerCore=1 RealMemory=8000 Gres=gpu:a100:2
+NodeName=node[1-$COUNT] NodeAddr=10.77.0.[1-$COUNT] Sockets=1 CoresPerSocket=4 ThreadsPerCore=1 RealMemory=8000 Gres=gpu:a100:2
 PartitionName=lab Nodes=ALL Default=YES
 CONF
 }
@@ -86,11 +95,11 @@ connect() {
   for h in "${!ADDR[@]}"; do ip netns add "$NS-$h"; ip -n "$NS-$h" link set lo up; done
   ip -n "$NS-login" link add br0 up type bridge
   ip -n "$NS-login" addr add "${ADDR[login]}/24" dev br0
-  for h in node1 node2; do
+  for h in "${NODES[@]}"; do
     ip -n "$NS-login" link add "to-$h" up master br0 type veth peer name eth0 netns "$NS-$h"
     ip -n "$NS-$h" addr add "${ADDR[$h]}/24" dev eth0
     ip -n "$NS-$h" link set eth0 up
-    [[ -z ${SLURM_LAB_RATE:-} ]] ||
+    [[ -z ${SLURM_LAB_RATE:-} || ${SLURM_LAB_SLOW:-$h} != "$h" ]] ||
       tc -n "$NS-$h" qdisc add dev eth0 root tbf rate "$SLURM_LAB_RATE" burst 256kb latency 50ms
   done
 }
@@ -105,18 +114,18 @@ up() {
     --pid-file="$DIR/state/munged.pid" --seed-file="$DIR/state/munged.seed" --origin=127.0.0.1
   await test -S "$DIR/run/munge.sock" || die "munged did not start; see $DIR/log"
   start slurmctld login slurmctld -D
-  for h in node1 node2; do start "$h" "$h" slurmd -D; done
+  for h in "${NODES[@]}"; do start "$h" "$h" slurmd -D; done
   await idle || die "the nodes did not become idle; see $DIR/log"
   trap - EXIT
 }
 
 down() {
-  for d in "${DAEMONS[@]}"; do
+  for d in node{1..9} slurmctld munged; do
     alive "$d" || continue
     kill -KILL "$(cut -d' ' -f1 "$DIR/run/$d.pid")"
     await gone "$d" || die "$d is still running"
   done
-  for h in "${!ADDR[@]}"; do [[ ! -e /run/netns/$NS-$h ]] || ip netns del "$NS-$h"; done
+  for h in login node{1..9}; do [[ ! -e /run/netns/$NS-$h ]] || ip netns del "$NS-$h"; done
 }
 
 ((EUID == 0)) || die "needs root"

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.fabric.strategies import DataParallelStrategy
 from torch import Tensor
 
+from epochbench.engines import setup_code
 from epochbench.engines.strategy import Strategy
 from epochbench.plan.case import Case
 
@@ -27,6 +28,9 @@ class DataParallel(Strategy):
     def forward(self, batch: Any) -> Tensor:
         # It can divide a dict but no other mapping, and returns one loss for each GPU.
         return super().forward(dict(batch) if isinstance(batch, Mapping) else batch).mean()
+
+    def setup_code(self) -> str:
+        return setup_code.fabric(self.case, '"dp"')
 
 
 strategy = DataParallel

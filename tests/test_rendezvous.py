@@ -60,7 +60,8 @@ def test_a_secret_that_others_can_read_is_refused(file):
 
 
 def test_only_known_orders_are_read():
-    assert decode(encode(Stop()), Order) == Stop()
-    for line in (encode(Ready()), pickle.dumps(Stop(), protocol=0).decode()):
+    stop = Stop(jobs={1})
+    assert decode(encode(stop), Order) == stop
+    for line in (encode(Ready()), pickle.dumps(stop, protocol=0).decode()):
         with pytest.raises(ValueError, match="is no Order"):
             decode(line, Order)

@@ -108,7 +108,7 @@ def pin(
     if not expectations.parent.is_dir():
         raise InputError(f"there is no folder {expectations.parent}. Set --expectations.")
     count = pinning.pin(saved.read(saved.find(run, storage)), expectations, margin / 100)
-    print(f"Pinned {count} cases in {expectations}, with a margin of {margin:g}%.")
+    print(f"Pinned {count} entries in {expectations}, with a margin of {margin:g}%.")
 
 
 def import_timings(

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from lightning.fabric.strategies import DDPStrategy
 
+from epochbench.engines import setup_code
 from epochbench.engines.strategy import Strategy
 
 
@@ -13,3 +14,7 @@ class DDP(Strategy):
 
     def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self.fabric.no_backward_sync(self.model)
+
+    def setup_code(self) -> str:
+        unused = "_find_unused_parameters_true" * self.workload.find_unused_parameters
+        return setup_code.fabric(self.case, f'"ddp{unused}"')

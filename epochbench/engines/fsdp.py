@@ -3,6 +3,8 @@
 Fabric's "fsdp" is the older FSDP and refuses CPUs. Its ModelParallelStrategy does neither.
 """
 
+import json
+import textwrap
 from typing import Any
 
 from lightning.fabric.strategies import ModelParallelStrategy
@@ -10,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 
+from epochbench.engines import setup_code
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
 
@@ -40,3 +43,29 @@ class FSDP(Strategy):
         for module in (*objective.blocks, objective):
             fully_shard(module, mesh=mesh)
         return objective
+
+    def setup_code(self) -> str:
+        blocks, replicas = set(self.objective.blocks), self.replicas() or 1
+        names = [name for name, part in self.objective.network.named_modules() if part in blocks]
+        listed = textwrap.wrap(
+            f"BLOCKS = {json.dumps(names)}",
+            96,
+            subsequent_indent=" " * 10,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        mesh = "mesh" if self.replicas() else 'mesh["tensor_parallel"]'
+        first = [
+            "from lightning.fabric.strategies import ModelParallelStrategy",
+            "from torch.distributed.fsdp import fully_shard",
+            "",
+            *listed,
+            "",
+            "def shard(model, mesh):",
+            "    for module in (*map(model.get_submodule, BLOCKS), model):",
+            f"        fully_shard(module, mesh={mesh})",
+            "    return model",
+        ]
+        sizes = f"data_parallel_size={replicas}, tensor_parallel_size={self.seat.ranks // replicas}"
+        strategy = f"ModelParallelStrategy(shard, {sizes})"
+        return setup_code.fabric(self.case, strategy, first=first, fp16=False)

@@ -113,6 +113,10 @@ class Strategy:
         """Files for a profile, from the engine's own tools. All ranks may take one `step`."""
         return {}
 
+    def setup_code(self) -> str | None:
+        """Python that sets this engine up in a user's own script. It is asked after `setup`."""
+        return None
+
     def close(self) -> None:
         pass
 

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import pprint
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from lightning.fabric.strategies import DeepSpeedStrategy, ParallelStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from epochbench.engines import zero_config
+from epochbench.engines import setup_code, zero_config
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
 from epochbench.errors import InputError
@@ -58,6 +59,7 @@ class Zero(Strategy):
         objective.leave_weights_in_place()
         parameters = sum(weight.numel() for weight in objective.parameters())
         self._fabric_strategy.config = self.config(self.case, self.clip_norm, parameters)
+        self._config_code = pprint.pformat(self._fabric_strategy.config, sort_dicts=False)
         optimizer = make_optimizer(objective.trainable())
         model, _ = self.fabric.setup(objective, optimizer, move_to_device=False)
         self.engine = self._fabric_strategy.model
@@ -87,6 +89,20 @@ class Zero(Strategy):
             with deepspeed.zero.GatheredParameters(parameter):
                 whole = parameter.detach().clone()
             yield name, whole
+
+    def setup_code(self) -> str:
+        autocast = f"# Compute in {self.case.precision} with torch.autocast, inside `forward`."
+        return "\n".join(
+            [
+                "import deepspeed",
+                *setup_code.tf32(self.case),
+                "",
+                "config = " + self._config_code.replace("\n", "\n" + " " * len("config = ")),
+                "optimizer = make_optimizer(model.parameters())",
+                "model, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)",
+                *[autocast] * (self.case.precision in ("bf16", "fp16")),
+            ]
+        )
 
     def reports(self, step: Callable[[], None]) -> dict[str, str]:
         profiler, output = FlopsProfiler(self.objective, self.engine), io.StringIO()

@@ -64,7 +64,7 @@ class Agent:
             reason = str(error) if isinstance(error, InputError) else traceback.format_exc()
             self._leader.send(Lost(reason=reason))
         finally:
-            self._stop()
+            self._stop(self._running[:])
 
     def _turn(self) -> None:
         timeout = REPORT_SECONDS if self._running else None
@@ -99,19 +99,21 @@ class Agent:
                     self._listener.close()
                     self._listener = None
             case DumpStacks():
-                for process in self._running:
+                asked = [process for process in self._running if process.job in order.jobs]
+                for process in asked:
                     process.ask_for_stack()
                 time.sleep(_STACK_SECONDS)
-                self._leader.send(Stacks(jobs={p.job: p.stack() for p in self._running}))
+                self._leader.send(Stacks(jobs={p.job: p.stack() for p in asked}))
             case Stop():
-                self._stop()
+                self._stop([process for process in self._running if process.job in order.jobs])
                 self._leader.send(Ready())
 
-    def _stop(self) -> None:
-        for process in self._running:
+    def _stop(self, processes: list[Process]) -> None:
+        for process in processes:
             process.kill()
-        while self._running:
-            self._running.pop().end()
+        for process in processes:
+            self._running.remove(process)
+            process.end()
 
 
 def _warm(order: Warm) -> None:

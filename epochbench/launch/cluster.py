@@ -15,9 +15,9 @@ N = TypeVar("N", bound=Notice)
 class Cluster:
     """Agents are known by their position in `connections`."""
 
-    def __init__(self, connections: Sequence[socket.socket]) -> None:
+    def __init__(self, connections: Sequence[socket.socket], hosts: Sequence[str]) -> None:
         self.agents = range(len(connections))
-        self.hosts = {agent: f"task {agent}" for agent in self.agents}  # until they are surveyed
+        self.hosts = dict(enumerate(hosts))
         self.lost: dict[int, str] = {}
         self._channels = [Channel(connection, Notice) for connection in connections]
         self._backlog: list[tuple[int, Notice]] = []  # what came while `ask` was waiting
@@ -25,12 +25,16 @@ class Cluster:
         for agent, channel in enumerate(self._channels):
             self._selector.register(channel, selectors.EVENT_READ, agent)
 
+    @property
+    def alive(self) -> list[int]:
+        return [agent for agent in self.agents if agent not in self.lost]
+
     def send(self, agent: int, order: Order) -> None:
         if agent not in self.lost:
             try:
                 self._channels[agent].send(order)
             except OSError as error:
-                self._lose(agent, str(error))
+                self.lose(agent, str(error))
 
     def poll(self, timeout: float) -> list[tuple[int, Notice]]:
         backlog, self._backlog = self._backlog, []
@@ -55,8 +59,14 @@ class Cluster:
                     others.append((agent, notice))
         self._backlog += others
         for agent in waiting:
-            self._lose(agent, f"it did not answer for {timeout:g} s")
+            self.lose(agent, f"it did not answer for {timeout:g} s")
         return answers
+
+    def lose(self, agent: int, reason: str) -> None:
+        if agent not in self.lost:
+            self.lost[agent] = reason
+            self._selector.unregister(self._channels[agent])
+            self._channels[agent].connection.close()  # should it wake up, it ends its ranks
 
     def describe_loss(self, agent: int) -> str:
         return f"the agent on {self.hosts[agent]} was lost: {self.lost[agent]}"
@@ -71,13 +81,7 @@ class Cluster:
                 received = [Lost(reason=str(error))]
             for notice in received:
                 if isinstance(notice, Lost):
-                    self._lose(agent, notice.reason)
+                    self.lose(agent, notice.reason)
                 else:
                     notices.append((agent, notice))
         return notices
-
-    def _lose(self, agent: int, reason: str) -> None:
-        if agent not in self.lost:
-            self.lost[agent] = reason
-            self._selector.unregister(self._channels[agent])
-            self._channels[agent].connection.close()  # should it wake up, it ends its ranks

@@ -1,13 +1,14 @@
 """What the leader can have done on its nodes: survey them, read files, run ranks."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from epochbench.errors import CaseFailure, InputError
-from epochbench.launch import slurm, startup, tasks
+from epochbench.launch import slurm, startup, tasks, watch
 from epochbench.launch.cluster import Cluster
 from epochbench.launch.messages import Listen, Listening, Ready, Warm
+from epochbench.launch.network import LOOPBACK
 from epochbench.launch.pulse import Progress
 from epochbench.launch.watch import ANSWER_SECONDS, Job, Limits, Watch
 from epochbench.plan.allocation import Allocation, NoRoom, Slot
@@ -26,10 +27,12 @@ _IMPORT_SECONDS = 900  # torch from a cold shared file system, on many nodes at 
 
 # The harness's own code, and what torch imports only when the first optimizer is made.
 _BASE_LIBRARIES = (
+    "epochbench.measure.collectives",
     "epochbench.measure.equivalence",
     "epochbench.measure.flops",
     "epochbench.measure.inspection",
     "epochbench.measure.loop",
+    "epochbench.measure.pace",
     "epochbench.measure.prepare",
     "epochbench.measure.profiling",
     "epochbench.measure.survey",
@@ -59,18 +62,44 @@ class Launcher:
         self.allocation = Allocation({})
         self._asked: Sequence[Device] | None = None
         self._agents = startup.start(job, shared)
-        self._cluster = Cluster(self._agents.connections)
+        self._cluster = Cluster(self._agents.connections, self._agents.hosts)
 
     def close(self) -> None:
         self._agents.dismiss()
 
     def survey(self, asked: Sequence[Device] | None) -> Allocation:
+        """Of all nodes. One that does not answer is an error."""
+        self.survey_those_present(asked)
+        self.require_all()
+        return self.allocation
+
+    def survey_those_present(self, asked: Sequence[Device] | None) -> None:
+        self._asked = asked
         self._warm(_BASE_LIBRARIES, {"HF_HUB_OFFLINE": "1"})
         surveys = self._survey(gpus=asked is None or "cuda" in asked)
-        self._cluster.hosts = {agent: survey.host for agent, survey in surveys.items()}
+        self._cluster.hosts |= {agent: survey.host for agent, survey in surveys.items()}
         self.allocation = Allocation(surveys, self.job.tasks_per_node if self.job else 1)
-        self._asked = asked
-        return self.allocation
+        if not surveys:
+            self.require_all()
+
+    @property
+    def absent(self) -> dict[str, str]:
+        """The nodes that never answered or no longer do, and why."""
+        cluster = self._cluster
+        cluster.poll(0)
+        lost = {cluster.hosts[agent]: cluster.describe_loss(agent) for agent in cluster.lost}
+        return self._agents.absent | lost
+
+    def require_all(self) -> None:
+        for reason in self.absent.values():
+            raise InputError(reason)
+
+    def set_aside(self, host: str, reason: str) -> None:
+        """Go on without this node."""
+        agents = self.allocation.nodes[host]
+        for agent in agents:
+            self._cluster.lose(agent, reason)
+        self.allocation = self.allocation.without(agents)
 
     def confirm_fork(self) -> None:
         """Go over to cold starts if a library that the agents have imported spoilt CUDA."""
@@ -108,14 +137,30 @@ class Launcher:
         limits: Limits | None = None,
         on_progress: Callable[[Progress], None] = lambda _: None,
     ) -> list[R]:
+        (ending,) = self.run_side_by_side([jobs], returns, limits, on_progress)
+        if isinstance(ending, Exception):
+            raise ending
+        return ending
+
+    def run_side_by_side(
+        self,
+        groups: Sequence[Sequence[Job]],
+        returns: type[R],
+        limits: Limits | None = None,
+        on_progress: Callable[[Progress], None] = lambda _: None,
+    ) -> list[list[R] | CaseFailure | InputError]:
         limits = limits or Limits(hang_seconds=self.hang_seconds)
-        values = Watch(self._cluster, jobs, limits, on_progress).run(cold=self.cold)
-        return [returns.model_validate_json(value) for value in values]
+        watches = [Watch(self._cluster, jobs, limits, on_progress) for jobs in groups]
+        return [
+            list(map(returns.model_validate_json, ending)) if isinstance(ending, list) else ending
+            for ending in watch.run(self._cluster, watches, cold=self.cold)
+        ]
 
     def run_alone(self, task: tasks.Task, returns: type[R], device: Device, *, doing: str) -> R:
         """Run a task that comes before training, whose failure is the whole run's."""
+        agent = min(self._cluster.alive, default=0)
         try:
-            return self.run([Job(0, task, device_environment(device))], returns)[0]
+            return self.run([Job(agent, task, device_environment(device))], returns)[0]
         except CaseFailure as failure:
             raise InputError(f"could not {doing}: {failure.reason}") from None
 
@@ -126,6 +171,16 @@ class Launcher:
         answers = self._cluster.ask([first.agent], Listen(peer=peer), Listening, ANSWER_SECONDS)
         if not answers:
             raise CaseFailure("crashed", self._cluster.describe_loss(first.agent))
+        return self._seats(slots, device, threads, answers[first.agent])
+
+    def seats_apart(self, slots: Sequence[Slot], device: Device, threads: int) -> list[tasks.Seat]:
+        """For processes that run at the same time, each as a group of one."""
+        seats = self._seats(slots, device, threads, Listening(address=LOOPBACK, port=0))
+        return [seat.model_copy(update={"rank": 0, "ranks": 1}) for seat in seats]
+
+    def _seats(
+        self, slots: Sequence[Slot], device: Device, threads: int, meeting: Listening
+    ) -> list[tasks.Seat]:
         shares = self.allocation.core_shares(slots)
         return [
             tasks.Seat(
@@ -138,8 +193,8 @@ class Launcher:
                 threads=threads,
                 # A GPU's rank is left to the kernel and Slurm, which know the cores near its card.
                 cores=shares[rank] if device == "cpu" and len(shares[rank]) >= threads else (),
-                address=answers[first.agent].address,
-                port=answers[first.agent].port,
+                address=meeting.address,
+                port=meeting.port,
             )
             for rank, slot in enumerate(slots)
         ]
@@ -149,19 +204,28 @@ class Launcher:
         return self.allocation.devices(self._asked)
 
     def _survey(self, *, gpus: bool) -> dict[int, Survey]:
-        jobs = [Job(agent, tasks.TakeSurvey(gpus=gpus)) for agent in self._cluster.agents]
-        try:
-            surveys = self.run(jobs, Survey)
-            if not self.cold and any(survey.gpu_problem for survey in surveys):
-                self.cold = True
-                self.notes.append(
-                    "A forked process could not use CUDA, so every rank was started cold. "
-                    "That lengthens start-up and leaves epoch times as they are."
-                )
-                surveys = self.run(jobs, Survey)
-        except CaseFailure as failure:
-            raise InputError(f"could not survey the hardware: {failure.reason}") from None
-        return dict(enumerate(surveys))
+        surveys = self._take_surveys(gpus=gpus)
+        if self.cold or not (troubled := _with_gpu_problems(surveys)):
+            return surveys
+        self.cold = True
+        surveys = self._take_surveys(gpus=gpus)
+        self.cold = _with_gpu_problems(surveys) != troubled  # else the fork was not to blame
+        if self.cold:
+            self.notes.append(
+                "A forked process could not use CUDA, so every rank was started cold. "
+                "That lengthens start-up and leaves epoch times as they are."
+            )
+        return surveys
+
+    def _take_surveys(self, *, gpus: bool) -> dict[int, Survey]:
+        agents, surveys = self._cluster.alive, {}
+        groups = [[Job(agent, tasks.TakeSurvey(gpus=gpus))] for agent in agents]
+        for agent, ending in zip(agents, self.run_side_by_side(groups, Survey), strict=True):
+            if isinstance(ending, list):
+                surveys[agent] = ending[0]
+            else:
+                self._cluster.lose(agent, f"it could not survey its hardware ({ending})")
+        return surveys
 
     def _learn(self, libraries: Sequence[str]) -> None:
         # DeepSpeed picks its device at import, so with two kinds each rank imports for itself.
@@ -171,5 +235,7 @@ class Launcher:
     def _warm(self, libraries: Iterable[str], environment: dict[str, str]) -> None:
         order = Warm(libraries=() if self.cold else tuple(libraries), environment=environment)
         self._cluster.ask(self._cluster.agents, order, Ready, _IMPORT_SECONDS)
-        if self._cluster.lost:
-            raise InputError(self._cluster.describe_loss(min(self._cluster.lost)))
+
+
+def _with_gpu_problems(surveys: dict[int, Survey]) -> Collection[int]:
+    return {agent for agent, survey in surveys.items() if survey.gpu_problem}

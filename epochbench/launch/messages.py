@@ -36,9 +36,13 @@ class Start(Order):
 class DumpStacks(Order):
     """Answered by `Stacks`."""
 
+    jobs: frozenset[int]
+
 
 class Stop(Order):
-    """Kill every running job. Answered by `Ready`, once they are gone."""
+    """Answered by `Ready`, once they are gone."""
+
+    jobs: frozenset[int]
 
 
 class Notice(Record):

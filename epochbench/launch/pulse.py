@@ -23,6 +23,7 @@ class Stage(IntEnum):
     TRAINING = 5
     FINISHING = 6
     PROFILING = 7
+    COMMUNICATING = 8
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

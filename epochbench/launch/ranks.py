@@ -13,7 +13,8 @@ from epochbench.launch import tasks
 from epochbench.launch.launcher import Launcher, device_environment
 from epochbench.launch.pulse import Progress
 from epochbench.launch.watch import Job, Limits
-from epochbench.plan.allocation import hardware_name
+from epochbench.plan import search
+from epochbench.plan.allocation import hardware_name, memory_per_device
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler, nsys_command
 from epochbench.record import Record
@@ -22,6 +23,10 @@ from epochbench.results.result import Profile, RankReport, Result, Run, Verifica
 from epochbench.results.telemetry import Figure
 
 R = TypeVar("R", bound=Record)
+
+# Of a node's memory, what a search may fill: nothing but the kernel's killer stops a CPU rank.
+_HOST_MEMORY_SHARE = 0.8
+_RETREATS = 3
 
 
 class Ranks:
@@ -46,12 +51,52 @@ class Ranks:
         self._limits = Limits(
             hang_seconds=launcher.hang_seconds, case_seconds=timeout, case_began=time.monotonic()
         )
+        self._memory_limit = case.memory_limit
+        if case.largest_batch and case.device == "cpu" and not case.memory_limit:
+            self._memory_limit = int(_HOST_MEMORY_SHARE * memory_per_device(self._slots))
 
     def train(self, repeats: int = 1) -> Result:
         """Each repeat has fresh processes."""
-        case, slots = self._case, self._slots
+        if not self._case.largest_batch:
+            return self._train(repeats)
+        parts = self._case.grad_accum
+        size = self._largest_micro_batch()
+        for _ in range(_RETREATS):  # a long run can fragment memory more than the search's steps
+            self._case = self._case.with_batch(size * parts)
+            try:
+                return self._train(repeats)
+            except CaseFailure as failure:
+                if failure.status != "oom" or not (size := search.a_little_less(size)):
+                    raise
+        self._case = self._case.with_batch(size * parts)
+        return self._train(repeats)
+
+    def _largest_micro_batch(self) -> int:
+        case, failures = self._case, []
+
+        def fits(size: int) -> bool:
+            self._case = case.with_batch(size * case.grad_accum)
+            task = partial(tasks.TryBatch, case=self._case, data=self._data)
+            try:
+                self._run(task, tasks.Survived, "search")
+            except CaseFailure as failure:
+                if failure.status == "oom":
+                    failures.append(f"even at a batch of {self._case.batch}, {failure.reason}")
+                elif not (failures and size == 1):  # batch norm refuses a batch of one
+                    raise
+                return False
+            return True
+
+        start = max(1, case.recipe.batch_size // case.grad_accum)
+        most = self._data.samples // (case.topology.devices * case.grad_accum)
+        if (found := search.largest(fits, start=start, most=most)) is None:
+            raise CaseFailure("oom", failures[-1])
+        return found
+
+    def _train(self, repeats: int) -> Result:
+        case, slots, began = self._case, self._slots, time.monotonic()
         verification = self._verify()
-        check_seconds = time.monotonic() - self._limits.case_began
+        check_seconds = time.monotonic() - began
         runs = [self._timed_run(repeat) for repeat in range(1, repeats + 1)]
         return Result(
             runs=tuple(runs),
@@ -63,6 +108,7 @@ class Ranks:
             oversubscribed=case.threads > self._launcher.allocation.cores_per_rank(slots),
             verification=verification,
             check_seconds=check_seconds,
+            memory_capacity_bytes=self._memory_limit or memory_per_device(slots),
         )
 
     def count_flops(self) -> Figure:
@@ -155,6 +201,8 @@ class Ranks:
     ) -> list[R]:
         case = self._case
         seats = self._launcher.seats(self._slots, case.device, case.threads)
+        if returns in (RankReport, tasks.Survived):  # the check and the profiler need more
+            seats = [seat.model_copy(update={"memory_limit": self._memory_limit}) for seat in seats]
         environment = device_environment(case.device)
         jobs = [
             Job(
@@ -168,5 +216,5 @@ class Ranks:
         ]
         try:
             return self._launcher.run(jobs, returns, self._limits, self._on_progress)
-        except InputError as error:  # by now it is one case's trouble, and the others go on
-            raise CaseFailure("crashed", str(error)) from None
+        except InputError as error:
+            raise CaseFailure.of(error) from None

@@ -20,6 +20,7 @@ from pydantic import ValidationError
 
 from epochbench import files
 from epochbench.errors import InputError
+from epochbench.launch import slurm
 from epochbench.launch.network import LOOPBACK
 from epochbench.record import Record
 
@@ -27,6 +28,7 @@ JOIN_SECONDS = 180  # shared file systems may hide a new file from other nodes f
 _HANDSHAKE_SECONDS = 10
 _TOKEN_BYTES = 32  # a challenge, and also a SHA-256 proof
 _TASK_BYTES = 4
+_NODE_BYTES = 255
 
 
 class Invitation(Record):
@@ -42,6 +44,7 @@ class Reception:
         # There is a connection for each agent, and the usual soft limit is 1,024.
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        self.nodes: dict[socket.socket, str] = {}  # as Slurm names them
         self._file = file
         self._secret = secrets.token_hex(_TOKEN_BYTES)
         self._joined: queue.Queue[tuple[int, socket.socket]] = queue.Queue()
@@ -85,6 +88,7 @@ class Reception:
         try:
             _authenticate(connection, self._secret, own=b"leader", other=b"agent")
             task = int.from_bytes(_read(connection, _TASK_BYTES))
+            self.nodes[connection] = _read(connection, _NODE_BYTES).decode().strip()
         except OSError:
             connection.close()
         else:
@@ -98,7 +102,9 @@ def join(file: Path, task: int) -> socket.socket:
     try:
         connection = socket.create_connection((host, invitation.port), _HANDSHAKE_SECONDS)
         _authenticate(connection, invitation.secret, own=b"agent", other=b"leader")
-        connection.sendall(task.to_bytes(_TASK_BYTES))
+        connection.sendall(
+            task.to_bytes(_TASK_BYTES) + slurm.own_node().encode().ljust(_NODE_BYTES)
+        )
     except OSError as error:
         raise InputError(
             f"cannot join the leader at {host}:{invitation.port}: {error}. Its name must resolve "

@@ -2,6 +2,8 @@
 
 import os
 import re
+import socket
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -59,6 +61,20 @@ def counts(text: str) -> list[int]:
     """Expand Slurm's `2(x3),1` to [2, 2, 2, 1]."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
     return [int(count) for count, times in runs for _ in range(int(times or 1))]
+
+
+def own_node() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def node_names(job: Job) -> list[str]:
+    """Empty where Slurm's commands cannot be run, as in a container."""
+    nodes = os.environ.get("SLURM_STEP_NODELIST" if job.role == "task" else "SLURM_JOB_NODELIST")
+    try:
+        command = ["scontrol", "show", "hostnames", nodes or ""]
+        return subprocess.run(command, capture_output=True, text=True).stdout.split()
+    except OSError:
+        return []
 
 
 def granted_gpus(env: Mapping[str, str] = os.environ) -> bool:

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import epochbench
@@ -22,6 +22,8 @@ _EXIT_SECONDS = 10
 class Agents:
     connections: list[socket.socket]
     process: subprocess.Popen[bytes]  # the local agent, or the srun of them all
+    hosts: list[str]
+    absent: dict[str, str] = field(default_factory=dict)  # the nodes that lack an agent, and why
 
     def dismiss(self) -> None:
         for connection in self.connections:
@@ -68,14 +70,16 @@ def _local() -> Agents:
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
-    return Agents([ours], process)
+    return Agents([ours], process, [slurm.own_node()])
 
 
 def _with_fellow_tasks(job: slurm.Job, shared: Path) -> Agents:
     reception = _reception_for_step(job, shared)
     local = _local()
     others = reception.wait_for(job.tasks - 1)
-    return _all_or_error(Agents(local.connections + others, local.process), job.tasks, "")
+    hosts = local.hosts + [reception.nodes[connection] for connection in others]
+    absent = _absent(job, hosts, job.tasks, "")
+    return Agents(local.connections + others, local.process, hosts, absent)
 
 
 def _through_srun(job: slurm.Job, shared: Path) -> Agents:
@@ -100,17 +104,20 @@ def _through_srun(job: slurm.Job, shared: Path) -> Agents:
             ) from error
         connections = reception.wait_for(job.nodes, give_up=lambda: srun.poll() is not None)
         output.seek(0)
-        return _all_or_error(Agents(connections, srun), job.nodes, output.read())
+        hosts = [reception.nodes[connection] for connection in connections]
+        return Agents(connections, srun, hosts, _absent(job, hosts, job.nodes, output.read()))
 
 
-def _all_or_error(agents: Agents, expected: int, output: str) -> Agents:
-    if len(agents.connections) < expected:
-        agents.dismiss()
-        raise InputError(
-            f"only {len(agents.connections)} of {expected} agents joined. Every node needs the "
-            f"same Python environment and a shared --results-dir.\n{output}".strip()
-        )
-    return agents
+def _absent(job: slurm.Job, joined: list[str], expected: int, output: str) -> dict[str, str]:
+    if len(joined) == expected:
+        return {}
+    nodes = [node for node in slurm.node_names(job) if node not in joined] or ["some node"]
+    advice = "Every node needs the same Python environment and a shared --results-dir."
+    return {
+        node: f"the agent on {node} never joined ({len(joined)} of {expected} did). "
+        f"{advice}\n{output}".strip()
+        for node in nodes
+    }
 
 
 def _reception_for_step(job: slurm.Job, shared: Path) -> Reception:

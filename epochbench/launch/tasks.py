@@ -8,6 +8,8 @@ from epochbench.plan.matrix import Review
 from epochbench.plan.profiler import Profiler
 from epochbench.plan.source import Source
 from epochbench.record import Record
+from epochbench.results.standing import Transfer
+from epochbench.results.telemetry import Sensor
 from epochbench.workload import Context
 
 
@@ -68,21 +70,32 @@ class Seat(Record):
     cores: tuple[int, ...] = ()  # its own, if there are enough for that
     address: str
     port: int
+    memory_limit: int | None = None
 
 
-class Train(Task):
-    entry = "epochbench.measure.loop:train"
+class Seated(Record):
+    """What any rank of a case is given."""
+
     case: Case
     data: Data
     seat: Seat
+
+
+class Train(Task, Seated):
+    entry = "epochbench.measure.loop:train"
     board: Path  # for TensorBoard's event file
 
 
-class ProfileSteps(Task):
+class TryBatch(Task, Seated):
+    entry = "epochbench.measure.loop:try_batch"
+
+
+class Survived(Record):
+    pass
+
+
+class ProfileSteps(Task, Seated):
     entry = "epochbench.measure.profiling:profile"
-    case: Case
-    data: Data
-    seat: Seat
     profiler: Profiler
     folder: Path
     under_nsys: bool
@@ -98,11 +111,8 @@ class CountFlops(Task):
     data: Data
 
 
-class CheckEquivalence(Task):
+class CheckEquivalence(Task, Seated):
     entry = "epochbench.measure.equivalence:check"
-    case: Case
-    data: Data
-    seat: Seat
     clip_norm: float | None
     exchange: Path  # a folder through which the ranks hand their batches to rank 0
 
@@ -126,3 +136,24 @@ class AddRanks(Task):
 
 class RankSum(Record):
     total: int
+
+
+class KeepPace(Task, Seated):
+    entry = "epochbench.measure.pace:keep_pace"
+    seconds: float
+
+
+class Pace(Record):
+    step_seconds: float
+    other_load: float | None
+    sensors: tuple[Sensor, ...]
+
+
+class TimeCollectives(Task):
+    entry = "epochbench.measure.collectives:time_collectives"
+    seat: Seat
+
+
+class Transfers(Record):
+    transfers: tuple[Transfer, ...]
+    wrong: str | None

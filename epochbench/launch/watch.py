@@ -1,9 +1,9 @@
-"""Runs a group of jobs to its end: all of them finish, or all of them are stopped."""
+"""Runs groups of jobs to their end. In a group, all of them finish or all of them are stopped."""
 
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from epochbench.launch.messages import (
     DumpStacks,
     Ended,
     Fault,
+    Notice,
     Ready,
     Stacks,
     Start,
@@ -31,6 +32,8 @@ _POLL_SECONDS = 0.25
 _GRACE_SECONDS = 3  # for the rank that began a failure to report, after a peer already has
 
 _job_numbers = itertools.count()
+
+Ending = list[str] | CaseFailure | InputError  # what each job returned, as JSON, or why not
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,33 @@ class Limits:
     case_began: float = 0
 
 
+def run(cluster: Cluster, watches: Sequence["Watch"], *, cold: bool) -> list[Ending]:
+    """Run these groups side by side. One that fails leaves the others running."""
+    owners = {number: watch for watch in watches for number in watch.start(cold=cold)}
+    endings: dict[Watch, Ending] = {}
+    while len(endings) < len(watches):
+        for _, notice in cluster.poll(_POLL_SECONDS):
+            for watch in {owners[number] for number in _subjects(notice) if number in owners}:
+                watch.hear(notice)
+        for watch in (watch for watch in watches if watch not in endings):
+            try:
+                if (values := watch.values()) is not None:
+                    endings[watch] = values
+            except (CaseFailure, InputError) as error:
+                endings[watch] = error
+                watch.stop()
+                break  # that took time, so hear the others before judging them
+    return [endings[watch] for watch in watches]
+
+
+def _subjects(notice: Notice) -> Iterable[int]:
+    if isinstance(notice, Advanced):
+        return notice.jobs
+    return [notice.job] if isinstance(notice, Ended) else []
+
+
 class Watch:
-    """A job's position in `jobs` is its rank."""
+    """One group. A job's position in `jobs` is its rank."""
 
     def __init__(
         self,
@@ -70,9 +98,10 @@ class Watch:
         self._progress: dict[int, Progress] = {}
         self._advanced_at = self._worked_at = time.monotonic()
         self._longest_wait = 0.0
+        self._first_fault_at = math.inf
 
-    def run(self, *, cold: bool) -> list[str]:
-        """What each job returned, as JSON."""
+    def start(self, *, cold: bool) -> Iterable[int]:
+        """Returns the numbers by which the agents know these jobs."""
         for number, job in zip(self._ranks, self._jobs, strict=True):
             order = Start(
                 job=number,
@@ -83,32 +112,39 @@ class Watch:
                 wrapper=job.wrapper,
             )
             self._cluster.send(job.agent, order)
-        try:
-            while self._running and not self._faults:
-                self._listen()
-                self._require_agents()
-                self._enforce_limits()
-            if self._faults:
-                raise self._failure()
-        except Exception:  # after an interrupt, closing the connections ends the jobs sooner
-            self._cluster.ask(self._busy_agents(), Stop(), Ready, ANSWER_SECONDS)
-            raise
-        return [self._values[rank] for rank in range(len(self._jobs))]
+        return self._ranks
 
-    def _listen(self) -> None:
-        for _, notice in self._cluster.poll(_POLL_SECONDS):
-            if isinstance(notice, Advanced):
-                if notice.working:
-                    self._worked_at = time.monotonic()
-                for number in notice.jobs.keys() & self._ranks.keys():
-                    self._note(self._ranks[number], notice.jobs[number])
-            elif isinstance(notice, Ended) and notice.job in self._ranks:
-                rank = self._ranks[notice.job]
-                self._running.remove(rank)
-                if notice.fault:
-                    self._faults[rank] = notice.fault
-                else:
-                    self._values[rank] = notice.value or ""
+    def hear(self, notice: Notice) -> None:
+        if isinstance(notice, Advanced):
+            if notice.working:
+                self._worked_at = time.monotonic()
+            for number in notice.jobs.keys() & self._ranks.keys():
+                self._note(self._ranks[number], notice.jobs[number])
+        elif isinstance(notice, Ended):
+            rank = self._ranks[notice.job]
+            self._running.remove(rank)
+            if notice.fault:
+                self._faults[rank] = notice.fault
+                self._first_fault_at = min(self._first_fault_at, time.monotonic())
+            else:
+                self._values[rank] = notice.value or ""
+
+    def values(self) -> list[str] | None:
+        """None while the group is running. Raises once it has failed."""
+        if self._faults:
+            in_grace = time.monotonic() - self._first_fault_at < _GRACE_SECONDS
+            if self._running and in_grace and not self._cause_is_known():
+                return None
+            raise self._failure()
+        if not self._running:
+            return [self._values[rank] for rank in range(len(self._jobs))]
+        self._require_agents()
+        self._enforce_limits()
+        return None
+
+    def stop(self) -> None:
+        order = Stop(jobs=frozenset(self._ranks))
+        self._cluster.ask(self._busy_agents(), order, Ready, ANSWER_SECONDS)
 
     def _note(self, rank: int, progress: Progress) -> None:
         before = self._progress.get(rank)
@@ -150,7 +186,8 @@ class Watch:
         return PATIENCE * max(self._longest_wait, hang_seconds if in_set_up else 0)
 
     def _timeout(self, what: str) -> CaseFailure:
-        answers = self._cluster.ask(self._busy_agents(), DumpStacks(), Stacks, ANSWER_SECONDS)
+        order = DumpStacks(jobs=frozenset(self._ranks))
+        answers = self._cluster.ask(self._busy_agents(), order, Stacks, ANSWER_SECONDS)
         self._require_agents()
         stacks = {self._ranks[n]: s for answer in answers.values() for n, s in answer.jobs.items()}
         if not stacks:  # they all ended in this very moment
@@ -160,9 +197,6 @@ class Watch:
         return CaseFailure("timeout", f"{what}. It stands at {self._where(rank)}\n{stack}")
 
     def _failure(self) -> Exception:
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while self._running and time.monotonic() < deadline and not self._cause_is_known():
-            self._listen()
         rank = blame.first_to_fail(self._faults)
         fault = self._faults[rank]
         if blame.is_consequence(fault):

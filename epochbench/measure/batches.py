@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from epochbench.launch.tasks import Data
-from epochbench.measure import devices
+from epochbench.measure import memory
 from epochbench.workload import Workload
 
 Columns = list[Tensor] | dict[str, Tensor]
@@ -23,10 +23,12 @@ class Batches(Protocol):
         """One batch for each row of `indices`."""
 
 
-def open_batches(data: Data, workload: Workload, device: torch.device) -> Batches:
+def open_batches(
+    data: Data, workload: Workload, device: torch.device, memory_limit: int | None = None
+) -> Batches:
     if data.file:
         # Mapped, so that the ranks of a node share one copy.
-        return _Prepared(torch.load(data.file, mmap=True, weights_only=True), device)
+        return _Prepared(torch.load(data.file, mmap=True, weights_only=True), device, memory_limit)
     return _Loaded(workload, device)
 
 
@@ -51,11 +53,11 @@ def tensors_in(batch: Any) -> list[Tensor]:
 class _Prepared:
     """Indexes whole tensors, with no Python work for each sample."""
 
-    def __init__(self, columns: Columns, device: torch.device) -> None:
+    def __init__(self, columns: Columns, device: torch.device, memory_limit: int | None) -> None:
         self._names = list(columns) if isinstance(columns, dict) else None
         self._device = device
         tensors = tensors_in(columns)
-        fits = devices.has_room_for(sum(tensor.nbytes for tensor in tensors), device)
+        fits = memory.has_room_for(sum(tensor.nbytes for tensor in tensors), device, memory_limit)
         self._home = device if fits else torch.device("cpu")
         self._tensors = [tensor.to(self._home) for tensor in tensors]
         for tensor in self._tensors:

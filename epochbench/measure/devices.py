@@ -1,21 +1,14 @@
-"""All that differs between a CPU rank and a CUDA rank, apart from the process group's backend."""
+"""How a rank takes its device and keeps time on it, on a CPU and on CUDA."""
 
-import ctypes
 import itertools
 import os
-import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Protocol
 
 import torch
 
 from epochbench.launch.tasks import Seat
 from epochbench.plan.case import Precision
-
-_DATA_SHARE_OF_FREE_MEMORY = 0.1
 
 
 def claim(seat: Seat, precision: Precision, *, repeatable: bool = False) -> torch.device:
@@ -47,28 +40,11 @@ def flush_profiler(seat: Seat) -> None:
         torch.cuda.profiler.stop()
 
 
-def has_room_for(size_bytes: int, device: torch.device) -> bool:
-    """Whether a data set can stay on the device and still leave its memory to the model."""
-    if device.type == "cpu":
-        return True
-    return size_bytes <= _DATA_SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
-
-
 def random_state(device: torch.device) -> bytes:
     states = [torch.get_rng_state()]
     if device.type == "cuda":
         states.append(torch.cuda.get_rng_state(device))
     return torch.cat(states).numpy().tobytes()
-
-
-def memory(device: torch.device) -> dict[str, int]:
-    """Bytes in use at this moment, and at most so far."""
-    sizes = {"resident": _status_bytes("VmRSS"), "peak resident": _status_bytes("VmHWM")}
-    if device.type == "cuda":
-        sizes["allocated on the GPU"] = torch.cuda.memory_allocated(device)
-        sizes["peak allocated"] = torch.cuda.max_memory_allocated(device)
-        sizes["reserved"] = torch.cuda.memory_reserved(device)
-    return sizes
 
 
 class StepClock(Protocol):
@@ -107,56 +83,3 @@ class _EventClock:
 
 def step_clock(device: torch.device) -> StepClock:
     return _EventClock() if device.type == "cuda" else _HostClock()
-
-
-class PeakMemory:
-    """On CUDA, the most that tensors held. On a CPU, the most that the process grew by."""
-
-    # mallopt(3): the parameters, the initial threshold, and the most that glibc raises it to.
-    _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-    _EAGER_BYTES, _LAZY_BYTES = 128 * 2**10, 32 * 2**20
-
-    def __init__(self, seat: Seat) -> None:
-        self._gpus = seat.gpus
-        self._growth: int | None = None
-
-    @contextmanager
-    def watching_host(self) -> Iterator[None]:
-        """Measure a CPU rank. It slows allocation, so the timed epochs must be outside it.
-
-        glibc keeps freed buffers, which would hide what sharding saves.
-        """
-        libc = ctypes.CDLL(None)
-        if self._gpus or not hasattr(libc, "mallopt") or not _reset_high_water_mark():
-            yield
-            return
-        libc.mallopt(self._MMAP_THRESHOLD, self._EAGER_BYTES)
-        libc.mallopt(self._TRIM_THRESHOLD, self._EAGER_BYTES)
-        before = _status_bytes("VmRSS")
-        yield
-        self._growth = _status_bytes("VmHWM") - before
-        libc.mallopt(self._MMAP_THRESHOLD, self._LAZY_BYTES)
-        libc.mallopt(self._TRIM_THRESHOLD, 2 * self._LAZY_BYTES)
-
-    def forget_tuning(self) -> None:
-        """cuDNN tries its algorithms out in whatever memory is free, which no later step needs."""
-        for gpu in self._gpus:
-            torch.cuda.reset_peak_memory_stats(gpu)
-
-    def bytes(self) -> int | None:
-        if self._gpus:
-            return max(torch.cuda.max_memory_allocated(gpu) for gpu in self._gpus)
-        return self._growth
-
-
-def _reset_high_water_mark() -> bool:
-    try:
-        Path("/proc/self/clear_refs").write_text("5")
-    except OSError:
-        return False
-    return True
-
-
-def _status_bytes(field: str) -> int:
-    (kib,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kib) * 1024

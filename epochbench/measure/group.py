@@ -47,23 +47,13 @@ class Group:
 def joined(seat: Seat, device: torch.device) -> Iterator[Group]:
     """Fabric and DeepSpeed find the group ready, and take it as it is."""
     _export(seat)
-    store = dist.TCPStore(
-        seat.address,
-        seat.port,
-        seat.ranks,
-        is_master=seat.rank == 0,
-        timeout=_NEVER,
-        wait_for_workers=False,
-        # Left to itself, the store would listen on every interface.
-        master_listen_fd=_listener(seat) if seat.rank == 0 else None,
-    )
     on_gpu = device.type == "cuda"
     # For the groups that engines make later, without a time-out of their own.
     dist.distributed_c10d.default_pg_nccl_timeout = _NEVER
     dist.distributed_c10d.default_pg_timeout = _NEVER
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=store,
+        store=_store(seat) if seat.ranks > 1 else dist.HashStore(),
         rank=seat.rank,
         world_size=seat.ranks,
         timeout=_NEVER,
@@ -80,6 +70,19 @@ def become_alone() -> None:
     """Look to a model's code like the baseline's process: rank 0 of 1."""
     os.environ.update(RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _store(seat: Seat) -> dist.Store:
+    return dist.TCPStore(
+        seat.address,
+        seat.port,
+        seat.ranks,
+        is_master=seat.rank == 0,
+        timeout=_NEVER,
+        wait_for_workers=False,
+        # Left to itself, the store would listen on every interface.
+        master_listen_fd=_listener(seat) if seat.rank == 0 else None,
+    )
 
 
 def _listener(seat: Seat) -> int:

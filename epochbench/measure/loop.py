@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epochbench import locations
 from epochbench.errors import InputError
 from epochbench.launch import tasks
 from epochbench.launch.pulse import Pulse, Stage
 from epochbench.measure import audit, board, devices
 from epochbench.measure.cores import OtherLoad
+from epochbench.measure.memory import PeakMemory
 from epochbench.measure.rank import Rank, start
 from epochbench.measure.sampling import WARM_UP_STEPS
 from epochbench.measure.sensors import Sensors
@@ -32,15 +34,8 @@ _Watch = AbstractContextManager[None]
 
 def train(task: tasks.Train, pulse: Pulse) -> RankReport:
     with start(task, pulse) as rank:
-        case, memory = rank.case, devices.PeakMemory(rank.seat)
-        warm_up = rank.sampler.warm_up()
-        with memory.watching_host():
-            rank.set_up_for_training()
-            loop = Loop(rank)
-            pulse.enter(Stage.WARMING_UP, steps=WARM_UP_STEPS)
-            first_steps = loop.run(warm_up[:_MEMORY_STEPS], position=lambda _: 0)
-        memory.forget_tuning()
-        loop.run(warm_up[_MEMORY_STEPS:], position=lambda _: 0)
+        case, memory = rank.case, PeakMemory(rank.seat)
+        loop, starting_loss = _warm_up(rank, memory, WARM_UP_STEPS)
         startup_seconds = pulse.age_seconds
 
         epochs, wrong = [], audit.rank_count(rank)
@@ -57,15 +52,42 @@ def train(task: tasks.Train, pulse: Pulse) -> RankReport:
         board_error = None if wrong else _write_board(rank, epochs, task.board)
         return RankReport(
             startup_seconds=startup_seconds,
-            starting_loss=first_steps.losses[0].item(),
+            starting_loss=starting_loss,
             epochs=tuple(epoch.summary() for epoch in epochs),
             peak_memory_bytes=memory.bytes(),
             cpu_seconds=sum(epoch.cpu_seconds for epoch in epochs),
             other_load=load.share(),
             sensors=sensors.summaries(),
             board_error=board_error,
+            setup_code=_setup_code(rank),
             wrong=wrong,
         )
+
+
+def try_batch(task: tasks.TryBatch, pulse: Pulse) -> tasks.Survived:
+    with start(task, pulse) as rank:
+        _warm_up(rank, PeakMemory(rank.seat), _MEMORY_STEPS)
+    return tasks.Survived()
+
+
+def _warm_up(rank: Rank, memory: PeakMemory, steps: int) -> tuple["Loop", float]:
+    """Set the engine up and take its first steps. Returns the loop and the first loss."""
+    indices = rank.sampler.warm_up()[:steps]
+    with memory.watching_host():
+        rank.set_up_for_training()
+        loop = Loop(rank)
+        rank.pulse.enter(Stage.WARMING_UP, steps=steps)
+        first = loop.run(indices[:_MEMORY_STEPS], position=lambda _: 0)
+    memory.forget_tuning()
+    if steps > _MEMORY_STEPS:
+        loop.run(indices[_MEMORY_STEPS:], position=lambda _: 0)
+    return loop, first.losses[0].item()
+
+
+def _setup_code(rank: Rank) -> str | None:
+    # A user's strategy would inherit the code of the class that it changes.
+    is_built_in = rank.case.strategy.path.parent == locations.STRATEGIES
+    return rank.strategy.setup_code() if is_built_in and rank.seat.rank == 0 else None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.profiler import record_function
 from epochbench import files
 from epochbench.launch import tasks
 from epochbench.launch.pulse import Pulse, Stage
-from epochbench.measure import devices
+from epochbench.measure import devices, memory
 from epochbench.measure.rank import Rank, start
 from epochbench.measure.sampling import WARM_UP_STEPS
 from epochbench.measure.tracing import Tracer
@@ -91,6 +91,6 @@ class _Steps:
         with self._label(name):
             yield
         if self._logs_memory and name != "data":
-            sizes = devices.memory(self._rank.device).items()
+            sizes = memory.in_use(self._rank.device).items()
             figures = ", ".join(f"{what} {size / files.MIB:.1f} MiB" for what, size in sizes)
             self.memory_log.append(f"step {self._taken} after {name}: {figures}")

@@ -71,9 +71,7 @@ class Rank:
 
 
 @contextmanager
-def start(
-    task: tasks.Train | tasks.CheckEquivalence | tasks.ProfileSteps, pulse: Pulse
-) -> Iterator[Rank]:
+def start(task: tasks.Seated, pulse: Pulse) -> Iterator[Rank]:
     case, seat = task.case, task.seat
     device = devices.claim(
         seat, case.precision, repeatable=isinstance(task, tasks.CheckEquivalence)
@@ -82,7 +80,7 @@ def start(
         pulse.enter(Stage.LOADING_DATA)
         workload = loading.load_workload(case.model.path, case.context)
         loading.seed_everything(0)
-        batches = open_batches(task.data, workload, device)
+        batches = open_batches(task.data, workload, device, seat.memory_limit)
 
         pulse.enter(Stage.SETTING_UP)
         strategy = loading.load_strategy(case.strategy.path)(case, workload, seat, device)

@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity
 from epochbench import files
 from epochbench.errors import InputError
 from epochbench.launch import tasks
-from epochbench.measure import devices, loading
+from epochbench.measure import loading, memory
 from epochbench.measure.operators import Operators
 from epochbench.measure.rank import Rank
 from epochbench.report import text
@@ -80,10 +80,10 @@ class Tracer:
     def write_summary(self) -> None:
         rank, folder = self._rank, self._task.folder
         title = f"{rank.case.id}, rank {rank.seat.rank}"
-        memory = [
-            f"  {name}: {text.size(size)}" for name, size in devices.memory(rank.device).items()
+        sizes = [
+            f"  {name}: {text.size(size)}" for name, size in memory.in_use(rank.device).items()
         ]
-        summary = "\n".join([title, self._operators.as_text(), "", "Memory overview", *memory, ""])
+        summary = "\n".join([title, self._operators.as_text(), "", "Memory overview", *sizes, ""])
         files.write_atomically(folder / "profiler_summary.txt", summary.encode())
         files.write_atomically(folder / "profiler_summary.csv", self._operators.as_csv().encode())
 

@@ -80,6 +80,11 @@ class Allocation:
             return [self._slot_with_all(device, topology.per_node)]
         return [slot for slots in fitting[: topology.nodes] for slot in slots[: topology.per_node]]
 
+    def all_of(self, host: str, device: Device) -> list[Slot]:
+        if device == "cuda":
+            return self._gpu_slots(host)
+        return self._cpu_slots(host)[: self.whole(device).per_node]
+
     def cores_per_rank(self, slots: Sequence[Slot]) -> int:
         """The most threads that each of these ranks can have without sharing a core."""
         by_agent = Counter(slot.agent for slot in slots)
@@ -161,6 +166,13 @@ def hardware_name(slots: Sequence[Slot], threads: int) -> str:
         return " + ".join(sorted(gpus))
     cpus = " + ".join(sorted({slot.survey.cpu for slot in slots}))
     return f"{cpus}, {threads} thread{'s' * (threads > 1)}"
+
+
+def memory_per_device(slots: Sequence[Slot]) -> int:
+    """The least that any of these has. CPU ranks share their machine's."""
+    ranks = Counter(slot.survey.kernel_id for slot in slots)
+    cards = [gpu.memory_bytes for slot in slots for gpu in slot.gpus]
+    return min(cards or [s.survey.memory_bytes // ranks[s.survey.kernel_id] for s in slots])
 
 
 def _distinct_cores(surveys: Iterable[Survey]) -> int:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from epochbench.files import MIB
 from epochbench.plan.source import Source, find_strategy
 from epochbench.plan.topology import ONE_DEVICE, Topology
 from epochbench.record import Record
@@ -58,6 +59,9 @@ class Case(Record):
     tokenizer: Path | None = None
     deepspeed_config: str | None = None  # JSON text, so that a case stays hashable
     one_process: bool = False
+    # `batch` is then the smallest there can be, until a search has replaced it.
+    largest_batch: bool = False
+    memory_limit: int | None = None  # bytes, for each device
 
     @property
     def id(self) -> str:
@@ -69,7 +73,8 @@ class Case(Record):
         """A label for each setting that is not at its default."""
         labels = {
             "realdata": self.data is not None,
-            f"b{self.batch}": self.batch != self.recipe.batch_size,
+            "bmax": self.largest_batch,
+            f"b{self.batch}": self.batch != self.recipe.batch_size and not self.largest_batch,
             self.batch_mode.replace("-", "_"): self.batch_mode != BATCH_MODE_OF_PRESET[self.preset],
             self.precision: self.precision != "fp32",
             f"steps{self.steps}": self.steps is not None,
@@ -77,6 +82,7 @@ class Case(Record):
             "ckpt": self.activation_checkpointing,
             "compile": self.compile,
             f"seed{self.seed}": self.seed != 0,
+            f"mem{(self.memory_limit or 0) // MIB}MiB": self.memory_limit is not None,
         }
         if self.deepspeed_config is not None:
             digest = hashlib.sha256(self.deepspeed_config.encode()).hexdigest()
@@ -120,6 +126,8 @@ class Case(Record):
             "seed",
             "threads",
             "deepspeed_config",
+            "largest_batch",
+            "memory_limit",
         }
         return {
             "model": self.model.name,
@@ -132,7 +140,11 @@ class Case(Record):
 
     def baseline(self) -> Self:
         alone = {"topology": ONE_DEVICE, "deepspeed_config": None, "one_process": False}
-        return self.model_copy(update={"strategy": find_strategy(BASELINE_STRATEGY), **alone})
+        single = self.model_copy(update={"strategy": find_strategy(BASELINE_STRATEGY), **alone})
+        return single.with_batch(self.grad_accum) if self.largest_batch else single
+
+    def with_batch(self, batch: int) -> Self:
+        return self.model_copy(update={"batch": batch})
 
     def samples_offered(self, dataset_size: int) -> int:
         """The samples of an epoch, before a last incomplete global batch is dropped."""

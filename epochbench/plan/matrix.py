@@ -3,9 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from epochbench.errors import InputError
+from epochbench.files import MIB
 from epochbench.plan.allocation import Allocation, NoRoom, hardware_name
 from epochbench.plan.case import (
     BASELINE_STRATEGY,
@@ -16,12 +18,13 @@ from epochbench.plan.case import (
     Recipe,
 )
 from epochbench.plan.options import Options
-from epochbench.plan.source import Source, find_strategy
+from epochbench.plan.source import Source, find_model, find_strategy
 from epochbench.plan.topology import ONE_DEVICE, Topology, ladder
 from epochbench.record import Record
 from epochbench.workload import Context
 
 MOST_CASES = 10_000
+_DEFAULT_MODELS = "mnist_rnn", "siamese_resnet", "bert_qa"
 
 Matrix = dict[Case, str | None]
 
@@ -45,15 +48,16 @@ class Inspector(Protocol):
 def build(options: Options, allocation: Allocation, inspector: Inspector) -> Matrix:
     """Every case, with each baseline ahead of the cases that it serves."""
     matrix: Matrix = {}
+    options = replace(options, model=options.model or list(map(find_model, _DEFAULT_MODELS)))
     strategies = [s for s in options.strategy if s.name != BASELINE_STRATEGY]
     for device in allocation.devices(options.device):
         topologies = _topologies(options, allocation, device)
         _refuse_too_many(options, 1 + len(strategies) * len(topologies))
         in_matrix = topologies if strategies else [ONE_DEVICE]
         cores = min(allocation.cores_per_rank(allocation.place(device, t)) for t in in_matrix)
-        baselines = list(_baselines(options, device, options.threads or max(1, cores), inspector))
+        baselines = list(baselines_of(options, device, options.threads or max(1, cores), inspector))
 
-        found: Matrix = {case: _obstacle(case, allocation) for case in baselines}
+        found: Matrix = {case: obstacle(case, allocation) for case in baselines}
         for strategy in strategies:
             changes = {"strategy": strategy, "deepspeed_config": options.deepspeed_config}
             proposed = [
@@ -82,12 +86,12 @@ def _refuse_too_many(options: Options, cases_per_baseline: int) -> None:
         raise InputError(f"these lists make {cases:,} cases, and the limit is {MOST_CASES:,}.")
 
 
-def _baselines(
+def baselines_of(
     options: Options, device: Device, threads: int, inspector: Inspector
 ) -> Iterator[Case]:
     preset = options.preset or PRESET_OF_DEVICE[device]
     context = Context(preset=preset, data=options.data, tokenizer=options.tokenizer)
-    for model in options.model:
+    for model in options.model or ():
         recipe = inspector.recipe(model, context, device)
         for epochs, batch, precision, grad_accum, seed in itertools.product(
             options.epochs or [recipe.epochs],
@@ -96,6 +100,9 @@ def _baselines(
             options.grad_accum,
             options.seed,
         ):
+            if batch == "max" and options.batch_mode == "global":
+                raise InputError("--batch max is a batch for each device. Leave --batch-mode out.")
+            mode = "per-device" if batch == "max" else options.batch_mode
             yield Case(
                 model=model,
                 strategy=find_strategy(BASELINE_STRATEGY),
@@ -104,8 +111,10 @@ def _baselines(
                 epochs=epochs,
                 preset=preset,
                 recipe=recipe,
-                batch=batch,
-                batch_mode=options.batch_mode or BATCH_MODE_OF_PRESET[preset],
+                batch=grad_accum if batch == "max" else batch,
+                largest_batch=batch == "max",
+                memory_limit=options.memory_limit,
+                batch_mode=mode or BATCH_MODE_OF_PRESET[preset],
                 threads=threads,
                 precision=precision,
                 steps=options.steps,
@@ -124,12 +133,12 @@ def _reviewed(proposed: Sequence[Case], review: Review, allocation: Allocation) 
         changes["deepspeed_config"] = None
     cases = [case.model_copy(update=changes) for case in proposed]
     return {
-        case: reason or _obstacle(case, allocation)
+        case: reason or obstacle(case, allocation)
         for case, reason in zip(cases, review.skip_reasons, strict=True)
     }
 
 
-def _obstacle(case: Case, allocation: Allocation) -> str | None:
+def obstacle(case: Case, allocation: Allocation) -> str | None:
     if case.one_process and case.topology.nodes > 1:
         return f"{case.strategy.name} is one process, so it cannot span nodes"
     try:
@@ -138,6 +147,9 @@ def _obstacle(case: Case, allocation: Allocation) -> str | None:
         return f"{case.strategy.name}: {reason}"
     if any(case.precision not in slot.precisions for slot in slots):
         return f"{hardware_name(slots, case.threads)} has no hardware support for {case.precision}"
+    cards = [gpu.memory_bytes for slot in slots for gpu in slot.gpus]
+    if cards and (case.memory_limit or 0) > min(cards):
+        raise InputError(f"--memory-limit is more than the GPU's {min(cards) // MIB:,} MiB.")
     if case.global_batch % (parts := case.topology.devices * case.grad_accum):
         return (
             f"a global batch of {case.global_batch} does not divide into {parts} equal parts "

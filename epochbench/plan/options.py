@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from epochbench import files
 from epochbench.errors import InputError, unknown
@@ -25,12 +25,12 @@ LARGEST_COUNT = 10**9
 class Options:
     """`None` leaves the choice to the hardware, the preset or the workload."""
 
-    model: Sequence[Source]
+    model: Sequence[Source] | None
     strategy: Sequence[Source]
     device: Sequence[Device] | None
     topology: Sequence[Topology] | None
     epochs: Sequence[int] | None
-    batch: Sequence[int] | None
+    batch: Sequence[int | Literal["max"]] | None
     precision: Sequence[Precision]
     grad_accum: Sequence[int]
     seed: Sequence[int]
@@ -38,6 +38,7 @@ class Options:
     batch_mode: BatchMode | None
     steps: int | None
     threads: int | None
+    memory_limit: int | None
     activation_checkpointing: bool
     compile: bool
     data: Path | None
@@ -47,6 +48,10 @@ class Options:
     min_speedup: float | None
     max_epoch_seconds: float | None
     expectations: Path | None
+
+    device_seconds: float | None
+    device_tolerance: float
+    link_tolerance: float
 
     profiler: Profiler
     peak_tflops: float | None
@@ -100,6 +105,21 @@ def count(text: str, least: int = 1) -> int:
     return int(text)
 
 
+def batch(text: str) -> int | Literal["max"]:
+    return "max" if text.lower() == "max" else count(text)
+
+
+def memory(text: str) -> int:
+    """In whole MiB. G and GiB are powers of two, as in Slurm, and GB is a power of ten."""
+    match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*([mgt])(ib|i|b)?\s*", text.lower())
+    if not match:
+        raise InputError(f"{text!r} is not an amount of memory. Write it like 500MiB or 7.5GiB.")
+    unit: int = (1000 if match[3] == "b" else 1024) ** (2 + "mgt".index(match[2]))
+    if not (mib := int(float(match[1]) * unit) // files.MIB):
+        raise InputError("give 1 MiB or more.")
+    return mib * files.MIB
+
+
 def amount(text: str) -> float:
     try:
         value = float(text)
@@ -108,6 +128,10 @@ def amount(text: str) -> float:
     if not 0 <= value < math.inf:
         raise InputError(f"{text!r} is not a number of 0 or more. Write it like 1.5, with no unit.")
     return value
+
+
+def percent(text: str) -> float:
+    return amount(text.strip().removesuffix("%"))
 
 
 def positive(text: str) -> float:

@@ -6,19 +6,30 @@ import pytest
 
 from epochbench.plan.profiler import Profiler, Schedule
 from epochbench.plugin import arguments
-from epochbench.plugin.fixtures import baseline, environment, expected, profiler, training_case
+from epochbench.plugin.fixtures import (
+    baseline,
+    device_check,
+    environment,
+    expected,
+    link_check,
+    profiler,
+    training_case,
+)
 from epochbench.plugin.leading import lead
-from epochbench.plugin.recording import record
+from epochbench.plugin.recording import record, record_standing
 from epochbench.results.bound import Bound
 
 __all__ = [
     "Profiler",
     "Schedule",
     "baseline",
+    "device_check",
     "environment",
     "expected",
+    "link_check",
     "profiler",
     "record",
+    "record_standing",
     "training_case",
 ]
 

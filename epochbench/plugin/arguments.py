@@ -18,7 +18,6 @@ from epochbench.plan.source import find_model, find_strategy, names_in
 from epochbench.plan.topology import Topology
 from epochbench.workload import Preset
 
-_MODELS = "mnist_rnn,siamese_resnet,bert_qa"
 _STRATEGIES = "single,dataparallel,ddp,fsdp,deepspeed_zero1,deepspeed_zero2,deepspeed_zero3"
 
 
@@ -44,7 +43,7 @@ def _names(folder: Path) -> str:
 _GROUPS = {
     "epochbench: the cases (a comma LIST adds an axis)": [
         _Option("--model", "LIST", parse.sources(find_model),
-                f"{_names(locations.MODELS)}. Default: all built-in models.", _MODELS),
+                f"{_names(locations.MODELS)}. Default: all built-in models."),
         _Option("--strategy", "LIST", parse.sources(find_strategy),
                 f"{_names(locations.STRATEGIES)}. Default: {_STRATEGIES.replace(',', ', ')}.",
                 _STRATEGIES),
@@ -53,7 +52,8 @@ _GROUPS = {
         _Option("--topology", "LIST", list_of(Topology.parse),
                 "NxD, for N nodes with D devices each. Default: doubling up to the allocation."),
         _Option("--epochs", "LIST", list_of(parse.count), "Default: the workload's."),
-        _Option("--batch", "LIST", list_of(parse.count), "Default: the workload's."),
+        _Option("--batch", "LIST", list_of(parse.batch),
+                "Numbers, or max: the largest that fits. Default: the workload's."),
         _Option("--precision", "LIST", list_of(one_of(get_args(Precision))),
                 "fp32, tf32, bf16, fp16. Default: fp32.", "fp32"),
         _Option("--grad-accum", "LIST", list_of(parse.count),
@@ -69,6 +69,8 @@ _GROUPS = {
         _Option("--steps", "N", parse.count, "Cut an epoch to N of the baseline's steps."),
         _Option("--threads", "N", parse.count,
                 "Threads a rank. Default: a node's cores over its most ranks."),
+        _Option("--memory-limit", "SIZE", parse.memory,
+                "Hold each device to this much, such as 16GiB."),
         _Option("--data", "PATH", parse.existing_path, "Real data. Default: generated data."),
         _Option("--tokenizer", "DIR", parse.existing_path,
                 "A folder with the tokenizer and weights for bert_qa on --data."),
@@ -83,6 +85,14 @@ _GROUPS = {
         _Option("--max-epoch-seconds", "S", parse.positive, "The longest average epoch."),
         _Option("--expectations", "FILE", parse.existing_path,
                 "Bounds by hardware. Default: expectations.toml beside the test."),
+    ],
+    "epochbench: accepting a cluster (bench/test_devices.py, bench/test_links.py)": [
+        _Option("--device-seconds", "S", parse.positive,
+                "How long the devices work. Default: 120 on CUDA, 10 on CPU."),
+        _Option("--device-tolerance", "PERCENT", parse.percent,
+                "How much longer than its peers a device may take. Default: 10.", "10"),
+        _Option("--link-tolerance", "PERCENT", parse.percent,
+                "How much longer than its peers a link may take. Default: 50.", "50"),
     ],
     "epochbench: profiling (a pass of its own, after the timed epochs)": [
         _Option("--profiling", None, bool, "Trace a few steps of each case with torch.profiler."),

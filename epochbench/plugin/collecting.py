@@ -1,6 +1,7 @@
-"""Collection: one pytest case for each case of the matrix."""
+"""Collection: one pytest case for each case of the matrix, each device and each link."""
 
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -8,6 +9,9 @@ import pytest
 from epochbench.errors import InputError
 from epochbench.plugin import selection
 from epochbench.plugin.suite import Suite
+
+_ONLY_WHEN_NAMED = "test_devices.py", "test_links.py"
+_PARAMETRIZING = {"training_case", "device_check", "link_check"}
 
 
 class Collecting:
@@ -19,17 +23,33 @@ class Collecting:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{selection.MARK}(case): the case that a test runs")
+        config.addinivalue_line("markers", f"{selection.PART_MARK}(part): what a test checks")
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """pytest does not ask this about a file that the command line names."""
+        is_ours = collection_path.parent.name == "bench"
+        return (is_ours and collection_path.name in _ONLY_WHEN_NAMED) or None
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if "training_case" not in metafunc.fixturenames or self._bad_input:
+        if not (fixtures := _PARAMETRIZING.intersection(metafunc.fixturenames)) or self._bad_input:
             return
         try:
             self._suite.expected(metafunc.definition.path.parent)
-            selection.parametrize(metafunc, self._suite.matrix)
+            self._parametrize(metafunc, fixtures.pop())
         except InputError as error:
             if hasattr(self._config, "workerinput"):  # xdist passes on only collection errors
                 raise pytest.Collector.CollectError(str(error)) from None
             self._bad_input = error  # raised here, it would come with a traceback
+
+    def _parametrize(self, metafunc: pytest.Metafunc, fixture: str) -> None:
+        suite = self._suite
+        if fixture == "training_case":
+            selection.parametrize(metafunc, suite.matrix)
+            return
+        if not suite.timed:
+            raise InputError("devices and links cannot be checked with -n. Leave it out.")
+        parts = suite.acceptance.devices if fixture == "device_check" else suite.acceptance.links
+        selection.parametrize_parts(metafunc, fixture, parts)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
@@ -48,6 +68,7 @@ class Collecting:
     def complete(self, items: list[pytest.Item]) -> None:
         if self._bad_input:
             raise pytest.UsageError(str(self._bad_input))
+        self._suite.acceptance.selected = list(filter(None, map(selection.part_of, items)))
         if not self._generated:
             return
         items[:] = selection.with_baselines(items, self._generated, self._suite.matrix)

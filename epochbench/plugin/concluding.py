@@ -11,7 +11,7 @@ from epochbench.errors import InputError
 from epochbench.plugin import selection
 from epochbench.plugin.recording import Saver
 from epochbench.plugin.suite import Suite
-from epochbench.report import table, text
+from epochbench.report import acceptance, formats, table, text
 from epochbench.results import outcome
 from epochbench.results.outcome import Measured, Unmeasured
 
@@ -30,7 +30,7 @@ class Concluding:
         self._saw_cases = False
 
     def pytest_collection_finish(self) -> None:
-        if self._suite.selected:
+        if self._suite.has_work:
             saver = Saver(self._config)
             saver.take_over(lambda: self._save(saver))
 
@@ -39,10 +39,10 @@ class Concluding:
 
     def pytest_benchmark_update_machine_info(self, machine_info: dict[str, Any]) -> None:
         suite = self._suite
-        if suite.launcher:
-            threads = sorted({case.threads for case in suite.matrix})
-            machine_info |= outcome.machine_info(suite.launcher.allocation, threads)
-            machine_info["slurm_job"] = suite.job.id if suite.job else None
+        if suite.has_work:
+            site, threads = suite.site, sorted({case.threads for case in suite.selected})
+            machine_info |= outcome.machine_info(site.launcher.allocation, threads)
+            machine_info["slurm_job"] = site.job.id if site.job else None
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._save_error:
@@ -55,15 +55,20 @@ class Concluding:
         finally:  # also when --benchmark-compare-fail raises
             if not self._suite.timed and self._saw_cases:
                 terminalreporter.write_line(_XDIST_NOTICE, yellow=True)
-            elif self._suite.outcomes:
+            elif self._suite.outcomes or self._suite.acceptance.standings:
                 terminalreporter.section("epochbench")
-                outcomes = list(self._suite.outcomes.values())
-                for line in (*table.closing_lines(outcomes), *self._footer()):
+                for line in (*self._tables(), *self._footer()):
                     terminalreporter.write_line(line)
+
+    def _tables(self) -> Iterator[str]:
+        if standings := list(self._suite.acceptance.standings.values()):
+            yield formats.terminal(list(acceptance.blocks(standings)))
+        yield from table.closing_lines(list(self._suite.outcomes.values()))
 
     def _save(self, saver: Saver) -> None:
         suite = self._suite
-        if not suite.outcomes or suite.journal is None:
+        standings = suite.acceptance.standings
+        if not (suite.outcomes or standings):
             return
         unreached = [
             Unmeasured(case, "skipped", "the run stopped before this case had finished")
@@ -73,23 +78,26 @@ class Concluding:
         unmeasured = [o for o in suite.outcomes.values() if isinstance(o, Unmeasured)]
         section = {
             "schema": outcome.SCHEMA,
-            "complete": not unreached,
+            "complete": not unreached and standings.keys() >= set(suite.acceptance.selected),
             "setup_seconds": suite.setup_seconds,
-            "unmeasured": [outcome.unmeasured_info(o) for o in (*unmeasured, *unreached)],
+            "unmeasured": [
+                *map(outcome.unmeasured_info, (*unmeasured, *unreached)),
+                *(outcome.standing_info(s) for s in standings.values() if not s.rounds),
+            ],
         }
         # A resumed run that stops early again must not replace a fuller file.
         if any(case.id in suite.resumed for case in (o.case for o in unreached)):
             return
         try:
-            self._saved = saver.save(section, replacing=suite.journal.saved_as)
+            self._saved = saver.save(section, replacing=suite.site.journal.saved_as)
             if self._saved:
-                suite.journal.note_saved(self._saved)
+                suite.site.journal.note_saved(self._saved)
         except InputError as error:
             self._save_error = error
 
     def _footer(self) -> Iterator[str]:
         suite = self._suite
-        yield from suite.launcher.notes if suite.launcher else ()
+        yield from suite.site.launcher.notes
         options, cases = suite.options, suite.selected
         if options.data and (unused := {c.model.name for c in cases if c.data is None}):
             yield text.plain(f"--data was not used by {', '.join(sorted(unused))}: it has its own.")
@@ -101,11 +109,10 @@ class Concluding:
             yield text.plain(f"Compared with {', '.join(suite.compared)}")
         if suite.resumed:
             yield f"Resumed with {len(suite.resumed)} of {len(cases)} cases already measured."
-        if suite.journal:
-            yield (
-                f"Imports and data took {text.duration(suite.setup_seconds)}, once for all cases. "
-                f"Logs are in {self._short(suite.journal.folder)}"
-            )
+        yield (
+            f"Imports and data took {text.duration(suite.setup_seconds)}, once for all cases. "
+            f"Logs are in {self._short(suite.site.journal.folder)}"
+        )
         results = [o.result for o in suite.outcomes.values() if isinstance(o, Measured)]
         if folders := [result.profile.folder for result in results if result.profile.folder]:
             yield f"Each case's profile is in a folder like {self._short(folders[-1])}"
@@ -113,8 +120,8 @@ class Concluding:
             yield f"Saved as {self._short(self._saved)}"
         if self._save_error:
             yield f"ERROR: the run was not saved: {self._save_error}"
-        if suite.name and (self._save_error or len(suite.outcomes) < len(cases)):
-            name = shlex.quote(suite.name)
+        if suite.site.name and (self._save_error or len(suite.outcomes) < len(cases)):
+            name = shlex.quote(suite.site.name)
             yield f"To finish the run, repeat the command with --resume --benchmark-save={name}"
 
     def _short(self, path: Path) -> Path:

@@ -6,10 +6,11 @@ import pytest
 
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler
-from epochbench.plugin.selection import case_of
+from epochbench.plugin.selection import case_of, part_of
 from epochbench.plugin.suite import SUITE, Suite
 from epochbench.results.expected import Expected
 from epochbench.results.result import Baseline, Result
+from epochbench.results.standing import Part, Standing
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,19 @@ class Environment:
     def train(self, profiler: Profiler | None = None) -> Result:
         """Check, time and profile the case in fresh processes, which are gone when this returns."""
         return self._suite.train(self.case, profiler or Profiler())
+
+
+@dataclass(frozen=True)
+class Check:
+    """One device or link of the allocation."""
+
+    part: Part
+    tolerance_percent: float
+    _suite: Suite
+
+    def run(self) -> Standing:
+        """Measure it among its peers. The first call measures them all."""
+        return self._suite.acceptance.measure(self.part)
 
 
 @pytest.fixture
@@ -57,3 +71,21 @@ def expected(request: pytest.FixtureRequest) -> Expected:
 def baseline(request: pytest.FixtureRequest, training_case: Case, expected: Expected) -> Baseline:
     """The result of `single` at 1x1 on the same work, or the reason that there is none."""
     return request.config.stash[SUITE].baseline(training_case, expected)
+
+
+@pytest.fixture
+def device_check(request: pytest.FixtureRequest) -> Check:
+    """One device. It parametrizes a test."""
+    return _check(request, request.config.stash[SUITE].options.device_tolerance)
+
+
+@pytest.fixture
+def link_check(request: pytest.FixtureRequest) -> Check:
+    """The links within a node, a node's link to the others, or all. It parametrizes a test."""
+    return _check(request, request.config.stash[SUITE].options.link_tolerance)
+
+
+def _check(request: pytest.FixtureRequest, tolerance_percent: float) -> Check:
+    part = part_of(request.node)
+    assert part is not None
+    return Check(part, tolerance_percent, request.config.stash[SUITE])

@@ -14,6 +14,7 @@ from epochbench.plugin import arguments
 from epochbench.plugin.collecting import Collecting
 from epochbench.plugin.concluding import Concluding
 from epochbench.plugin.running import Running
+from epochbench.plugin.site import Site
 from epochbench.plugin.suite import SUITE, Suite
 from epochbench.report.progress import Display
 
@@ -25,17 +26,18 @@ def lead(config: pytest.Config) -> Iterator[None]:
     is_worker = hasattr(config, "workerinput")
     if not is_worker:
         startup.follow_unless_leader(job, shared)
-    suite = None
+    site = None
     try:
         with _as_usage_error():
             suite = config.stash[SUITE] = _suite(config, None if is_worker else job)
+        site = suite.site
         for stage in (Collecting, Running, Concluding):
             config.pluginmanager.register(stage(config, suite))
         yield
     finally:
-        if suite:
-            suite.close()
-        if job and not is_worker and not (suite and suite.has_summoned_agents):
+        if site:
+            site.close()
+        if job and not is_worker and not (site and site.has_summoned_agents):
             with suppress(InputError):
                 startup.release_fellow_tasks(job, shared)
 
@@ -45,13 +47,9 @@ def _suite(config: pytest.Config, job: slurm.Job | None) -> Suite:
     parallel = hasattr(config, "workerinput") or bool(config.getoption("numprocesses", None))
     _refuse_conflicts(config, options, job, parallel=parallel)
     quiet = parallel or config.option.collectonly
-    return Suite(
-        options,
-        job=job,
-        name=config.getoption("benchmark_save"),
-        timed=not parallel,
-        display=Display(None if quiet else os.dup(1)),
-    )
+    display = Display(None if quiet else os.dup(1))
+    site = Site(options, job=job, name=config.getoption("benchmark_save"), display=display)
+    return Suite(site, timed=not parallel)
 
 
 def _refuse_conflicts(

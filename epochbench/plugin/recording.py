@@ -1,6 +1,6 @@
 """Our use of pytest-benchmark's private parts: recording, comparing, saving."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from pytest_benchmark.storage.file import FileStorage
 from epochbench import files
 from epochbench.plugin import gating
 from epochbench.results import storage
-from epochbench.results.outcome import Measured, extra_info
+from epochbench.results.outcome import Measured, extra_info, standing_info
 from epochbench.results.result import Baseline, Result
+from epochbench.results.standing import Standing
 
 _RECORDED = "_epochbench_measured"
 
@@ -20,18 +21,34 @@ _RECORDED = "_epochbench_measured"
 def record(benchmark: BenchmarkFixture, result: Result, baseline: Baseline) -> None:
     """Give pytest-benchmark one round for each epoch. From here on, the case has a valid time."""
     outcome = Measured(result, baseline)
+    times = [epoch.seconds for epoch in result.epochs]
+    _record(benchmark, outcome, result.work, extra_info(outcome), times)
+
+
+def record_standing(benchmark: BenchmarkFixture, standing: Standing) -> None:
+    """Give pytest-benchmark one round for each attempt of a device or link."""
+    _record(benchmark, standing, standing.work, standing_info(standing), standing.rounds)
+
+
+def _record(
+    benchmark: BenchmarkFixture,
+    outcome: Measured | Standing,
+    group: str | None,
+    info: dict[str, Any],
+    rounds: Sequence[float],
+) -> None:
     setattr(benchmark, _RECORDED, outcome)
     if benchmark.disabled:
         return
-    benchmark.group = result.work
-    benchmark.extra_info.update(extra_info(outcome))
+    benchmark.group = group
+    benchmark.extra_info.update(info)
     # The public interface would call the training itself, as often as it saw fit.
     stats = benchmark._make_stats(1)
-    for epoch in result.epochs:
-        stats.update(epoch.seconds)
+    for seconds in rounds:
+        stats.update(seconds)
 
 
-def recorded(benchmark: BenchmarkFixture | None) -> Measured | None:
+def recorded(benchmark: BenchmarkFixture | None) -> Measured | Standing | None:
     return getattr(benchmark, _RECORDED, None)
 
 

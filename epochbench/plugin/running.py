@@ -10,9 +10,10 @@ import pytest
 from epochbench.errors import CaseFailure, InputError
 from epochbench.plan.case import Case
 from epochbench.plugin import recording
-from epochbench.plugin.selection import case_of
+from epochbench.plugin.selection import case_of, part_of
 from epochbench.plugin.suite import Suite
-from epochbench.results.outcome import Outcome, Unmeasured
+from epochbench.results.outcome import Measured, NoTime, Outcome, Unmeasured
+from epochbench.results.standing import Part, Standing
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
@@ -27,7 +28,7 @@ class Running:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         suite = self._suite
-        if not (suite.selected and suite.timed) or session.testsfailed or self._only_looking():
+        if not (suite.has_work and suite.timed) or session.testsfailed or self._only_looking():
             self._load_comparison()
             return (yield)
         for number in _STOP_SIGNALS:
@@ -45,7 +46,7 @@ class Running:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
-        if case_of(item) and (benchmark := _benchmark(item)):
+        if (case_of(item) or part_of(item)) and (benchmark := _benchmark(item)):
             recording.adopt(benchmark, item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -53,16 +54,25 @@ class Running:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        case = case_of(item)
-        if case is None or call.when == "teardown" or (call.when == "setup" and report.passed):
+        case, part = case_of(item), part_of(item)
+        if (
+            not (case or part)
+            or call.when == "teardown"
+            or (call.when == "setup" and report.passed)
+        ):
             return report
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, CaseFailure | InputError):
             report.longrepr = str(error)  # the leader's own traceback would say nothing
         if isinstance(error, InputError) and self._suite.timed:  # such as a full disk
             item.session.shouldstop = str(error)
-        if outcome := _outcome(case, _benchmark(item), error):
-            self._suite.outcomes[case] = outcome
+        found = recording.recorded(benchmark := _benchmark(item))
+        if found and error:
+            benchmark.extra_info.update(status="failed", reason=_reason(error))
+        if case and not isinstance(found, Standing) and (ending := _outcome(case, found, error)):
+            self._suite.outcomes[case] = ending
+        if part and not isinstance(found, Measured) and (standing := _standing(part, found, error)):
+            self._suite.acceptance.standings[part] = standing
         return report
 
     def _load_comparison(self) -> None:
@@ -75,19 +85,33 @@ class Running:
         return bool(option.collectonly or option.setupplan)
 
 
-def _outcome(case: Case, benchmark: Any, error: BaseException | None) -> Outcome | None:
-    measured = recording.recorded(benchmark)
+def _outcome(case: Case, measured: Measured | None, error: BaseException | None) -> Outcome | None:
     if error is None:
         return measured
-    reason = str(error).removeprefix("assert ") or type(error).__name__
     if measured:
-        benchmark.extra_info.update(status="failed", reason=reason)
-        return replace(measured, status="failed", reason=reason)
+        return replace(measured, status="failed", reason=_reason(error))
+    return Unmeasured(case, _status(error), _reason(error))
+
+
+def _standing(part: Part, found: Standing | None, error: BaseException | None) -> Standing | None:
+    if error is None:
+        return found
+    ending = {"status": "failed" if found else _status(error), "reason": _reason(error)}
+    return Standing(**(found or part).model_dump() | ending)
+
+
+def _status(error: BaseException) -> NoTime:
     if isinstance(error, CaseFailure):
-        return Unmeasured(case, error.status, error.reason)
+        return error.status
     if isinstance(error, pytest.skip.Exception):
-        return Unmeasured(case, "skipped", reason)
-    return Unmeasured(case, "wrong" if isinstance(error, AssertionError) else "crashed", reason)
+        return "skipped"
+    return "wrong" if isinstance(error, AssertionError) else "crashed"
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, CaseFailure):
+        return error.reason
+    return str(error).removeprefix("assert ") or type(error).__name__
 
 
 def _benchmark(item: pytest.Item) -> Any:

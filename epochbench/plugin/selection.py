@@ -6,8 +6,10 @@ import pytest
 
 from epochbench.plan.case import Case
 from epochbench.plan.matrix import Matrix
+from epochbench.results.standing import Part
 
 MARK = "benchcase"
+PART_MARK = "benchpart"
 
 # Plain values, which pytest-benchmark saves as `params` and can group by.
 _PARAMETERS = ("model", "strategy", "device", "topology", "epochs", "preset", "batch", "precision")
@@ -20,7 +22,8 @@ def parametrize(metafunc: pytest.Metafunc, matrix: Matrix) -> None:
         if skip_reason:
             marks.append(pytest.mark.skip(reason=skip_reason))
         names = case.model.name, case.strategy.name, case.device, str(case.topology)
-        values = *names, case.epochs, case.preset, case.batch, case.precision
+        batch = "max" if case.largest_batch else case.batch
+        values = *names, case.epochs, case.preset, batch, case.precision
         parameters.append(pytest.param(*values, id=case.id, marks=marks))
     # A test may take any of them as an argument, and need not take all.
     metafunc.fixturenames.extend(name for name in _PARAMETERS if name not in metafunc.fixturenames)
@@ -30,6 +33,22 @@ def parametrize(metafunc: pytest.Metafunc, matrix: Matrix) -> None:
 def case_of(item: pytest.Item) -> Case | None:
     mark = item.get_closest_marker(MARK)
     return mark.kwargs["case"] if mark else None
+
+
+def parametrize_parts(metafunc: pytest.Metafunc, fixture: str, parts: Sequence[Part]) -> None:
+    parameters = [
+        pytest.param(part.id, id=part.id, marks=getattr(pytest.mark, PART_MARK)(part=part))
+        for part in parts
+    ]
+    if not parts:
+        alone = pytest.mark.skip(reason="one device alone has no link to check")
+        parameters = [pytest.param(None, id="none", marks=alone)]
+    metafunc.parametrize(fixture, parameters, indirect=True)
+
+
+def part_of(item: pytest.Item) -> Part | None:
+    mark = item.get_closest_marker(PART_MARK)
+    return mark.kwargs["part"] if mark else None
 
 
 def with_baselines(

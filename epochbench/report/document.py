@@ -1,44 +1,14 @@
-"""What a report says, as blocks that each format renders in its own way."""
+"""What a report says, and in which order."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from epochbench.report import text
+from epochbench.report import acceptance, recommendation, text
+from epochbench.report.blocks import Block, Heading, Note, Plots, Points, Table
 from epochbench.report.findings import findings
 from epochbench.results import scaling
 from epochbench.results.saved import SavedRun
 from epochbench.results.scaling import Cell, Race, Section
-
-
-@dataclass(frozen=True)
-class Heading:
-    text: str
-
-
-@dataclass(frozen=True)
-class Note:
-    text: str
-
-
-@dataclass(frozen=True)
-class Points:
-    items: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Table:
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    text_columns: int
-
-
-@dataclass(frozen=True)
-class Plots:
-    subject: Section | Race
-
-
-Block = Heading | Note | Points | Table | Plots
 
 
 def _shown(value: Any, show: Callable[[Any], str]) -> str | None:
@@ -57,7 +27,16 @@ def _projection(cell: Cell) -> str | None:
     return text.estimate(seconds, info.projected_total_interval) if seconds else None
 
 
+def _largest_batch(cell: Cell) -> str | None:
+    info = cell.row.info
+    if not info.batch_bound:
+        return None
+    return f"{info.batch}" + " (all the data)" * (info.batch_bound == "data")
+
+
+_ONLY_ON_REQUEST = "largest batch", "whole recipe, projected"
 _COLUMNS: dict[str, Callable[[Cell], str | None]] = {
+    "largest batch": _largest_batch,
     "total time": lambda cell: _shown(cell.row.total_seconds, text.duration),
     "epoch": lambda cell: _shown(cell.row.epoch_seconds, text.duration),
     "whole recipe, projected": _projection,
@@ -87,6 +66,9 @@ def blocks(
         # A lone case has been shown in full beside the other machines.
         if len(section.cells) > 1 or section.cells[0].hardware_speedup is None:
             yield from _section(section)
+    yield from recommendation.blocks(sections)
+    for run in runs:
+        yield from acceptance.blocks(run.standings, run.name)
     yield from _machines(runs)
 
 
@@ -129,7 +111,7 @@ def _section(section: Section) -> Iterator[Block]:
     ]
     yield Table(["topology", "strategy", *present, ""], rows, text_columns=2)
     reasons = [f"{c.name}: {why}" for c in cells if (why := c.no_speedup or c.row.info.reason)]
-    if absent := [name for name in columns if name not in present and "projected" not in name]:
+    if absent := [name for name in columns if name not in (*present, *_ONLY_ON_REQUEST)]:
         reasons.append(f"Not measured, and so left out: {', '.join(absent)}.")
     if reasons:
         yield Points([text.plain(reason) for reason in reasons])

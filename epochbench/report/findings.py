@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from epochbench.report import text
-from epochbench.results import scaling
+from epochbench.results import costs, scaling
 from epochbench.results.scaling import Cell, Section
 
 # Scaling stops paying where the added devices give less than this share of what they could.
@@ -17,21 +18,16 @@ def findings(section: Section) -> list[str]:
     if len(cells) < 2:
         return []
     fastest = max(cells, key=lambda cell: scaling.speedup(cell.row, cells[0].row))
+    hours, energy = (partial(cost, like=fastest) for cost in (costs.device_hours, costs.energy_wh))
     return [
         f"Fastest: {fastest.name}, at {text.duration(fastest.row.epoch_seconds or 0)} an epoch.",
         _noise(fastest, cells),
         *_least(cells, "Leanest in memory", lambda c: c.row.info.peak_memory_bytes, text.size),
-        *_least(
-            cells, "Cheapest in device time", _device_hours, "{:.3g} device-hours an epoch".format
-        ),
-        *_least(cells, "Least energy", lambda c: c.row.info.energy_wh, "{:.3g} Wh".format),
+        *_least(cells, "Cheapest in device time", hours, "{:.3g} device-hours an epoch".format),
+        *_least(cells, "Least energy", energy, "{:.3g} Wh".format),
         *_scaling(cells),
         *_lost_efficiency(cells),
     ]
-
-
-def _device_hours(cell: Cell) -> float:
-    return cell.devices * (cell.row.epoch_seconds or 0) / 3600
 
 
 def _least(

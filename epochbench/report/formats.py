@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from epochbench.report import text
-from epochbench.report.document import Block, Heading, Note, Plots, Points, Table
+from epochbench.report.blocks import Block, Code, Heading, Note, Plots, Points, Table
 from epochbench.results.scaling import Cell, Section
 from epochbench.results.storage import strict_json
 
@@ -46,6 +46,8 @@ def terminal(blocks: Sequence[Block]) -> str:
                     )
             case Table():
                 yield from text.table(block.header, block.rows, text_columns=block.text_columns)
+            case Code():
+                yield from _indented(block)
 
     return "\n\n".join(filter(None, ("\n".join(lines(block)) for block in blocks))) + "\n"
 
@@ -68,12 +70,18 @@ def markdown(blocks: Sequence[Block], images: Images) -> str:
                 )
                 rule = "".join("|---" if left else "|--:" for left in is_text) + "|"
                 return [row(block.header), rule, *map(row, block.rows)]
+            case Code():
+                return _indented(block)  # unlike a fence, nothing inside can end it
             case Plots():
                 found = images.get(position, ())
                 return [f"![{_escaped(i.title)}]({quote(i.link)})" for i in found if i.link]
 
     parts = ("\n".join(lines(position, block)) for position, block in enumerate(blocks))
     return "\n\n".join([f"# {TITLE}", *filter(None, parts)]) + "\n"
+
+
+def _indented(code: Code) -> list[str]:
+    return [f"    {text.plain(line)}".rstrip() for line in code.lines]
 
 
 def _escaped(plain: str) -> str:

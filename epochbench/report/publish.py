@@ -7,7 +7,7 @@ from pathlib import Path
 
 from epochbench import files
 from epochbench.report import document, formats
-from epochbench.report.document import Block, Note, Plots
+from epochbench.report.blocks import Block, Note, Plots
 from epochbench.results import scaling
 from epochbench.results.saved import SavedRun
 

@@ -10,7 +10,7 @@ from epochbench.results.result import TRUSTED_EPOCH_SECONDS, NoBaseline, Result
 from epochbench.results.telemetry import SHORTEST_WINDOW_SECONDS
 
 _FIGURES = ("epoch", "samples/s", "final loss", "speedup", "efficiency", "start-up", "peak memory")
-_OPTIONAL = ("GPU busy", "energy", "MFU", "computation")
+_OPTIONAL = ("batch", "GPU busy", "energy", "MFU", "computation")
 _LARGER = {"quick": "--preset standard", "standard": "--preset full"}
 _NOTABLE_DATA_WAIT = 0.1  # of the epoch
 
@@ -28,7 +28,8 @@ def closing_lines(outcomes: Sequence[Outcome]) -> list[str]:
 def _title(case: Case, group: Sequence[Outcome]) -> str:
     hardware = dict.fromkeys(o.result.hardware for o in group if isinstance(o, Measured))
     epochs = f"{case.epochs} epoch{'s' * (case.epochs > 1)}"
-    settings = [case.preset, epochs, f"{case.batch_mode} batch {case.batch}", *case.variations]
+    batch = "max" if case.largest_batch else case.batch
+    settings = [case.preset, epochs, f"{case.batch_mode} batch {batch}", *case.variations]
     return text.plain(f"{case.model.name} on {' / '.join(hardware) or case.device}: ") + ", ".join(
         settings
     )
@@ -59,6 +60,7 @@ def _figures(outcome: Measured) -> dict[str, str | None]:
         "efficiency": shown("efficiency", "{:.0%}"),
         "start-up": text.duration(result.startup_seconds),
         "peak memory": text.size(result.peak_memory_bytes) if result.peak_memory_bytes else None,
+        "batch": str(result.case.batch) if result.batch_bound else None,
         "GPU busy": shown("gpu_utilisation_percent", "{:.0f}%"),
         "energy": shown("energy_wh", "{:.3g} Wh"),
         "MFU": shown("mfu", "{:.1%}"),
@@ -94,10 +96,12 @@ def _remarks_on(outcome: Outcome) -> Iterator[str]:
         result = outcome.result
         if whole := result.projection:
             yield (
-                f"projected, not measured: a full epoch takes {text.duration(whole.epoch_seconds)}, "
-                f"and the recipe's {whole.epochs} take "
+                "projected, not measured: a full epoch takes "
+                f"{text.duration(whole.epoch_seconds)}, and the recipe's {whole.epochs} take "
                 f"{text.estimate(whole.total_seconds, whole.total_interval)}"
             )
+        if result.batch_bound == "data":
+            yield "memory has room for a larger batch, and the data set has no more samples"
         for disturbance in result.disturbances:
             yield f"WARNING: {disturbance}, so this time is too long. Repeat it on a quiet machine"
         if result.verification.reason:

@@ -6,6 +6,8 @@ from rich.cells import cell_len
 
 
 def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
     if seconds < 1:
         return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.1f} ms"
     if seconds < 100:
@@ -28,6 +30,12 @@ def clock_time(seconds: float) -> str:
 def size(size_bytes: float) -> str:
     mib = size_bytes / 2**20
     return f"{mib:.0f} MiB" if mib < 10_000 else f"{mib / 1024:.1f} GiB"
+
+
+def rate(gb_per_second: float) -> str:
+    return (
+        f"{figure(gb_per_second)} GB/s" if gb_per_second >= 1 else f"{gb_per_second * 1e3:.3g} MB/s"
+    )
 
 
 def plain(text: str) -> str:

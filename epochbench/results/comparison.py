@@ -94,6 +94,8 @@ def _obstacle(old: Row, new: Row) -> str | None:
         return f"the old run has no time ({old.info.status})"
     if old.info.hardware != new.info.hardware:
         return f"other hardware: {old.info.hardware} against {new.info.hardware}"
+    if old.info.largest_batch and old.info.batch != new.info.batch:
+        return f"other work: the largest batch is {old.info.batch} against {new.info.batch}"
     if old.work != new.work:
         return f"other work: {scaling.differences(old, new)}"
     return None

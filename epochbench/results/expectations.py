@@ -14,7 +14,9 @@ from epochbench import files
 from epochbench.errors import InputError, unknown
 from epochbench.record import Record, first_problem
 
-Limit = Literal["max_epoch_seconds", "min_speedup", "max_final_loss"]
+Limit = Literal[
+    "max_epoch_seconds", "min_speedup", "max_final_loss", "max_step_seconds", "min_gb_per_second"
+]
 
 LARGEST_MIB = 1
 
@@ -25,6 +27,8 @@ class _Entry(Record):
     max_epoch_seconds: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     min_speedup: float | None = Field(None, ge=0, allow_inf_nan=False, strict=True)
     max_final_loss: float | None = Field(None, allow_inf_nan=False, strict=True)
+    max_step_seconds: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
+    min_gb_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     work: str | None = None
     pinned: str | None = None  # the run that `epochbench pin` took it from
 
@@ -32,7 +36,7 @@ class _Entry(Record):
         # Whole words, or "A10" would cover an A100. A pin is exact, or it would cover a "Ti".
         words = r"\s+".join(map(re.escape, self.hardware.split()))
         name = f"^{words}$" if self.pinned else rf"(?<!\w){words}(?!\w)"
-        pattern = re.sub(r"^.*test_train\[(.*)\]$", r"\1", self.case.strip())
+        pattern = re.sub(r"^.*test_\w+\[(.*)\]$", r"\1", self.case.strip())
         return (
             self.work in (None, work)
             and fnmatchcase(case_id.lower(), pattern.lower())

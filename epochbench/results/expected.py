@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from epochbench.results.bound import NOT_ASSERTED, Bound
 from epochbench.results.expectations import Expectations, Limit
 from epochbench.results.result import Baseline, NoBaseline, Result
+from epochbench.results.standing import Standing
 
 # A collapse is a step this many times the baseline's, plus what an engine may cost however small
 # the model. Sharding a tiny model is fifty times slower than not, and that is a result.
@@ -75,6 +76,34 @@ class Expected:
         else:
             return NOT_ASSERTED
         return Bound(figure="speedup", least=least, source=source)
+
+    def among_peers(self, standing: Standing, tolerance_percent: float) -> Bound:
+        if standing.slowdown_percent is None:
+            return NOT_ASSERTED
+        against = f"against the median of its {standing.peers} peers"
+        if standing.peers == 1:
+            against = "against its only peer (the two differ, and either may be the odd one)"
+        evidence = "; ".join(f"{name}: {value}" for name, value in standing.evidence.items())
+        return Bound(
+            figure=f"the slowdown of {standing.name} {against}",
+            unit="%",
+            most=tolerance_percent,
+            source=f"the least of {len(standing.rounds)} attempts; {evidence}".removesuffix("; "),
+        )
+
+    def step_seconds(self, standing: Standing) -> Bound:
+        if not (found := self._pinned("max_step_seconds", standing)):
+            return NOT_ASSERTED
+        return Bound(figure=f"a step of {standing.name}", unit=" s", most=found[0], source=found[1])
+
+    def bandwidth(self, standing: Standing) -> Bound:
+        if not (found := self._pinned("min_gb_per_second", standing)):
+            return NOT_ASSERTED
+        figure = f"the bus bandwidth of {standing.name}"
+        return Bound(figure=figure, unit=" GB/s", least=found[0], source=found[1])
+
+    def _pinned(self, limit: Limit, part: Standing) -> tuple[float, str] | None:
+        return self.expectations.find(limit, part.hardware or "", part.id, part.work or "")
 
     def _limit(self, limit: Limit, result: Result) -> tuple[float, str] | None:
         if (value := getattr(self, limit, None)) is not None:

@@ -8,10 +8,13 @@ from epochbench.plan.allocation import Allocation
 from epochbench.plan.case import Case
 from epochbench.results import telemetry
 from epochbench.results.result import Baseline, NoBaseline, Result
+from epochbench.results.standing import Standing
 from epochbench.results.stretches import Projection
 from epochbench.results.telemetry import Figure
 
 SCHEMA = 1
+
+NoTime = FailureStatus | Literal["skipped"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Measured:
 @dataclass(frozen=True)
 class Unmeasured:
     case: Case
-    status: FailureStatus | Literal["skipped"]
+    status: NoTime
     reason: str
 
 
@@ -79,6 +82,9 @@ def extra_info(outcome: Measured) -> dict[str, Any]:
         "efficiency": result.efficiency_over(baseline),
         "peak_memory_bytes": result.peak_memory_bytes,
         "rank_peak_memory_bytes": list(result.rank_peak_memory_bytes),
+        "memory_capacity_bytes": result.memory_capacity_bytes,
+        "batch_bound": result.batch_bound,
+        "setup_code": result.runs[0].setup_code,
         "repeat_epoch_seconds": result.repeat_epoch_seconds,
         "composite_epoch_seconds": result.composite_epoch_seconds,
         "speedup_interval": result.speedup_interval(baseline),
@@ -117,7 +123,19 @@ def telemetry_figures(result: Result) -> dict[str, Figure]:
 
 def unmeasured_info(outcome: Unmeasured) -> dict[str, Any]:
     case = outcome.case
-    return {"id": case.id, "status": outcome.status, "reason": outcome.reason, **case.settings()}
+    unknown = {"batch": None, "global_batch": None} if case.largest_batch else {}
+    settings = case.settings() | unknown
+    return {"id": case.id, "status": outcome.status, "reason": outcome.reason, **settings}
+
+
+def standing_info(standing: Standing) -> dict[str, Any]:
+    derived = ("id", "step_seconds", "bus_gb_per_second", "latency_seconds")
+    transfers = [
+        {**transfer.model_dump(), "bus_gb_per_second": transfer.bus_gb_per_second}
+        for transfer in standing.transfers
+    ]
+    figures = {name: getattr(standing, name) for name in derived}
+    return {**standing.model_dump(mode="json"), **figures, "transfers": transfers}
 
 
 def machine_info(allocation: Allocation, threads: list[int]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """`epochbench pin`: writes a run's figures into the expectations, and keeps all else there."""
 
 import glob
+from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import tomlkit
@@ -10,14 +12,16 @@ from epochbench import files
 from epochbench.errors import InputError
 from epochbench.results import expectations
 from epochbench.results.saved import Row, SavedRun
+from epochbench.results.standing import Standing
 
 _LOSS_SLACK = 0.02
 
 
 def pin(run: SavedRun, path: Path, margin: float) -> int:
-    """Returns the number of cases pinned."""
+    """Returns the number of entries that it wrote."""
     rows = [row for row in run.rows if row.rounds and not row.info.imported]
-    if not rows:
+    entries = [*(_entry(row, margin) for row in rows), *_entries_for_parts(run, margin)]
+    if not entries:
         raise InputError(f"{run.path} has no case that was measured here, so nothing to pin.")
     document = tomlkit.document()
     if path.exists():
@@ -30,7 +34,7 @@ def pin(run: SavedRun, path: Path, margin: float) -> int:
 
     identity = ("hardware", "case", "work")
     earlier = {tuple(map(table.get, identity)): table for table in tables if "pinned" in table}
-    for entry in (_entry(row, margin) for row in rows):
+    for entry in entries:
         if (table := earlier.get(tuple(map(entry.get, identity)))) is None:
             tables.append(tomlkit.item(entry))
         else:
@@ -42,7 +46,7 @@ def pin(run: SavedRun, path: Path, margin: float) -> int:
     if len(content) > expectations.LARGEST_MIB * files.MIB:
         raise InputError(f"{path} would pass its limit of {expectations.LARGEST_MIB} MiB.")
     files.write_atomically(path.resolve(), content)
-    return len(rows)
+    return len(entries)
 
 
 def _entry(row: Row, margin: float) -> dict[str, Any]:
@@ -53,6 +57,24 @@ def _entry(row: Row, margin: float) -> dict[str, Any]:
         bounds["min_speedup"] = info.speedup / (1 + margin) ** 2  # two times, each with its noise
     if info.final_loss is not None:
         bounds["max_final_loss"] = info.final_loss + max(margin * abs(info.final_loss), _LOSS_SLACK)
-    rounded = {name: float(f"{value:.4g}") for name, value in bounds.items()}
     where = {"hardware": info.hardware, "case": glob.escape(row.id), "work": row.work}
-    return {**where, "pinned": row.run, **rounded}
+    return {**where, "pinned": row.run, **_rounded(bounds)}
+
+
+def _entries_for_parts(run: SavedRun, margin: float) -> Iterator[dict[str, Any]]:
+    """One entry for all devices or links of a kind, from their median, whatever their hosts."""
+    alike: dict[tuple[str, str | None, str | None], list[Standing]] = {}
+    for standing in (standing for standing in run.standings if standing.rounds):
+        alike.setdefault((standing.part, standing.hardware, standing.work), []).append(standing)
+    for (part, hardware, work), standings in alike.items():
+        typical = median(s.step_seconds or s.bus_gb_per_second or 0 for s in standings)
+        if part == "device":
+            bounds = {"max_step_seconds": typical * (1 + margin)}
+        else:
+            bounds = {"min_gb_per_second": typical / (1 + margin)}
+        where = {"hardware": hardware, "case": f"{part}-*", "work": work}
+        yield {**where, "pinned": run.name, **_rounded(bounds)}
+
+
+def _rounded(bounds: dict[str, float]) -> dict[str, float]:
+    return {name: float(f"{value:.4g}") for name, value in bounds.items()}

@@ -37,6 +37,7 @@ class RankReport(Record):
     other_load: float | None = None
     sensors: tuple[Sensor, ...]
     board_error: str | None = None
+    setup_code: str | None = None
     wrong: str | None
 
 
@@ -57,6 +58,7 @@ class Run(Record):
     other_load: float | None = None  # on the rank that suffered most
     sensors: tuple[Sensor, ...]
     board_error: str | None = None
+    setup_code: str | None = None
 
     @classmethod
     def of_ranks(cls, reports: Sequence[RankReport]) -> Self:
@@ -66,6 +68,7 @@ class Run(Record):
             epochs=tuple(map(_over_ranks, zip(*(r.epochs for r in reports), strict=True))),
             rank_peak_memory_bytes=tuple(report.peak_memory_bytes for report in reports),
             board_error=reports[0].board_error,
+            setup_code=reports[0].setup_code,
             cpu_seconds=sum(report.cpu_seconds for report in reports),
             other_load=_largest(report.other_load for report in reports),
             sensors=tuple(sensor for report in reports for sensor in report.sensors),
@@ -104,6 +107,7 @@ class Result(Record):
     runs: tuple[Run, ...]
     flops_per_sample: Figure = Figure(reason="they were not counted")
     peak_tflops: float | None = None  # of one device
+    memory_capacity_bytes: int | None = None  # of one device, or its limit
     profile: Profile = Profile()
 
     @property
@@ -197,6 +201,13 @@ class Result(Record):
         return self.steps_per_epoch * self.case.global_batch
 
     @property
+    def batch_bound(self) -> Literal["memory", "data"] | None:
+        """What kept the largest batch from being larger."""
+        case = self.case
+        room = self.dataset_size - case.global_batch >= case.topology.devices * case.grad_accum
+        return ("memory" if room else "data") if case.largest_batch else None
+
+    @property
     def samples_per_second(self) -> float:
         return self.samples_per_epoch / self.epoch_seconds
 
@@ -237,10 +248,12 @@ Baseline = Result | NoBaseline
 
 def work_name(case: Case, data_id: str, dataset_size: int) -> str:
     """Equal for two cases exactly when their times can be set in one ratio, on any hardware."""
+    batch, samples = str(case.batch), str(case.samples_offered(dataset_size))
+    if case.largest_batch:  # each case has a batch of its own, which is what is being compared
+        batch, samples = "max", f"{case.steps}batches" if case.steps else samples
     return (
-        f"{case.model.name} {case.preset} data={data_id} "
-        f"samples={case.samples_offered(dataset_size)} epochs={case.epochs} {case.precision} "
-        f"batch={case.batch} {case.batch_mode}"
+        f"{case.model.name} {case.preset} data={data_id} samples={samples} epochs={case.epochs} "
+        f"{case.precision} batch={batch} {case.batch_mode}"
     )
 
 

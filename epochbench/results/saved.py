@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -17,10 +17,9 @@ from epochbench.plan.topology import Topology
 from epochbench.record import first_problem
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.outcome import SCHEMA
+from epochbench.results.standing import Seconds, Standing
 
 LARGEST_MIB = 64
-
-Seconds = Annotated[float, Field(ge=1e-12, le=1e12)]
 
 
 class Info(BaseModel):
@@ -38,7 +37,13 @@ class Info(BaseModel):
     preset: str | None = None
     epochs: int | None = Field(None, gt=0)
     batch: int | None = None
+    global_batch: int | None = None
+    largest_batch: bool = False
+    batch_bound: str | None = None
     batch_mode: str | None = None
+    memory_limit: int | None = Field(None, gt=0)
+    memory_capacity_bytes: int | None = Field(None, gt=0)
+    setup_code: str | None = None
     precision: str | None = None
     steps: int | None = None
     grad_accum: int = 1
@@ -117,6 +122,7 @@ class SavedRun:
     path: Path
     rows: Sequence[Row]
     nodes: Sequence[Node]
+    standings: Sequence[Standing] = ()
 
 
 class _Stats(BaseModel):
@@ -188,14 +194,22 @@ def read(path: Path) -> SavedRun:
         )
     try:
         nodes = [Node(**node) for node in document["machine_info"].get("nodes", [])]
-        return SavedRun(name_of(path), path, _rows(document, name_of(path)), nodes)
+        timed, untimed = document["benchmarks"], section["unmeasured"]
+        entries = [*(entry["extra_info"] for entry in timed), *untimed]
+        rows = _rows(
+            name_of(path),
+            [entry for entry in timed if "part" not in entry["extra_info"]],
+            [entry for entry in untimed if "part" not in entry],
+        )
+        standings = [Standing(**entry) for entry in entries if "part" in entry]
+        return SavedRun(name_of(path), path, rows, nodes, standings)
     except ValidationError as error:
         raise Unreadable(f"{path} is damaged: {first_problem(error)[:200]}") from None
     except (KeyError, TypeError, AttributeError) as error:
         raise Unreadable(f"{path} is damaged: {type(error).__name__} {error}") from None
 
 
-def _rows(document: dict[str, Any], run: str) -> list[Row]:
+def _rows(run: str, timed: list[Any], untimed: list[Any]) -> list[Row]:
     rows = [
         Row(
             run,
@@ -205,11 +219,11 @@ def _rows(document: dict[str, Any], run: str) -> list[Row]:
             Info(**entry.extra_info),
             entry.extra_info,
         )
-        for entry in map(_Benchmark.model_validate, document["benchmarks"])
+        for entry in map(_Benchmark.model_validate, timed)
     ]
     # A case with no time belongs with the measured cases that have its settings.
     siblings = {_settings(row.info): row for row in rows}
-    for entry in document["epochbench"]["unmeasured"]:
+    for entry in untimed:
         work = str(entry["work"]) if "work" in entry else None
         if not work and (sibling := siblings.get(_settings(Info(**entry)))):
             work, entry = sibling.work, {**entry, "hardware": sibling.info.hardware}
@@ -218,5 +232,6 @@ def _rows(document: dict[str, Any], run: str) -> list[Row]:
 
 
 def _settings(info: Info) -> tuple[object, ...]:
-    work = info.preset, info.epochs, info.batch, info.batch_mode, info.precision, info.steps
+    batch = "max" if info.largest_batch else info.batch
+    work = info.preset, info.epochs, batch, info.batch_mode, info.precision, info.steps
     return info.model, info.device, *work

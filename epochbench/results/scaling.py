@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from epochbench.errors import InputError, unknown
+from epochbench.files import MIB
 from epochbench.plan.case import BASELINE_STRATEGY
 from epochbench.results.saved import Row, SavedRun
 from epochbench.results.spread import ratio_interval
@@ -180,6 +181,7 @@ def _way(row: Row) -> str:
         "checkpointed": info.activation_checkpointing,
         "compiled": info.compile,
         f"seed={info.seed}": info.seed != 0,
+        f"memory-limit={(info.memory_limit or 0) // MIB}MiB": info.memory_limit is not None,
     }
     return " ".join(label for label, applies in labels.items() if applies)
 

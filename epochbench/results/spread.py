@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, variance
+from statistics import fmean
 
 CONFIDENCE = 0.95
 
@@ -28,10 +28,16 @@ def _margin(*samples: Sequence[float]) -> float | None:
         return None
     from scipy.special import stdtrit  # a slow import, which most runs never need
 
-    squares = [variance([math.log(time) for time in times]) / len(times) for times in samples]
+    squares = [_variance([math.log(time) for time in times]) / len(times) for times in samples]
     if sum(squares) < 1e-24:
         return 1.0
     freedom = sum(squares) ** 2 / sum(
         s**2 / (len(t) - 1) for s, t in zip(squares, samples, strict=True)
     )
     return math.exp(float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(sum(squares)))
+
+
+def _variance(values: Sequence[float]) -> float:
+    """statistics.variance works in exact fractions, which is too slow for a large report."""
+    mean = fmean(values)
+    return sum((value - mean) ** 2 for value in values) / (len(values) - 1)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
+from pydantic import Field
+
 from epochbench.plan.case import Precision
 from epochbench.record import Record
 
@@ -31,8 +33,8 @@ class Sensor(Record):
     energy_method: Literal["counter", "integrated power"] | None = None
     throttling: tuple[str, ...] | None = None
     other_processes: int | None = None
-    state: dict[str, str] = {}  # noqa: RUF012. Clocks and the like, as read under load
-    null_reasons: dict[str, str] = {}  # noqa: RUF012, pydantic copies it
+    state: dict[str, str] = Field(default_factory=dict)  # clocks and the like, as read under load
+    null_reasons: dict[str, str] = Field(default_factory=dict)
 
 
 class Figure(Record):

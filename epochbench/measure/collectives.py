@@ -1,0 +1,87 @@
+"""Times collectives over a range of sizes, and checks the values that arrive."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple, get_args
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epochbench.launch import tasks
+from epochbench.launch.pulse import Pulse, Stage
+from epochbench.measure import devices, group
+from epochbench.results.standing import Collective, Transfer
+
+_CPU_SIZES = (2**8, 2**12, 2**16, 2**20, 2**24)
+_SIZES_BYTES = {"cpu": _CPU_SIZES, "cuda": (*_CPU_SIZES, 2**28)}
+_SAMPLES = 3
+_SAMPLE_SECONDS = 0.01  # short calls go back to back until they take this long
+_PERIOD = 251  # a prime, so that a block in the wrong place shows
+
+
+class _Exchange(NamedTuple):
+    call: Callable[[], object]
+    received: Tensor
+    before: Tensor  # what `received` holds before a call
+    expected: Tensor
+
+    def is_right(self) -> bool:
+        self.received.copy_(self.before)
+        self.call()
+        return torch.equal(self.received, self.expected)
+
+
+def time_collectives(task: tasks.TimeCollectives, pulse: Pulse) -> tasks.Transfers:
+    seat, transfers, wrong = task.seat, [], None
+    device = devices.claim(seat, "fp32")
+    pulse.enter(Stage.COMMUNICATING)
+    with group.joined(seat, device) as peers:
+
+        def seconds_a_call(call: Callable[[], object], calls: int) -> float:
+            devices.synchronize(seat)
+            peers.barrier()
+            began = time.perf_counter()
+            for _ in range(calls):
+                call()
+            devices.synchronize(seat)
+            pulse.tick()
+            return peers.largest(time.perf_counter() - began) / calls
+
+        for size in _SIZES_BYTES[seat.device]:
+            each = max(1, size // 4 // seat.ranks)
+            for name in get_args(Collective):
+                exchange = _exchange(name, each, seat, device)
+                if not exchange.is_right():  # it also warms the connections up
+                    wrong = wrong or f"wrong values arrived in the {name} of {size:,} bytes"
+                times = [seconds_a_call(exchange.call, 1) for _ in range(_SAMPLES)]
+                if (calls := int(_SAMPLE_SECONDS / min(times))) > 1:
+                    times = [seconds_a_call(exchange.call, calls) for _ in range(_SAMPLES)]
+                transfers.append(
+                    Transfer(
+                        collective=name,
+                        ranks=seat.ranks,
+                        size_bytes=4 * each * seat.ranks,
+                        seconds=median(times),
+                    )
+                )
+    return tasks.Transfers(transfers=tuple(transfers), wrong=wrong)
+
+
+def _exchange(name: Collective, each: int, seat: tasks.Seat, device: torch.device) -> _Exchange:
+    """In integers, whose sums are exact in any order. Each rank adds its number to a pattern."""
+    ranks = seat.ranks
+    pattern = (torch.arange(each * ranks, device=device) % _PERIOD).int()
+    own, total = pattern + seat.rank, pattern * ranks + sum(range(ranks))
+    block = slice(seat.rank * each, (seat.rank + 1) * each)
+    if name == "all-reduce":
+        out = own.clone()
+        return _Exchange(lambda: dist.all_reduce(out), out, own, total)
+    blank = torch.tensor(-1, device=device)
+    if name == "all-gather":
+        out, senders = torch.empty_like(own), torch.arange(ranks, device=device).int()
+        whole = pattern + senders.repeat_interleave(each)
+        return _Exchange(lambda: dist.all_gather_into_tensor(out, own[block]), out, blank, whole)
+    out = torch.empty_like(own[block])
+    return _Exchange(lambda: dist.reduce_scatter_tensor(out, own), out, blank, total[block])

@@ -1,0 +1,89 @@
+"""The report's sections on devices and on links."""
+
+from collections.abc import Iterator, Sequence
+from statistics import median_low
+
+from epochbench.report import text
+from epochbench.report.blocks import Block, Heading, Note, Points, Table
+from epochbench.results.standing import Standing
+
+_KINDS = {"within": "within a node", "between": "between two nodes", "whole": "over all nodes"}
+
+
+def blocks(standings: Sequence[Standing], run: str | None = None) -> Iterator[Block]:
+    ordered = sorted(standings, key=lambda s: (s.host or "", s.index or 0))
+    of_run = f" in {run}" if run else ""
+    if devices := [standing for standing in ordered if standing.part == "device"]:
+        yield Heading(f"Devices{of_run}")
+        yield from _devices(devices)
+    if links := [standing for kind in _KINDS for standing in ordered if standing.part == kind]:
+        yield Heading(f"Links{of_run}")
+        yield from _links(links)
+
+
+def _devices(devices: Sequence[Standing]) -> Iterator[Block]:
+    yield from (Note(f"Work: {work}.") for work in dict.fromkeys(d.work for d in devices if d.work))
+    yield _verdicts(devices, "devices")
+    names = list(dict.fromkeys(name for device in devices for name in device.evidence))
+    rows = [
+        [
+            device.name,
+            device.hardware or "-",
+            text.duration(device.step_seconds) if device.step_seconds else "-",
+            _slowdown(device),
+            *(device.evidence.get(name, "-") for name in names),
+            device.status,
+        ]
+        for device in devices
+    ]
+    yield Table(["device", "hardware", "step", "against peers", *names, ""], rows, text_columns=2)
+
+
+def _links(links: Sequence[Standing]) -> Iterator[Block]:
+    yield _verdicts(links, "links")
+    rows = [
+        [
+            link.name,
+            text.duration(link.latency_seconds) if link.latency_seconds else "-",
+            text.rate(link.bus_gb_per_second) if link.bus_gb_per_second else "-",
+            _slowdown(link),
+            link.status,
+        ]
+        for link in links
+    ]
+    yield Table(["link", "latency", "bus bandwidth", "against peers", ""], rows, text_columns=1)
+    for kind, where in _KINDS.items():
+        timed = [link for link in links if link.part == kind and link.transfers]
+        if timed:
+            timed.sort(key=lambda link: -(link.bus_gb_per_second or 0))
+            typical = timed[median_low(range(len(timed)))]
+            whose = f", for the median node, {typical.host}" if typical.host else ""
+            yield Note(f"Time and bus bandwidth {where}{whose}:")
+            yield _by_size(typical)
+
+
+def _by_size(link: Standing) -> Table:
+    names = list(dict.fromkeys(transfer.collective for transfer in link.transfers))
+    cells: dict[int, dict[str, str]] = {}
+    for t in link.transfers:
+        entry = f"{text.duration(t.seconds)}, {text.rate(t.bus_gb_per_second)}"
+        cells.setdefault(t.size_bytes, {})[t.collective] = entry
+    rows = [[f"{size:,}", *(row.get(name, "-") for name in names)] for size, row in cells.items()]
+    return Table(["bytes", *names], rows, text_columns=0)
+
+
+def _verdicts(parts: Sequence[Standing], what: str) -> Points:
+    failed = [part for part in parts if part.status not in ("passed", "skipped")]
+    passed = sum(part.status == "passed" for part in parts)
+    points = [f"{passed} of {len(parts)} {what} passed."]
+    points += [f"{part.status.upper()}: {text.plain(part.reason or part.name)}" for part in failed]
+    if any(p.rounds and p.slowdown_percent is None and p.part != "whole" for p in parts):
+        points.append(
+            "Where there are no peers to compare with, only a pinned expectation can fail. "
+            + ("It takes three nodes to blame one for a slow link." if what == "links" else "")
+        )
+    return Points([point.strip() for point in points])
+
+
+def _slowdown(part: Standing) -> str:
+    return "-" if part.slowdown_percent is None else f"{part.slowdown_percent:+.1f}% time"

@@ -20,6 +20,10 @@ _SAMPLES = 3
 _SAMPLE_SECONDS = 0.01  # short calls go back to back until they take this long
 _PERIOD = 251  # a prime, so that a block in the wrong place shows
 
+# Newer torch has renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 class _Exchange(NamedTuple):
     call: Callable[[], object]
@@ -82,6 +86,6 @@ def _exchange(name: Collective, each: int, seat: tasks.Seat, device: torch.devic
     if name == "all-gather":
         out, senders = torch.empty_like(own), torch.arange(ranks, device=device).int()
         whole = pattern + senders.repeat_interleave(each)
-        return _Exchange(lambda: dist.all_gather_into_tensor(out, own[block]), out, blank, whole)
+        return _Exchange(lambda: _all_gather(out, own[block]), out, blank, whole)
     out = torch.empty_like(own[block])
-    return _Exchange(lambda: dist.reduce_scatter_tensor(out, own), out, blank, total[block])
+    return _Exchange(lambda: _reduce_scatter(out, own), out, blank, total[block])

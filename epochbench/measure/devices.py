@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from contextlib import suppress
 from typing import Protocol
 
 import torch
@@ -18,6 +19,10 @@ def claim(seat: Seat, precision: Precision, *, repeatable: bool = False) -> torc
     os.environ["OMP_NUM_THREADS"] = str(seat.threads)  # or Fabric picks a number of its own
     torch.set_num_threads(seat.threads)
     if seat.device == "cpu":
+        # Else gloo's socket thread preempts the thread whose lock it needs, and spins for a whole
+        # time slice. That adds milliseconds to a collective, at random.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         return torch.device("cpu")
     torch.cuda.set_device(seat.gpus[0])
     # cuDNN uses TF32 unless it is told not to.

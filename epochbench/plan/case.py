@@ -71,11 +71,12 @@ class Case(Record):
     @property
     def variations(self) -> list[str]:
         """A label for each setting that is not at its default."""
+        usual_mode = self.largest_batch or self.batch_mode == BATCH_MODE_OF_PRESET[self.preset]
         labels = {
             "realdata": self.data is not None,
             "bmax": self.largest_batch,
             f"b{self.batch}": self.batch != self.recipe.batch_size and not self.largest_batch,
-            self.batch_mode.replace("-", "_"): self.batch_mode != BATCH_MODE_OF_PRESET[self.preset],
+            self.batch_mode.replace("-", "_"): not usual_mode,
             self.precision: self.precision != "fp32",
             f"steps{self.steps}": self.steps is not None,
             f"accum{self.grad_accum}": self.grad_accum != 1,

@@ -57,7 +57,7 @@ def _links(links: Sequence[Standing]) -> Iterator[Block]:
         if timed:
             timed.sort(key=lambda link: -(link.bus_gb_per_second or 0))
             typical = timed[median_low(range(len(timed)))]
-            whose = f", for the median node, {typical.host}" if typical.host else ""
+            whose = f", for the median node, {typical.host}" if len(timed) > 1 else ""
             yield Note(f"Time and bus bandwidth {where}{whose}:")
             yield _by_size(typical)
 
@@ -77,12 +77,12 @@ def _verdicts(parts: Sequence[Standing], what: str) -> Points:
     passed = sum(part.status == "passed" for part in parts)
     points = [f"{passed} of {len(parts)} {what} passed."]
     points += [f"{part.status.upper()}: {text.plain(part.reason or part.name)}" for part in failed]
-    if any(p.rounds and p.slowdown_percent is None and p.part != "whole" for p in parts):
-        points.append(
-            "Where there are no peers to compare with, only a pinned expectation can fail. "
-            + ("It takes three nodes to blame one for a slow link." if what == "links" else "")
-        )
-    return Points([point.strip() for point in points])
+    alone = {part.part for part in parts if part.rounds and part.slowdown_percent is None}
+    if alone - {"whole"}:
+        points.append("Where there are no peers to compare with, only a pinned figure can fail.")
+    if "between" in alone:
+        points.append("It takes three nodes of one kind to blame one of them for a slow link.")
+    return Points(points)
 
 
 def _slowdown(part: Standing) -> str:

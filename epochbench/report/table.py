@@ -97,7 +97,7 @@ def _remarks_on(outcome: Outcome) -> Iterator[str]:
         if whole := result.projection:
             yield (
                 "projected, not measured: a full epoch takes "
-                f"{text.duration(whole.epoch_seconds)}, and the recipe's {whole.epochs} take "
+                f"{text.duration(whole.epoch_seconds)}, and the whole recipe "
                 f"{text.estimate(whole.total_seconds, whole.total_interval)}"
             )
         if result.batch_bound == "data":

@@ -88,7 +88,7 @@ class Expected:
             figure=f"the slowdown of {standing.name} {against}",
             unit="%",
             most=tolerance_percent,
-            source=f"the least of {len(standing.rounds)} attempts; {evidence}".removesuffix("; "),
+            source=f"at its best; {evidence}".removesuffix("; "),
         )
 
     def step_seconds(self, standing: Standing) -> Bound:

@@ -2,7 +2,7 @@
 
 from perf.common import BIN, bench, scratch, seconds_of, show
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 def main() -> None:

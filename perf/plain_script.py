@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def main(strategy: str, steps: int) -> None:
         os.environ["DS_ACCELERATOR"] = "cpu"
         import deepspeed
 
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for 50 s
+        deepspeed.ops.__compatible_ops__ = defaultdict(bool)  # or it would compile for 50 s
         config = {
             "train_batch_size": BATCH,
             "zero_allow_untested_optimizer": True,

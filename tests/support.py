@@ -318,6 +318,7 @@ class Rig:
         review = launcher.review(case.strategy, [case])
         if reason := review.skip_reasons[0]:
             pytest.skip(reason)
+        launcher.preload([case.strategy])
         case = case.model_copy(update={"one_process": review.one_process})
         folder = self.folder / uuid.uuid4().hex
         folder.mkdir()

@@ -28,6 +28,8 @@ class Strategy:
 
     one_process: ClassVar[bool] = False  # a single rank drives all of the case's devices
     takes_deepspeed_config: ClassVar[bool] = False
+    # Slow modules that the engine imports only as it sets up. The warm parent does it once.
+    late_imports: ClassVar[tuple[str, ...]] = ()
 
     fabric: Fabric
     objective: Objective

@@ -1,10 +1,10 @@
 """DeepSpeed ZeRO: optimizer state (stage 1), gradients (2) and weights (3) divided among ranks."""
 
-import importlib
 import io
 import pprint
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any, ClassVar
 from unittest.mock import patch
 
@@ -22,15 +22,15 @@ from epochbench.engines.strategy import MakeOptimizer, Strategy
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 
-# DeepSpeed imports this as it sets up, which takes a second. Now, the warm parent learns of it.
-with suppress(ImportError):
-    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-
 
 class Zero(Strategy):
     stage: ClassVar[int]
     offload: ClassVar[bool] = False
     takes_deepspeed_config = True
+    late_imports = (
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+        "deepspeed.module_inject.auto_ep_layer",
+    )
 
     @classmethod
     def config(cls, case: Case, clip_norm: float | None, parameters: int) -> zero_config.Config:
@@ -51,7 +51,8 @@ class Zero(Strategy):
     def fabric_strategy(self) -> DeepSpeedStrategy:
         if self.case.device == "cpu":
             # DeepSpeed would compile a shared-memory transport, where the others use gloo.
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            # The table is replaced, because reading it probes the compilers for half a second.
+            deepspeed.ops.__compatible_ops__ = defaultdict(bool)
         self._fabric_strategy = _OnAnyDevice(config={"zero_optimization": {"stage": self.stage}})
         return self._fabric_strategy
 

@@ -25,7 +25,7 @@ R = TypeVar("R", bound=Record)
 DEFAULT_HANG_SECONDS = 60
 _IMPORT_SECONDS = 900  # torch from a cold shared file system, on many nodes at once
 
-# The harness's own code, and what torch imports only when the first optimizer is made.
+# The harness's own code, and what its libraries import only at their first use.
 _BASE_LIBRARIES = (
     "epochbench.measure.collectives",
     "epochbench.measure.equivalence",
@@ -36,7 +36,9 @@ _BASE_LIBRARIES = (
     "epochbench.measure.prepare",
     "epochbench.measure.profiling",
     "epochbench.measure.survey",
+    "tensorboard.plugins.hparams.metadata",
     "torch._dynamo",
+    "torch.utils.serialization.config",
 )
 
 
@@ -61,6 +63,7 @@ class Launcher:
         self.notes: list[str] = []
         self.allocation = Allocation({})
         self._asked: Sequence[Device] | None = None
+        self._late_imports: dict[Source, tuple[str, ...]] = {}
         self._agents = startup.start(job, shared)
         self._cluster = Cluster(self._agents.connections, self._agents.hosts)
 
@@ -117,7 +120,14 @@ class Launcher:
         doing = f"read {strategy.path}"
         reading = self.run_alone(task, tasks.StrategyReading, cases[0].device, doing=doing)
         self._learn(reading.libraries)
+        self._late_imports[strategy] = reading.late_imports
         return reading.review
+
+    def preload(self, strategies: Iterable[Source]) -> None:
+        """Import what these engines would import in every rank. Only selected ones are worth it."""
+        if names := [name for s in strategies for name in self._late_imports.pop(s, ())]:
+            self._learn(names)
+            self.confirm_fork()
 
     def place(self, device: Device, topology: Topology, *, one_process: bool = False) -> list[Slot]:
         """Slots under the agents that are still there."""

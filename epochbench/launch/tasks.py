@@ -43,6 +43,7 @@ class ReadStrategy(Task):
 class StrategyReading(Record):
     review: Review
     libraries: tuple[str, ...]
+    late_imports: tuple[str, ...]
 
 
 class PrepareData(Task):

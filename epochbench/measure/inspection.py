@@ -45,7 +45,9 @@ def read_strategy(task: tasks.ReadStrategy, _: Pulse) -> tasks.StrategyReading:
             takes_deepspeed_config=strategy.takes_deepspeed_config,
             skip_reasons=tuple(strategy.skip_reason(case) for case in task.cases),
         )
-    return tasks.StrategyReading(review=review, libraries=_libraries_since(before))
+    return tasks.StrategyReading(
+        review=review, libraries=_libraries_since(before), late_imports=strategy.late_imports
+    )
 
 
 def _libraries_since(before: set[str]) -> tuple[str, ...]:

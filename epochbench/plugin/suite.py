@@ -70,6 +70,7 @@ class Suite:
         runnable = {case.id: case for case in self.selected if not self.matrix[case]}
         stored = self.site.journal.results()
         resume.require_same_cases(stored, runnable.values())
+        self.site.launcher.preload(case.strategy for case in runnable.values())
         for case in runnable.values():
             data = self.site.data_for(case)
             slots = self.site.launcher.allocation.place(

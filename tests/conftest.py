@@ -1,11 +1,12 @@
 import shutil
+import socket
 import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
-from support import HAS_SLURM, Project, Rig
+from support import HAS_SLURM, ROOT, Project, Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,6 +35,11 @@ def gpu_count(request):
 
 
 @pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "project")
 
@@ -41,6 +47,28 @@ def project(tmp_path):
 @pytest.fixture(scope="module")
 def shared_project(tmp_path_factory):
     return Project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="session")
+def warm(tmp_path_factory):
+    """The environment in which a project's runs get their agent from warm_agents.py."""
+    path = str(tmp_path_factory.mktemp("warm") / "socket")
+    with socket.create_server(path, family=socket.AF_UNIX) as listener:
+        command = [sys.executable, "-P", ROOT / "tests/warm_agents.py", str(listener.fileno())]
+        server = subprocess.Popen(command, pass_fds=[listener.fileno()])
+    yield {
+        "WARM_AGENTS": path,
+        "PYTEST_PLUGINS": "warm_agents",
+        "PYTHONPATH": f"{ROOT}:{ROOT}/tests",
+    }
+    server.kill()
+    server.wait()
+
+
+@pytest.fixture
+def warm_project(project, warm):
+    project.env |= warm
+    return project
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,7 @@ from epochbench.plan.case import Case, Recipe
 from epochbench.plan.hardware import Gpu, Survey
 from epochbench.plan.source import find_model, find_strategy
 from epochbench.plan.topology import Topology
+from epochbench.results import outcome, storage
 from epochbench.results.result import RankEpoch, Result, Run, Verification
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +35,8 @@ HAS_SLURM = os.geteuid() == 0 and all(
     for tool in ("slurmctld", "slurmd", "srun", "munged", "ip")
 )
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+STEADY = [[0.99], [1.0], [1.01]]
 
 # A small classifier. `extra` may redefine any part, and `hook` runs in every forward pass.
 MODEL = """
@@ -193,6 +196,32 @@ def make_result(case=None, epoch_seconds=((1.0,),), sensors=(), **more):
 def cli(*arguments):
     """Run an `epochbench` command in this process, which lets its InputError through."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def timed(strategy, topology, seconds, repeats=STEADY, case=(), **more):
+    times = [[seconds * factor for factor in run] for run in repeats]
+    return make_result(make_case(strategy=strategy, topology=topology, **dict(case)), times, **more)
+
+
+def save(name, *results, unmeasured=(), **changes):
+    """A saved run of written results, the first of which is the baseline."""
+    benchmarks = [
+        {
+            "group": result.work,
+            "param": result.case.id,
+            "stats": {"data": [epoch.seconds for epoch in result.epochs]},
+            "extra_info": outcome.extra_info(outcome.Measured(result, results[0])) | changes,
+        }
+        for result in results
+    ]
+    section = {"schema": 1, "unmeasured": list(map(outcome.unmeasured_info, unmeasured))}
+    document = {"machine_info": {}, "benchmarks": benchmarks, "epochbench": section}
+    folder = Path(".benchmarks/any")
+    return storage.save_as_next(folder, name, storage.strict_json(document))
+
+
+def prose(*arguments):
+    return " ".join(cli(*arguments).stdout.split())
 
 
 def reference_data(name):

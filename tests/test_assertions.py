@@ -26,7 +26,8 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def run(shared_project):
+def run(shared_project, warm):
+    shared_project.env |= warm
     (shared_project.path / "bench/expectations.toml").write_text("""
         [[expect]]
         hardware = "1 thread"

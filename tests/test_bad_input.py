@@ -40,6 +40,7 @@ def assert_one_message(run, message):
         ("--batch 1,024", "Write 1000, not 1,000"),
         ("--topology 2", "Write NxD"),
         ("--min-speedup nan", "is not a number of 0 or more"),
+        ("--memory-limit 16", "Write it like 500MiB"),
         ("--data absent", "does not exist"),
         ("--resume", "add --benchmark-save=NAME"),
         ("-n 2 --benchmark-save=x", "--benchmark-save cannot be used with -n"),
@@ -50,13 +51,15 @@ def test_a_bad_option(shared_project, arguments, message):
     assert_one_message(shared_project.bench(*arguments.split()), message)
 
 
-def test_a_model_file_that_raises(project):
+def test_a_model_file_that_raises(warm_project):
+    project = warm_project
     (project.path / "broken.py").write_text("x = 1\nx / 0\n")
     run = project.bench("--model", "mnist_rnn,broken.py")
     assert_one_message(run, "broken.py, line 2, raised ZeroDivisionError while being imported")
 
 
-def test_missing_data_stops_the_run_before_any_training(project):
+def test_missing_data_stops_the_run_before_any_training(warm_project):
+    project = warm_project
     (project.path / "empty").mkdir()
     run = project.bench("--model", f"{project.model('net')},mnist_rnn", "--data", "empty")
     assert_one_message(run, "`epochbench fetch mnist_rnn --data")

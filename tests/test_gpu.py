@@ -27,9 +27,14 @@ def topology(gpu_count):
     return f"1x{min(2, gpu_count)}"
 
 
-def test_the_main_job(gpu_count, project):
+@pytest.fixture
+def project(project):
     del project.env["CUDA_VISIBLE_DEVICES"]
     project.env |= {k: v for k, v in os.environ.items() if k == "CUDA_VISIBLE_DEVICES"}
+    return project
+
+
+def test_the_main_job(gpu_count, project):
     assert project.bench("-k", "ddp", "--preset", "quick", "--benchmark-save=gpu").returncode == 0
     saved = project.saved("gpu")
     assert {b["extra_info"]["device"] for b in saved.benchmarks} == {"cuda"}
@@ -139,3 +144,23 @@ def test_a_library_that_starts_cuda_at_import_leads_to_cold_starts(
         launcher.confirm_fork()
         assert "started cold" in launcher.notes[0]
         assert rig.train(write_model(tmp_path, "net"), "single").peak_memory_bytes > 0
+
+
+def test_the_largest_batch_under_a_limit(cuda, tmp_path):
+    """Each sample takes 8 MiB, so 1 GiB holds 128 of them, less cuBLAS's workspace."""
+    greedy = """
+        def loss(model, batch):
+            torch.ones(len(batch[0]), 2**21, device="cuda")
+            return cross_entropy(model(batch[0]), batch[1])
+    """
+    model = write_model(tmp_path, "net", greedy)
+    result = cuda.train(model, "single", largest_batch=True, memory_limit=2**30)
+    assert 100 <= result.case.batch <= 128
+
+
+def test_accepting_this_node(gpu_count, project):
+    files = "bench/test_devices.py", "bench/test_links.py"
+    project.run("pytest", *files, "--device-seconds=10", "--benchmark-save=node")
+    infos = [benchmark["extra_info"] for benchmark in project.saved("node").benchmarks]
+    assert [info["part"] for info in infos] == ["device"] * gpu_count + ["within"] * (gpu_count > 1)
+    assert infos[0]["evidence"].keys() >= {"SM clock", "temperature", "power limit", "PCIe link"}

@@ -11,52 +11,22 @@ import re
 import shutil
 import subprocess
 import tomllib
-from pathlib import Path
 
 import pytest
 from scipy import stats
-from support import ROOT, cli, make_case, make_result
+from support import ROOT, STEADY, cli, make_case, prose, save, timed
 
 from epochbench import InputError
-from epochbench.results import expectations, outcome, storage
+from epochbench.results import expectations, outcome
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.result import Profile
 from epochbench.results.spread import ratio_interval
 from epochbench.results.telemetry import Sensor
 
-STEADY = [[0.99], [1.0], [1.01]]
 HOSTILE = "=1+1<script>document.title='run'</script>|[x](y)$\\frac$\x1b[31m"
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def timed(strategy, topology, seconds, repeats=STEADY, case=(), **more):
-    times = [[seconds * factor for factor in run] for run in repeats]
-    return make_result(make_case(strategy=strategy, topology=topology, **dict(case)), times, **more)
-
-
-def save(name, *results, unmeasured=(), **changes):
-    """A saved run of written results, the first of which is the baseline."""
-    benchmarks = [
-        {
-            "group": result.work,
-            "param": result.case.id,
-            "stats": {"data": [epoch.seconds for epoch in result.epochs]},
-            "extra_info": outcome.extra_info(outcome.Measured(result, results[0])) | changes,
-        }
-        for result in results
-    ]
-    section = {"schema": 1, "unmeasured": list(map(outcome.unmeasured_info, unmeasured))}
-    document = {"machine_info": {}, "benchmarks": benchmarks, "epochbench": section}
-    folder = Path(".benchmarks/any")
-    return storage.save_as_next(folder, name, storage.strict_json(document))
-
-
-def prose(*arguments):
-    return " ".join(cli(*arguments).stdout.split())
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 @pytest.fixture
@@ -284,8 +254,9 @@ def test_pinning_keeps_the_users_entries_and_replaces_its_own(tmp_path):
     assert known.find("min_speedup", f"Other {ddp.hardware}", *case) is None
 
 
-def test_the_gates_on_real_runs(project):
+def test_the_gates_on_real_runs(warm_project):
     """Save and pin a run, slow the model down, and see each gate fail for that reason."""
+    project = warm_project
     project.model("net", "def hook(step): time.sleep(float(os.environ['NAP']))")
     options = "--model=net.py", "--strategy=single", "--threads=1", "--repeats=3"
     assert project.bench(*options, "--benchmark-save=old", NAP="0.01").returncode == 0

@@ -1,4 +1,4 @@
-"""epochbench on a real Slurm: two nodes in network namespaces, from scripts/slurm-lab.sh."""
+"""epochbench on a real Slurm: nodes in network namespaces, from scripts/slurm-lab.sh."""
 
 import os
 import re
@@ -248,3 +248,29 @@ def test_the_breakdown_blames_a_capped_link(tmp_path):
     with running_lab(SLURM_LAB_RATE="50mbit") as cluster.env["SLURM_LAB_DIR"]:
         cluster.run("srun", "-N2", *BENCH, *options, "--prof-schedule=wait=0,active=1")
     assert cluster.saved("cap")["net-ddp"]["breakdown"]["bottleneck"] == "communication"
+
+
+def test_accepting_a_cluster_names_the_slow_rank_the_capped_node_and_the_lost_one(tmp_path):
+    cluster = SlurmProject(tmp_path)
+    faults = """
+        def hook(step):
+            where = os.uname().nodename, os.environ["LOCAL_RANK"]
+            time.sleep(0.3 if where == ("node2", "1") else 0.1)
+            if where == ("node4", "0"):
+                os.kill(os.getppid(), signal.SIGKILL)
+    """
+    options = "--model", cluster.model("net", faults), "--device=cpu", "--benchmark-save=accept"
+    # The other tests' load must not pass for a fault.
+    options += "--device-seconds=1", "--device-tolerance=60", "--link-tolerance=300"
+    lab = {"SLURM_LAB_NODES": "4", "SLURM_LAB_RATE": "400mbit", "SLURM_LAB_SLOW": "node3"}
+    with running_lab(**lab) as cluster.env["SLURM_LAB_DIR"]:
+        files = "bench/test_devices.py", "bench/test_links.py"
+        assert cluster.run("srun", "-N4", "pytest", *files, *options).returncode == 1
+
+    saved = cluster.saved("accept")
+    failed = [b["param"] for b in saved.benchmarks if b["extra_info"]["status"] == "failed"]
+    assert failed == ["device-cpu-node2-1", "between-cpu-node3"]
+    assert len(saved.benchmarks) == 6 + 3 + 3 + 1
+    assert saved["between-cpu-node3"]["bus_gb_per_second"] < 0.05
+    assert len(saved.unmeasured) == 2 + 1 + 1
+    assert all("the agent on node4 was lost" in entry["reason"] for entry in saved.unmeasured)

@@ -78,6 +78,8 @@ class Strategy:
         self.objective = objective
         self.clip_norm = clip_norm
         self.model, self.optimizer = self.wrap(objective, make_optimizer)
+        # Fabric's own wrapper has no precision to apply here, and would add 1% to a short step.
+        self._forward = getattr(self.model, "_forward_module", self.model)
 
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
         model = self.fabric.setup_module(objective)
@@ -88,7 +90,7 @@ class Strategy:
         return nullcontext()
 
     def forward(self, batch: Any) -> Tensor:
-        loss: Tensor = self.model(batch)
+        loss: Tensor = self._forward(batch)
         return loss
 
     def backward(self, loss: Tensor) -> None:

@@ -1,0 +1,158 @@
+"""--memory-limit, --batch max, and the report's recommendation with its code."""
+
+import math
+import re
+import sys
+import textwrap
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Project, cli, prose, save, timed, write_model
+
+from epochbench import InputError
+from epochbench.errors import CaseFailure
+from epochbench.plan import options, search
+from epochbench.results.telemetry import Sensor
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+# 64 MiB of weights, which Adam and the gradients make 256.
+LARGE = """
+def network():
+    hidden = [nn.Linear(1024, 1024) for _ in range(16)]
+    return nn.Sequential(nn.Linear(16, 1024), *hidden, nn.Linear(1024, 4))
+"""
+
+# Each sample takes 1 MiB for a moment.
+GREEDY = """
+def loss(model, batch):
+    torch.ones(len(batch[0]), 2**18)
+    return cross_entropy(model(batch[0]), batch[1])
+"""
+
+
+@pytest.fixture(scope="module")
+def limited(tmp_path_factory, warm):
+    project = Project(tmp_path_factory.mktemp("limited"))
+    model = project.model("large", LARGE, "optimizer=lambda w: torch.optim.Adam(w, lr=1e-4)")
+    chosen = f"--model={model}", "--strategy=ddp,fsdp,deepspeed_zero3", "--steps=1"
+    project.bench(*chosen, "--memory-limit=270MiB", "--benchmark-save=run", **warm)
+    return project
+
+
+def test_what_is_out_of_memory_under_ddp_trains_sharded_and_is_recommended(limited):
+    saved = limited.saved("run")
+    assert saved["large-ddp"]["status"] == "oom"
+    assert "its limit is 270 MiB" in saved["large-ddp"]["reason"]
+    assert saved["large-fsdp"]["status"] == saved["large-deepspeed_zero3"]["status"] == "passed"
+    report = cli("report", saved.path).stdout
+    assert re.search(
+        r"least time +(fsdp|deepspeed_zero3) +1x2 +16 a device .* MiB \(\d+%\)", report
+    )
+    assert re.search(r"(?s)Out of memory: .*ddp at 1x2.*change\s+convergence.*To set up", report)
+
+
+def test_the_printed_code_trains_under_its_engine(rig, tmp_path):
+    model = write_model(tmp_path, "net")
+    script = "from net import *\nimport deepspeed\ndeepspeed.ops.__compatible_ops__ = {}\n"
+    script += "make_optimizer, batch = workload.optimizer, (inputs[RANK::2], targets[RANK::2])\n"
+    for strategy in ("ddp", "fsdp", "deepspeed_zero3"):
+        is_fabric = "deepspeed" not in strategy
+        backward, step = ("fabric", "optimizer") if is_fabric else ("model", "model")
+        script += f"model = network()\n{rig.train(model, strategy).runs[0].setup_code}\n"
+        script += textwrap.dedent(f"""
+            for _ in range(30):
+                {backward}.backward(last := loss(model, batch))
+                {step}.step()
+                {step}.zero_grad()
+            if RANK == 0:
+                print("trained", type(next(model.parameters())).__name__, float(last) < 0.7)
+        """)
+    project = Project(tmp_path)
+    (tmp_path / "own.py").write_text(script + "torch.distributed.destroy_process_group()")
+    alone = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    run = project.run(
+        sys.executable, "-m", "torch.distributed.run", *alone, "own.py", GLOO_SOCKET_IFNAME="lo"
+    )
+    assert re.findall("trained (.*) True", run.stdout) == ["Parameter", "DTensor", "Parameter"]
+
+
+def test_the_largest_batch_is_found_saved_and_resumed(warm_project):
+    project = warm_project
+    chosen = "--model", project.model("greedy", GREEDY), "--strategy=ddp", "--batch=MAX"
+    chosen += "--memory-limit=170M", "--benchmark-save=max"
+    assert project.bench(*chosen).returncode == 0
+    saved = project.saved("max")
+    single, ddp = saved["greedy-single-cpu-1x1-e2-quick-bmax"], saved["greedy-ddp"]
+    assert 120 < single["batch"] < 170
+    assert 0.9 < single["peak_memory_bytes"] / single["memory_capacity_bytes"] <= 1
+    assert (single["batch_bound"], ddp["batch_bound"], ddp["batch"]) == ("memory", "data", 128)
+    assert len({benchmark["group"] for benchmark in saved.benchmarks}) == 1
+
+    assert "Resumed with 2 of 2" in project.bench(*chosen, "--resume").stdout
+    assert project.saved("max").benchmarks == saved.benchmarks
+
+
+def test_a_model_that_fits_at_no_batch(rig, tmp_path):
+    model = write_model(tmp_path, "net", "def hook(step): torch.ones(2**29)")
+    with pytest.raises(CaseFailure, match=r"oom: even at a batch of 1, .*can't allocate memory"):
+        rig.train(model, "single", largest_batch=True, memory_limit=2**26)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 10**4), st.integers(1, 10**6))
+def test_the_search_ends_just_below_the_limit_in_few_tries(limit, start, most):
+    tried = []
+    found = search.largest(lambda n: tried.append(n) or n <= limit, start=start, most=most)
+    best = min(limit, most)
+    assert best * 63 / 64 <= (found or 0) <= best
+    assert len(set(tried)) == len(tried) <= math.log2(10**6) + 8
+    assert 1 <= min(tried) <= max(tried) <= most
+
+
+@pytest.mark.parametrize(
+    ("typed", "mib"), [("16G", 16384), (" 1.5 gib", 1536), ("500MiB", 500), ("16GB", 15258)]
+)
+def test_memory_as_people_type_it(typed, mib):
+    assert options.memory(typed) == mib * 2**20
+
+
+@pytest.mark.parametrize("typed", ["16", "0G", "-1G", "1,5G", "lots", ""])
+def test_what_is_no_amount_of_memory(typed):
+    with pytest.raises(InputError):
+        options.memory(typed)
+
+
+def test_each_goal_has_its_own_winner_over_all_batches_and_ties_are_stated():
+    def case(strategy, topology, seconds, wh, **settings):
+        meter = [Sensor(kind="cpu", id="0", host="a", energy_wh=wh)]
+        more = {"sensors": meter, "memory_capacity_bytes": 2**32}
+        return timed(strategy, topology, seconds, case=settings, **more)
+
+    save(
+        "all",
+        case("single", "1x1", 8, wh=3),
+        case("ddp", "1x2", 5, wh=2),
+        case("ddp", "2x2", 3, wh=4, batch=128),
+        case("fsdp", "2x2", 3.02, wh=4, batch=128),
+        # Its epochs are cut to a tenth, so it only looks cheap.
+        case("ddp", "1x2", 0.9, wh=0.5, steps=10),
+    )
+    report = prose("report")
+    assert "least time ddp 2x2 32 a device (128 in all) 3.00 s an epoch 3072 MiB (75%)" in report
+    assert "fewest device-hours single 1x1 64 0.00222 h an epoch" in report
+    assert "least energy ddp 1x2 32 a device (64 in all) 2 Wh in all" in report
+    assert re.findall("Tied for the (.*?), within the noise: (.*?) with", report) == [
+        ("least time", "fsdp at 2x2")
+    ]
+
+
+@pytest.mark.parametrize("form", ["terminal", "md", "html"])
+def test_saved_code_stays_text(form):
+    code = "```\n</pre><script>\x1b[31m"
+    save("run", timed("single", "1x1", 2), timed("ddp", "1x2", 1), setup_code=code)
+    shown = cli("report", "--format", form).stdout
+    if form == "html":
+        assert "&lt;/pre&gt;&lt;script&gt;" in shown
+    else:
+        assert "\n    ```\n    </pre><script>?[31m\n" in shown

@@ -1,0 +1,65 @@
+"""The README and the docs: their commands run, and their links lead somewhere."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+from support import ROOT, cli
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+# In place of hours of training. An option in the command itself comes later, and wins.
+SMALL = "--model=net.py --strategy=ddp --device-seconds=0.2 --device-tolerance=1000"
+# A command that needs a cluster, a network or a new environment has tests of its own.
+ELSEWHERE = re.compile(r"\b(make|pip|sbatch|srun|fetch|board|slurm-lab|activate)\b|--resume")
+
+
+def commands(page):
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", page.read_text())
+    return [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.stem)
+def test_a_pages_commands_run_in_order(warm_project, page):
+    project = warm_project
+    project.model("net", "def hook(step): time.sleep(0.002)")
+    shutil.copytree(ROOT / ".benchmarks", project.path / ".benchmarks")
+    for command in commands(page):
+        command = re.sub(r'^make bench ARGS="(.*?)"', r"pytest bench \1", command)
+        # Slurm's part is left out, and the rest runs on this machine.
+        command = re.sub(
+            r"^(sbatch .*\.sbatch|.*srun .*?pytest bench)(?= |$)", "pytest bench", command
+        )
+        command = re.sub(r"^srun .*?(?=pytest)", "", command)
+        if not ELSEWHERE.search(command):
+            words = shlex.split(command, comments=True)
+            words += ["--steps=2", "--min-speedup=0"] * (words[0] == "pytest")
+            run = project.run(*words, PYTEST_ADDOPTS=SMALL)
+            # Two real runs on a busy machine may differ.
+            assert run.returncode == 0 or " cases regressed." in run.stdout, command
+
+
+def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project):
+    text = " ".join(page.read_text() for page in PAGES)
+    suite = project.run("pytest", "--help").stdout
+    names = re.findall(r"^  (\w+)  ", cli("--help").stdout, re.MULTILINE)
+    tools = " ".join(cli(name, "--help").stdout for name in names)
+    own = " ".join(re.findall(r"(?ms)^epochbench: .*?\n\n", suite)) + tools
+
+    def flags(where):
+        return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", where))
+
+    others = {"--gres", "--gpus-per-task", "--ntasks-per-node", "--pty", "--between", "--group-by"}
+    assert flags(text) - flags(suite + tools) <= others
+    assert flags(own) - flags(text) <= {"--help", "--trace"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]

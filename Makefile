@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: bench test test-gpu perf lint horovod install
+.PHONY: bench test test-slurm test-gpu perf lint horovod install
 
 bench: $(READY)
 	$(BIN)/pytest bench $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest tests -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest tests -m "not slurm" -n 2 --dist loadfile $(ARGS)
+
+test-slurm: $(READY)
+	$(BIN)/pytest tests/test_slurm.py -n 2 $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests -m gpu --require-gpu $(ARGS)

@@ -2,11 +2,16 @@ import shutil
 import socket
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
+import warm_agents
 from hypothesis import settings
 from support import HAS_SLURM, ROOT, Project, Rig
+
+from epochbench.launch import startup
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,6 +24,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "slurm: starts a Slurm cluster on this machine")
     if config.getoption("require_all") and not (HAS_SLURM and find_spec("horovod")):
         raise pytest.UsageError("--require-all needs root, Slurm and Horovod")
 
@@ -40,13 +46,19 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path / "project")
+def project(tmp_path, warm):
+    return Project(tmp_path / "project", warm)
 
 
 @pytest.fixture(scope="module")
-def shared_project(tmp_path_factory):
-    return Project(tmp_path_factory.mktemp("project"))
+def shared_project(tmp_path_factory, warm):
+    return Project(tmp_path_factory.mktemp("project"), warm)
+
+
+@pytest.fixture
+def cold_project(tmp_path):
+    """Its agent is a new interpreter, and so reads the environment as it imports."""
+    return Project(tmp_path / "project")
 
 
 @pytest.fixture(scope="session")
@@ -65,15 +77,10 @@ def warm(tmp_path_factory):
     server.wait()
 
 
-@pytest.fixture
-def warm_project(project, warm):
-    project.env |= warm
-    return project
-
-
 @pytest.fixture(scope="session")
-def rig(tmp_path_factory):
-    rig = Rig(tmp_path_factory.mktemp("rig"), "cpu")
+def rig(tmp_path_factory, warm):
+    with patch.object(startup, "_local", partial(warm_agents.call, warm["WARM_AGENTS"])):
+        rig = Rig(tmp_path_factory.mktemp("rig"), "cpu")
     yield rig
     rig.launcher.close()
 

@@ -267,7 +267,7 @@ class Saved:
 class Project:
     """A folder as `epochbench init` writes it."""
 
-    def __init__(self, path):
+    def __init__(self, path, env=()):
         self.path = path
         list(scaffold.init(path))
         self.token = uuid.uuid4().hex
@@ -279,6 +279,7 @@ class Project:
             "COLUMNS": "200",
             "TEST_TOKEN": self.token,
         }
+        self.env.update(env)
 
     def start(self, *command, **env):
         return subprocess.Popen(
@@ -309,11 +310,14 @@ class Project:
 
     def processes(self):
         """Everything alive that this project's commands started."""
-        found = psutil.process_iter(["environ", "status"])
+        found = psutil.process_iter(["environ", "status", "cwd"])
         return [
             process
             for process in found
-            if (process.info["environ"] or {}).get("TEST_TOKEN") == self.token
+            if (
+                (process.info["environ"] or {}).get("TEST_TOKEN") == self.token
+                or process.info["cwd"] == str(self.path)
+            )
             and process.info["status"] != psutil.STATUS_ZOMBIE
         ]
 

@@ -31,8 +31,7 @@ def check_devices(project, *options, extra="", **env):
     return project.run("pytest", "bench/test_devices.py", *settings, **env)
 
 
-def test_two_devices_differ_and_a_pin_catches_both_being_slow(warm_project):
-    project = warm_project
+def test_two_devices_differ_and_a_pin_catches_both_being_slow(project):
     run = check_devices(project, "--benchmark-save=one", SLOW="1")
     assert re.search(r"CPU device 1 on \S+ against its only peer \(the two differ", run.stdout)
     healthy, slow = (b["extra_info"] for b in project.saved("one").benchmarks)
@@ -49,29 +48,29 @@ def test_two_devices_differ_and_a_pin_catches_both_being_slow(warm_project):
     assert re.search(r"(?s)Devices in one.*1 of 2 devices passed.*FAILED: the slowdown", report)
 
 
-def test_a_device_that_is_slow_only_once_passes(warm_project):
+def test_a_device_that_is_slow_only_once_passes(project):
     once = """
 if os.environ.get("LOCAL_RANK") == "1":
     os.environ["SLOW"] = "" if Path("ran").exists() else "1"
     Path("ran").touch()
 """
-    run = check_devices(warm_project, "--benchmark-save=once", SLOW="1", extra=once)
-    first, second = warm_project.saved("once").benchmarks[1]["stats"]["data"]
+    run = check_devices(project, "--benchmark-save=once", SLOW="1", extra=once)
+    first, second = project.saved("once").benchmarks[1]["stats"]["data"]
     assert first > 0.15 > second
     assert run.returncode == 0
 
 
-def test_a_hung_device_is_named_and_the_other_still_reports(warm_project):
+def test_a_hung_device_is_named_and_the_other_still_reports(project):
     hang = "    time.sleep(10**6 * (slow and step > 3))"
-    check_devices(warm_project, "--hang-timeout=2", "--benchmark-save=hung", SLOW="1", extra=hang)
-    saved = warm_project.saved("hung")
+    check_devices(project, "--hang-timeout=2", "--benchmark-save=hung", SLOW="1", extra=hang)
+    saved = project.saved("hung")
     assert [b["extra_info"]["status"] for b in saved.benchmarks] == ["passed"]
     assert [(entry["index"], entry["status"]) for entry in saved.unmeasured] == [(1, "timeout")]
 
 
-def test_the_links_of_one_machine_and_their_saved_fields(warm_project):
-    assert warm_project.run("pytest", "bench/test_links.py", "--benchmark-save=l").returncode == 0
-    info = warm_project.saved("l")["within-cpu"]
+def test_the_links_of_one_machine_and_their_saved_fields(project):
+    assert project.run("pytest", "bench/test_links.py", "--benchmark-save=l").returncode == 0
+    info = project.saved("l")["within-cpu"]
     assert len({(t["collective"], t["size_bytes"]) for t in info["transfers"]}) == 3 * 5
     page = (Path(__file__).parents[1] / "docs/format.md").read_text()
     assert [name for name in (*info, *info["transfers"][0]) if f"`{name}`" not in page] == []

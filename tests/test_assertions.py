@@ -26,8 +26,7 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def run(shared_project, warm):
-    shared_project.env |= warm
+def run(shared_project):
     (shared_project.path / "bench/expectations.toml").write_text("""
         [[expect]]
         hardware = "1 thread"

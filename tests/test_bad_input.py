@@ -51,15 +51,13 @@ def test_a_bad_option(shared_project, arguments, message):
     assert_one_message(shared_project.bench(*arguments.split()), message)
 
 
-def test_a_model_file_that_raises(warm_project):
-    project = warm_project
+def test_a_model_file_that_raises(project):
     (project.path / "broken.py").write_text("x = 1\nx / 0\n")
     run = project.bench("--model", "mnist_rnn,broken.py")
     assert_one_message(run, "broken.py, line 2, raised ZeroDivisionError while being imported")
 
 
-def test_missing_data_stops_the_run_before_any_training(warm_project):
-    project = warm_project
+def test_missing_data_stops_the_run_before_any_training(project):
     (project.path / "empty").mkdir()
     run = project.bench("--model", f"{project.model('net')},mnist_rnn", "--data", "empty")
     assert_one_message(run, "`epochbench fetch mnist_rnn --data")

@@ -2,6 +2,7 @@
 
 import math
 import re
+import socket
 import sys
 import textwrap
 
@@ -32,12 +33,23 @@ def loss(model, batch):
 """
 
 
+# A user's script under torchrun, less the time that each rank would take to import.
+TWO_RANKS = """
+import collections, os, deepspeed, lightning
+deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
+rank = str(int(os.fork() == 0))
+os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2")
+from net import *
+make_optimizer, batch = workload.optimizer, (inputs[RANK::2], targets[RANK::2])
+"""
+
+
 @pytest.fixture(scope="module")
-def limited(tmp_path_factory, warm):
-    project = Project(tmp_path_factory.mktemp("limited"))
+def limited(shared_project):
+    project = shared_project
     model = project.model("large", LARGE, "optimizer=lambda w: torch.optim.Adam(w, lr=1e-4)")
-    chosen = f"--model={model}", "--strategy=ddp,fsdp,deepspeed_zero3", "--steps=1"
-    project.bench(*chosen, "--memory-limit=270MiB", "--benchmark-save=run", **warm)
+    chosen = f"--model={model}", "--strategy=ddp,fsdp,deepspeed_zero3", "--steps=1", "--epochs=1"
+    project.bench(*chosen, "--memory-limit=270MiB", "--benchmark-save=run")
     return project
 
 
@@ -53,10 +65,18 @@ def test_what_is_out_of_memory_under_ddp_trains_sharded_and_is_recommended(limit
     assert re.search(r"(?s)Out of memory: .*ddp at 1x2.*change\s+convergence.*To set up", report)
 
 
+def test_recorded_memory_shows_what_sharding_saves(limited):
+    saved, weights = limited.saved("run"), 64 * 2**20
+    ddp = int(re.search(r"it took (\d+) MiB", saved["large-ddp"]["reason"])[1]) * 2**20
+    # DDP holds the weights, the gradients, its buckets and Adam's two moments.
+    assert 5 * weights < ddp < 6 * weights
+    assert 2 * weights < saved["large-fsdp"]["peak_memory_bytes"] < 0.7 * ddp
+    assert 2 * weights < saved["large-deepspeed_zero3"]["peak_memory_bytes"] < 0.8 * ddp
+
+
 def test_the_printed_code_trains_under_its_engine(rig, tmp_path):
     model = write_model(tmp_path, "net")
-    script = "from net import *\nimport deepspeed\ndeepspeed.ops.__compatible_ops__ = {}\n"
-    script += "make_optimizer, batch = workload.optimizer, (inputs[RANK::2], targets[RANK::2])\n"
+    script = TWO_RANKS
     for strategy in ("ddp", "fsdp", "deepspeed_zero3"):
         is_fabric = "deepspeed" not in strategy
         backward, step = ("fabric", "optimizer") if is_fabric else ("model", "model")
@@ -71,15 +91,14 @@ def test_the_printed_code_trains_under_its_engine(rig, tmp_path):
         """)
     project = Project(tmp_path)
     (tmp_path / "own.py").write_text(script + "torch.distributed.destroy_process_group()")
-    alone = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    run = project.run(
-        sys.executable, "-m", "torch.distributed.run", *alone, "own.py", GLOO_SOCKET_IFNAME="lo"
-    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address, port = free.getsockname()
+    env = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    run = project.run(sys.executable, "own.py", OMP_NUM_THREADS="1", **env)
     assert re.findall("trained (.*) True", run.stdout) == ["Parameter", "DTensor", "Parameter"]
 
 
-def test_the_largest_batch_is_found_saved_and_resumed(warm_project):
-    project = warm_project
+def test_the_largest_batch_is_found_saved_and_resumed(project):
     chosen = "--model", project.model("greedy", GREEDY), "--strategy=ddp", "--batch=MAX"
     chosen += "--memory-limit=170M", "--benchmark-save=max"
     assert project.bench(*chosen).returncode == 0

@@ -220,10 +220,10 @@ def test_outside_quick_bert_starts_from_the_pretrained_weights(xquad):
     assert ours.equal(stored["bert.embeddings.word_embeddings.weight"])
 
 
-def test_a_benchmark_says_what_to_fetch(project):
-    (project.path / "own.json").write_text(squad_json("w1 w2", answer="w2"))
+def test_a_benchmark_says_what_to_fetch(cold_project):
+    (cold_project.path / "own.json").write_text(squad_json("w1 w2", answer="w2"))
     options = "--model", "bert_qa", "--strategy", "single", "--data", "own.json"
-    run = project.bench(*options, HF_HUB_CACHE=str(project.path / "empty"))
+    run = cold_project.bench(*options, HF_HUB_CACHE=str(cold_project.path / "empty"))
     assert run.returncode == pytest.ExitCode.USAGE_ERROR
     assert "`epochbench fetch bert_qa --data" in run.stdout
 

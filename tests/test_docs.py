@@ -10,7 +10,7 @@ from support import ROOT, cli
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # In place of hours of training. An option in the command itself comes later, and wins.
-SMALL = "--model=net.py --strategy=ddp --device-seconds=0.2 --device-tolerance=1000"
+SMALL = "--model=mnist_net.py --strategy=ddp --device-seconds=0.2 --device-tolerance=1000"
 # A command that needs a cluster, a network or a new environment has tests of its own.
 ELSEWHERE = re.compile(r"\b(make|pip|sbatch|srun|fetch|board|slurm-lab|activate)\b|--resume")
 
@@ -21,9 +21,8 @@ def commands(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.stem)
-def test_a_pages_commands_run_in_order(warm_project, page):
-    project = warm_project
-    project.model("net", "def hook(step): time.sleep(0.002)")
+def test_a_pages_commands_run_in_order(project, page):
+    project.model("mnist_net", "def hook(step): time.sleep(0.002)")
     shutil.copytree(ROOT / ".benchmarks", project.path / ".benchmarks")
     for command in commands(page):
         command = re.sub(r'^make bench ARGS="(.*?)"', r"pytest bench \1", command)
@@ -48,9 +47,10 @@ def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project
     own = " ".join(re.findall(r"(?ms)^epochbench: .*?\n\n", suite)) + tools
 
     def flags(where):
-        return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", where))
+        return set(re.findall(r"(?<![\w#-])--[a-z][\w-]*\w\b(?!-)", where))
 
     others = {"--gres", "--gpus-per-task", "--ntasks-per-node", "--pty", "--between", "--group-by"}
+    others |= {"--junitxml", "--prof"}
     assert flags(text) - flags(suite + tools) <= others
     assert flags(own) - flags(text) <= {"--help", "--trace"}
 

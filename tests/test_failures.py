@@ -183,17 +183,20 @@ def test_a_full_disk_is_named_and_damages_no_earlier_file(project, small_disk):
 
 
 def test_a_cold_start_trains_the_same_in_a_new_interpreter(rig, tmp_path, monkeypatch):
-    note = f"def hook(step): os.system(f'cat /proc/{{os.getpid()}}/cmdline >{tmp_path}/command')"
+    note = f"def hook(step): Path('{tmp_path}/command').write_text(Path('/proc/self/cmdline').read_text())"
     model = write_model(tmp_path, "net", note)
-    forked = rig.train(model, "single")
-    assert "launch.agent" in (tmp_path / "command").read_text()
+    ranks = rig.ranks(model, "single")
+    forked = ranks.train()
+    assert "launch.child" not in (tmp_path / "command").read_text()
     monkeypatch.setattr(rig.launcher, "cold", True)
-    assert rig.train(model, "single").final_loss == forked.final_loss
+    assert ranks.train().final_loss == forked.final_loss
     assert "launch.child" in (tmp_path / "command").read_text()
 
 
 def test_a_node_that_goes_silent_is_lost_and_hangs_nothing(project):
     """A stopped agent keeps its connection open, as a node that has lost power does."""
+    impatient = "from epochbench.launch import watch; watch.ANSWER_SECONDS = watch.PATIENCE = 3"
+    (project.path / "bench/conftest.py").write_text(impatient)
     process, _ = start_held(project, "--hang-timeout=5", "-k", "held")
     agent = psutil.Process(int(wait_until((project.path / "reached1").read_text))).parent()
     agent.suspend()

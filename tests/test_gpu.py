@@ -28,7 +28,8 @@ def topology(gpu_count):
 
 
 @pytest.fixture
-def project(project):
+def project(cold_project):
+    project = cold_project
     del project.env["CUDA_VISIBLE_DEVICES"]
     project.env |= {k: v for k, v in os.environ.items() if k == "CUDA_VISIBLE_DEVICES"}
     return project

@@ -15,6 +15,12 @@ SINGLE, DDP = "mnist_rnn-single-cpu-1x1-e3-quick", "mnist_rnn-ddp-cpu-1x2-e3-qui
 
 
 @pytest.fixture(scope="module")
+def shared_project(tmp_path_factory):
+    """With nothing warmed up beforehand, as a user has it."""
+    return Project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="module")
 def first(shared_project):
     return shared_project.bench("-k", "ddp and mnist", "--benchmark-save=first")
 
@@ -46,7 +52,7 @@ def second(wheel, saved, shared_project, tmp_path_factory):
     assert user.run("epochbench", "init", ".").returncode == 0
     storage = f"--benchmark-storage={shared_project.path}/.benchmarks"
     options = "--model", "mnist_rnn", "--benchmark-save=second", storage
-    assert user.bench("-k", "ddp", *options).returncode == 0
+    assert user.bench("--strategy=ddp", *options).returncode == 0
     return shared_project.saved("second")
 
 

@@ -35,8 +35,7 @@ def labels(trace):
 
 
 @pytest.fixture(scope="module")
-def run(shared_project, warm):
-    shared_project.env |= warm
+def run(shared_project):
     (shared_project.path / "handler.py").write_text(HANDLER)
     model = shared_project.model("net", LABELLED, "schedule=lambda done, _: 0.5 ** int(done)")
     run = shared_project.bench(
@@ -168,8 +167,7 @@ def test_a_profile_that_would_fill_the_disk_is_refused(rig, tmp_path, small_disk
     assert not list(small_disk.rglob("*.gz"))
 
 
-def test_the_fixture_can_be_overridden_and_a_failed_profile_keeps_the_time(warm_project):
-    project = warm_project
+def test_the_fixture_can_be_overridden_and_a_failed_profile_keeps_the_time(project):
     (project.path / "broken.py").write_text("def handle(profiler): 1 / 0")
     (project.path / "bench/conftest.py").write_text(
         "import pytest\n"

@@ -254,9 +254,8 @@ def test_pinning_keeps_the_users_entries_and_replaces_its_own(tmp_path):
     assert known.find("min_speedup", f"Other {ddp.hardware}", *case) is None
 
 
-def test_the_gates_on_real_runs(warm_project):
+def test_the_gates_on_real_runs(project):
     """Save and pin a run, slow the model down, and see each gate fail for that reason."""
-    project = warm_project
     project.model("net", "def hook(step): time.sleep(float(os.environ['NAP']))")
     options = "--model=net.py", "--strategy=single", "--threads=1", "--repeats=3"
     assert project.bench(*options, "--benchmark-save=old", NAP="0.01").returncode == 0

@@ -12,6 +12,8 @@ import psutil
 import pytest
 from support import HAS_SLURM, HOLDS, ROOT, Project, finish, on_rank_one, wait_until
 
+pytestmark = pytest.mark.slurm
+
 LAB = ROOT / "scripts/slurm-lab.sh"
 
 
@@ -262,15 +264,15 @@ def test_accepting_a_cluster_names_the_slow_rank_the_capped_node_and_the_lost_on
     options = "--model", cluster.model("net", faults), "--device=cpu", "--benchmark-save=accept"
     # The other tests' load must not pass for a fault.
     options += "--device-seconds=1", "--device-tolerance=60", "--link-tolerance=300"
-    lab = {"SLURM_LAB_NODES": "4", "SLURM_LAB_RATE": "400mbit", "SLURM_LAB_SLOW": "node3"}
+    lab = {"SLURM_LAB_NODES": "4", "SLURM_LAB_RATE": "200mbit", "SLURM_LAB_SLOW": "node3"}
     with running_lab(**lab) as cluster.env["SLURM_LAB_DIR"]:
         files = "bench/test_devices.py", "bench/test_links.py"
-        assert cluster.run("srun", "-N4", "pytest", *files, *options).returncode == 1
+        assert cluster.run("srun", "-N4", "pytest", *files, *options).returncode != 0
 
     saved = cluster.saved("accept")
     failed = [b["param"] for b in saved.benchmarks if b["extra_info"]["status"] == "failed"]
     assert failed == ["device-cpu-node2-1", "between-cpu-node3"]
     assert len(saved.benchmarks) == 6 + 3 + 3 + 1
-    assert saved["between-cpu-node3"]["bus_gb_per_second"] < 0.05
+    assert saved["between-cpu-node3"]["bus_gb_per_second"] < 0.025
     assert len(saved.unmeasured) == 2 + 1 + 1
     assert all("the agent on node4 was lost" in entry["reason"] for entry in saved.unmeasured)

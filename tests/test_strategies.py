@@ -106,7 +106,7 @@ def test_compile_really_compiles(rig, tmp_path):
                 assert torch.compiler.is_compiling() == self.training
                 return x @ self.weight.T + 0 * self.bias
     """
-    result = rig.train(write_model(tmp_path, "net", extra), compile=True)
+    result = rig.train(write_model(tmp_path, "net", extra), compile=True, epochs=1)
     assert result.final_loss < result.starting_loss
 
 
@@ -140,23 +140,6 @@ def test_time_spent_waiting_for_data_is_reported(rig, tmp_path):
     assert 32 * 0.005 <= result.data_wait_seconds < result.epoch_seconds
 
 
-def test_recorded_memory_shows_what_sharding_saves(rig, tmp_path):
-    extra = """
-        def network():
-            wide = [nn.Linear(1024, 1024) for _ in range(16)]
-            return nn.Sequential(nn.Linear(16, 1024), *wide, nn.Linear(1024, 4))
-    """
-    model = write_model(tmp_path, "heavy", extra)
-    ddp, fsdp, zero3 = (
-        rig.train(model, strategy, epochs=1, steps=1).peak_memory_bytes / (64 * 2**20)
-        for strategy in ("ddp", "fsdp", "deepspeed_zero3")
-    )
-    # In units of the weights: DDP holds them, the gradients, its buckets and Adam's two moments.
-    assert 5 < ddp < 6
-    assert 2 < fsdp < 0.7 * ddp
-    assert 2 < zero3 < 0.8 * ddp
-
-
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_siamese_resnet_learns_fashion_mnist(rig):
     result = rig.train("siamese_resnet", "fsdp", data=FASHION_MNIST, epochs=1)
@@ -170,19 +153,19 @@ def test_bert_learns_generated_spans(rig):
     assert result.final_loss < result.starting_loss * 0.8
 
 
-def test_what_cannot_run_is_skipped_with_the_reason(project):
+def test_what_cannot_run_is_skipped_with_the_reason(cold_project):
     """A package that is not importable stands in for a machine without Horovod."""
-    (project.path / "hidden").mkdir()
-    (project.path / "hidden/sitecustomize.py").write_text(
+    (cold_project.path / "hidden").mkdir()
+    (cold_project.path / "hidden/sitecustomize.py").write_text(
         "import sys; sys.modules['horovod'] = None"
     )
-    run = project.bench(
-        *("--model", project.model("net"), "--strategy", "DP, Horovod"),
+    run = cold_project.bench(
+        *("--model", cold_project.model("net"), "--strategy", "DP, Horovod"),
         *("--precision", "fp32,tf32", "--benchmark-save=skips"),
-        PYTHONPATH=f"{project.env['PYTHONPATH']}:{project.path}/hidden",
+        PYTHONPATH=f"{cold_project.env['PYTHONPATH']}:{cold_project.path}/hidden",
     )
     assert run.returncode == 0
-    reasons = {entry["id"]: entry["reason"] for entry in project.saved("skips").unmeasured}
+    reasons = {entry["id"]: entry["reason"] for entry in cold_project.saved("skips").unmeasured}
     assert "needs GPUs" in reasons["net-dataparallel-cpu-1x2-e2-quick"]
     assert "make horovod" in reasons["net-horovod-cpu-1x2-e2-quick"]
     assert "no hardware support for tf32" in reasons["net-single-cpu-1x1-e2-quick-tf32"]

@@ -1,7 +1,7 @@
 """Spares a test's `pytest bench` the ten seconds in which its agent would import torch.
 
 Run as a script, this imports the libraries once and forks a real agent for each caller. Loaded as
-a pytest plugin, it makes the leader such a caller. Tests of starting and stopping go without it.
+a pytest plugin, it makes the leader such a caller. The main job and Slurm go without it.
 """
 
 import json
@@ -9,34 +9,60 @@ import os
 import signal
 import socket
 import sys
-from unittest.mock import Mock
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
 
 from epochbench.launch import agent, launcher, startup
 from epochbench.launch.messages import Warm
 
+LIBRARIES = (
+    *launcher._SURVEY_LIBRARIES,
+    *launcher._TRAINING_LIBRARIES,
+    "epochbench.engines.fsdp",
+    "epochbench.engines.zero",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+)
+
+
+class NotOurChild:
+    def __init__(self, pid):
+        self.process = psutil.Process(pid)
+
+    def wait(self, seconds):
+        _, alive = psutil.wait_procs([self.process], seconds)
+        for process in alive:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def call(path):
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(path)
+    caller = str(Path.cwd()), startup._findable(dict(os.environ)), list(os.sched_getaffinity(0))
+    connection.sendall(json.dumps(caller).encode() + b"\n")
+    pid = int.from_bytes(connection.recv(4, socket.MSG_WAITALL))
+    return startup.Agents([connection], NotOurChild(pid), [socket.gethostname()])
+
 
 def pytest_configure():
-    def call():
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(os.environ["WARM_AGENTS"])
-        connection.sendall(json.dumps([os.getcwd(), dict(os.environ)]).encode() + b"\n")  # noqa: PTH109
-        connection.recv(1)
-        return startup.Agents([connection], Mock(), [socket.gethostname()])
-
-    startup._local = call
+    startup._local = partial(call, os.environ["WARM_AGENTS"])
 
 
 def serve(listener):
-    libraries = (*launcher._BASE_LIBRARIES, "epochbench.engines.zero")
-    agent._warm(Warm(libraries=libraries, environment=launcher.device_environment("cpu")))
+    agent._warm(Warm(libraries=LIBRARIES, environment=launcher.device_environment("cpu")))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         connection, _ = listener.accept()
         if os.fork() == 0:
-            folder, environment = json.loads(connection.makefile().readline())
+            listener.close()
+            folder, environment, cores = json.loads(connection.makefile().readline())
             os.chdir(folder)
             os.environ.update(environment)
-            connection.sendall(b"!")
+            os.sched_setaffinity(0, cores)
+            connection.sendall(os.getpid().to_bytes(4))
             agent.main("--fd", str(connection.detach()))
         connection.close()
 

@@ -32,10 +32,10 @@ def parts(allocation: Allocation, device: Device) -> Iterator[Part]:
         yield Part(part="whole", device=device, hardware=hardware)
 
 
-def work_name(part: Part, allocation: Allocation) -> str:
+def work_name(part: Part, nodes: int) -> str:
     where = {"within": "within a node", "between": "between two nodes"}
     backend = "NCCL" if part.device == "cuda" else "gloo"
-    return f"{backend} collectives {where.get(part.part, f'over {len(allocation.nodes)} nodes')}"
+    return f"{backend} collectives {where.get(part.part, f'over {nodes} nodes')}"
 
 
 class Check:
@@ -183,7 +183,7 @@ class Check:
             rates.setdefault(where, []).append(text.rate(peak.bus_gb_per_second))
         return Standing(
             **part.model_dump(),
-            work=work_name(part, self._allocation),
+            work=work_name(part, len(timed[best][0])),
             rounds=tuple(peak.seconds for peak in peaks),
             transfers=timed[best][1],
             evidence={where: " and ".join(found) for where, found in rates.items()},

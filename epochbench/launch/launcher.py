@@ -25,9 +25,10 @@ R = TypeVar("R", bound=Record)
 DEFAULT_HANG_SECONDS = 60
 _IMPORT_SECONDS = 900  # torch from a cold shared file system, on many nodes at once
 
-# The harness's own code, and what its libraries import only at their first use.
-_BASE_LIBRARIES = (
-    "epochbench.measure.collectives",
+_SURVEY_LIBRARIES = "epochbench.measure.survey", "epochbench.measure.collectives"
+# These take twice as long as torch, so they wait for the first model. The last few are what the
+# libraries import only at their first use.
+_TRAINING_LIBRARIES = (
     "epochbench.measure.equivalence",
     "epochbench.measure.flops",
     "epochbench.measure.inspection",
@@ -35,7 +36,6 @@ _BASE_LIBRARIES = (
     "epochbench.measure.pace",
     "epochbench.measure.prepare",
     "epochbench.measure.profiling",
-    "epochbench.measure.survey",
     "tensorboard.plugins.hparams.metadata",
     "torch._dynamo",
     "torch.utils.serialization.config",
@@ -78,7 +78,7 @@ class Launcher:
 
     def survey_those_present(self, asked: Sequence[Device] | None) -> None:
         self._asked = asked
-        self._warm(_BASE_LIBRARIES, {"HF_HUB_OFFLINE": "1"})
+        self._warm(_SURVEY_LIBRARIES, {"HF_HUB_OFFLINE": "1"})
         surveys = self._survey(gpus=asked is None or "cuda" in asked)
         self._cluster.hosts |= {agent: survey.host for agent, survey in surveys.items()}
         self.allocation = Allocation(surveys, self.job.tasks_per_node if self.job else 1)
@@ -110,6 +110,7 @@ class Launcher:
             self._survey(gpus=True)
 
     def recipe(self, model: Source, context: Context, device: Device) -> Recipe:
+        self._warm(_TRAINING_LIBRARIES, {})
         task = tasks.ReadModel(model=model, context=context)
         reading = self.run_alone(task, tasks.ModelReading, device, doing=f"read {model.path}")
         self._learn(reading.libraries)

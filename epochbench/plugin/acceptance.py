@@ -91,7 +91,7 @@ class Acceptance:
     def _work(self, part: Part) -> str:
         if part.part == "device":
             return devices.work_name(self._case, self._site.data_for(self._case))
-        return links.work_name(part, self._site.launcher.allocation)
+        return links.work_name(part, len(self._site.launcher.allocation.nodes))
 
     @cached_property
     def _device_findings(self) -> Mapping[Part, Standing | CaseFailure]:

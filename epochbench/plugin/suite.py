@@ -48,7 +48,7 @@ class Suite:
     def matrix(self) -> matrix.Matrix:
         launcher = self.site.launcher
         launcher.require_all()
-        with self.site.display.activity("reading the models and strategies"):
+        with self.site.display.activity("importing the engines, and reading the models"):
             cases = matrix.build(self.options, launcher.allocation, launcher)
             launcher.confirm_fork()
         return cases

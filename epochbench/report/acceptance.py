@@ -82,7 +82,7 @@ def _verdicts(parts: Sequence[Standing], what: str) -> Points:
         points.append("Where there are no peers to compare with, only a pinned figure can fail.")
     if "between" in alone:
         points.append("It takes three nodes of one kind to blame one of them for a slow link.")
-    return Points(points)
+    return Points(list(dict.fromkeys(points)))
 
 
 def _slowdown(part: Standing) -> str:

@@ -1,38 +1,55 @@
-"""Shows that a slow link between nodes slows 2x1 and leaves 1x2 alone. Needs the test cluster."""
+"""What a capped link does to training, and whether test_links.py finds it. Needs Slurm and root."""
 
-import json
 import os
 import subprocess
-import sys
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
-ROOT = Path(__file__).parents[1]
-LAB = ROOT / "scripts/slurm-lab.sh"
-CAP = "20mbit"
+from epochbench import locations
+from epochbench.results import saved
+from perf.common import BIN, bench, scratch, show
+
+LAB = str(locations.ROOT / "scripts/slurm-lab.sh")
 ROUNDS = 2
 
 
-def epoch_seconds(rate: str) -> dict[str, list[float]]:
-    with tempfile.TemporaryDirectory(dir="/tmp") as name:
-        folder = Path(name)
+@contextmanager
+def cluster(**settings: str) -> Iterator[Path]:
+    with scratch() as folder:
         folder.chmod(0o755)
-        env = os.environ | {"SLURM_LAB_DIR": str(folder / "lab"), "SLURM_LAB_RATE": rate}
-        bench = [sys.executable, "-m", "pytest", "bench", "--model=mnist_rnn", "--strategy=ddp"]
-        bench += ["--topology=1x2,2x1", f"--results-dir={folder}", f"--benchmark-json={folder}/run"]
-        subprocess.run([LAB, "up"], env=env, check=True)
-        try:
-            command = [str(LAB), "run", "srun", "-N2", "-c2", *bench]
-            subprocess.run(command, env=env, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
-        finally:
-            subprocess.run([LAB, "down"], env=env, check=True)
-        benchmarks = json.loads((folder / "run").read_text())["benchmarks"]
-    return {entry["params"]["topology"]: entry["stats"]["data"] for entry in benchmarks}
+        named = {f"SLURM_LAB_{name.upper()}": value for name, value in settings.items()}
+        with patch.dict(os.environ, SLURM_LAB_DIR=str(folder / "lab"), **named):
+            subprocess.run([LAB, "up"], check=True)
+            try:
+                yield folder
+            finally:
+                subprocess.run([LAB, "down"], check=True)
+
+
+def epoch_seconds(rate: str) -> dict[str, float]:
+    options = "--model=mnist_rnn", "--strategy=ddp", "--topology=1x2,2x1"
+    with cluster(rate=rate) as folder:
+        _, run = bench(folder, *options, under=[LAB, "run", "srun", "-N2", "-c2"])
+    return {row.info.topology: median(row.rounds) for row in run.rows}
+
+
+def find_the_slow_node() -> None:
+    with cluster(nodes="4", rate="200mbit", slow="node3") as folder:
+        command = [LAB, "run", "srun", "-N4", f"{BIN}/pytest", "bench/test_links.py"]
+        command += [f"--results-dir={folder}", f"--benchmark-json={folder}/run.json"]
+        subprocess.run(command, cwd=locations.ROOT, capture_output=True, check=False)
+        links = {link.id: link for link in saved.read(folder / "run.json").standings}
+    print("  failed:", *(name for name, link in links.items() if link.status != "passed"))
+    measured = links["between-cpu-node3"].bus_gb_per_second or 0
+    print(f"  across 200 Mbit/s: {measured * 1e3:.1f} MB/s, {measured / 0.025:.0%} of the cap")
 
 
 def main() -> None:
-    rounds = [(epoch_seconds(""), epoch_seconds(CAP)) for _ in range(ROUNDS)]
+    find_the_slow_node()
+    rounds = [(epoch_seconds(""), epoch_seconds("20mbit")) for _ in range(ROUNDS)]
     for topology in ("1x2", "2x1"):
-        ratios = [median(capped[topology]) / median(free[topology]) for free, capped in rounds]
-        print(f"{topology}: capped over free, {min(ratios):.2f} to {max(ratios):.2f}")
+        ratios = [capped[topology] / free[topology] for free, capped in rounds]
+        show(f"{topology} at 20 Mbit/s, over no cap", ratios, "x")

@@ -105,6 +105,7 @@ def test_without_a_baseline_the_speedup_is_null_with_the_reason(run, saved):
 
 def test_short_epochs_are_called_out(run):
     assert "too short to trust. Use a larger data set in your model's file" in run.stdout
+    assert "--preset standard" not in run.stdout  # which would change nothing for this file
 
 
 def test_the_command_line_sets_bounds_and_an_oversubscribed_speedup_is_not_asserted(project):

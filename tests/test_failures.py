@@ -183,7 +183,7 @@ def test_a_full_disk_is_named_and_damages_no_earlier_file(project, small_disk):
 
 
 def test_a_cold_start_trains_the_same_in_a_new_interpreter(rig, tmp_path, monkeypatch):
-    note = f"def hook(step): Path('{tmp_path}/command').write_text(Path('/proc/self/cmdline').read_text())"
+    note = f"import shutil; shutil.copyfile('/proc/self/cmdline', '{tmp_path}/command')"
     model = write_model(tmp_path, "net", note)
     ranks = rig.ranks(model, "single")
     forked = ranks.train()

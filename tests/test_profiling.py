@@ -4,8 +4,11 @@ import csv
 import gzip
 import json
 import re
+import shutil
+import sqlite3
 import urllib.request
 from collections import Counter
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -181,20 +184,15 @@ def test_the_fixture_can_be_overridden_and_a_failed_profile_keeps_the_time(proje
     assert "ZeroDivisionError" in info["reason"]
 
 
-def test_nsys_wraps_the_chosen_ranks(rig, tmp_path, monkeypatch):
-    """A script stands in for nsys: it notes its arguments, and runs the rest as a child."""
-    (tmp_path / "nsys").write_text(
-        f'#!/bin/bash\necho "$@" >>{tmp_path}/calls\nshift\nwhile [[ $1 == -* ]]; do shift; done\n'
-        '"$@"\nexit $?\n'
-    )
-    (tmp_path / "nsys").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    profiler = Profiler(nsys=("--trace=nvtx",), ranks={0})
+@pytest.mark.skipif(not shutil.which("nsys"), reason="needs Nsight Systems")
+def test_nsys_records_every_step_of_the_chosen_ranks(rig, tmp_path):
+    profiler = Profiler(nsys=("--export=sqlite",), ranks={0})
     profile = rig.ranks(write_model(tmp_path, "net")).profile(profiler)
     assert profile.error is None
-    (call,) = (tmp_path / "calls").read_text().splitlines()
-    assert call.startswith("profile --sample=none")
-    assert f"--output={profile.folder}/nsys_rank0 --trace=nvtx " in call
+    assert [path.name for path in profile.folder.glob("*.nsys-rep")] == ["nsys_rank0.nsys-rep"]
+    with closing(sqlite3.connect(profile.folder / "nsys_rank0.sqlite")) as events:
+        counts = dict(events.execute("select text, count(*) from NVTX_EVENTS group by text"))
+    assert counts == dict.fromkeys(["train_step", "data", "forward", "backward", "optimizer"], 11)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def _run(order: Start, fds: Descriptors) -> NoReturn:
         ended = Ended(job=order.job, value=value.model_dump_json())
     except BaseException as error:
         ended = Ended(job=order.job, fault=_fault(error))
-    _end(ended, fds)
+    _end(ended, fds, tidily=bool(order.wrapper) and not ended.fault)
 
 
 def _fault(error: BaseException) -> Fault:
@@ -122,12 +122,14 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _end(ended: Ended, fds: Descriptors) -> NoReturn:
+def _end(ended: Ended, fds: Descriptors, *, tidily: bool = False) -> NoReturn:
     try:
         overwrite(fds.mailbox, ended.model_dump_json())
         if ended.fault:
             print(ended.fault.traceback or ended.fault.summary, file=sys.stderr)
         sys.stdout.flush()
+        if tidily:  # a profiler collects its last events in an exit handler
+            ctypes.CDLL(None).exit(0)
     finally:
         os._exit(0)  # the agent's exit handlers are not ours to run
 

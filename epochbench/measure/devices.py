@@ -38,13 +38,6 @@ def synchronize(seat: Seat) -> None:
         torch.cuda.synchronize(gpu)
 
 
-def flush_profiler(seat: Seat) -> None:
-    """A rank ends without running exit handlers, in which Nsight would collect its last kernels."""
-    if seat.gpus:
-        synchronize(seat)
-        torch.cuda.profiler.stop()
-
-
 def random_state(device: torch.device) -> bytes:
     states = [torch.get_rng_state()]
     if device.type == "cuda":

@@ -32,8 +32,7 @@ def profile(task: tasks.ProfileSteps, pulse: Pulse) -> Profile:
         if not settings.trace or task.under_nsys:
             for _ in range(settings.schedule.steps):
                 steps.take()
-            if task.under_nsys:
-                devices.flush_profiler(rank.seat)
+            devices.synchronize(rank.seat)
             found = Profile()
         else:
             found = _trace(rank, task, steps, chosen=chosen)

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -31,7 +32,7 @@ _STATE: dict[str, Callable[[Any], str]] = {
     "SM clock": lambda card: _clock(card, pynvml.NVML_CLOCK_SM),
     "memory clock": lambda card: _clock(card, pynvml.NVML_CLOCK_MEM),
     "temperature": lambda card: (
-        f"{pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU)} C"
+        f"{_newest('TemperatureV', 'Temperature', card, pynvml.NVML_TEMPERATURE_GPU)} C"
     ),
     "power limit": lambda card: f"{pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1e3:.0f} W",
     "PCIe link": lambda card: (
@@ -97,7 +98,9 @@ class _Gpu:
             "utilisation": lambda card: pynvml.nvmlDeviceGetUtilizationRates(card).gpu,
             "power": lambda card: pynvml.nvmlDeviceGetPowerUsage(card) / 1e3,
             "energy": lambda card: pynvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1e3,
-            "throttling": pynvml.nvmlDeviceGetCurrentClocksThrottleReasons,
+            "throttling": partial(
+                _newest, "CurrentClocksEventReasons", "CurrentClocksThrottleReasons"
+            ),
         }
         self._card = None
         try:
@@ -162,6 +165,14 @@ class _Gpu:
         return Sensor(
             kind="gpu", id=self._uuid, host=socket.gethostname(), null_reasons=reasons, **found
         )
+
+
+def _newest(new: str, old: str, *arguments: Any) -> Any:
+    """Older drivers lack the new call, and CUDA 14 drops the old one."""
+    for name in (new, old):
+        with suppress(AttributeError, pynvml.NVMLError_FunctionNotFound):
+            return getattr(pynvml, f"nvmlDeviceGet{name}")(*arguments)
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
 def _clock(card: Any, kind: int) -> str:

@@ -136,6 +136,7 @@ class Case(Record):
             "topology": str(self.topology),
             "global_batch": self.global_batch,
             "clip_norm": self.recipe.clip_norm,
+            "follows_preset": self.recipe.takes_context,
             **self.model_dump(include=plain),
         }
 

@@ -132,7 +132,7 @@ def _context(section: Section) -> Iterator[str]:
         yield f"Imported from {', '.join(sources)}, and not checked by epochbench."
     if any(info.includes_startup for info in infos):
         yield "These times include start-up."
-    if any(info.preset == "quick" for info in infos):
+    if any(info.preset == "quick" and info.follows_preset for info in infos):
         yield "The quick preset only checks the set-up."
 
 

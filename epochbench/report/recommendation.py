@@ -8,6 +8,7 @@ from epochbench.results import costs, scaling
 from epochbench.results.scaling import Cell, Section
 
 _ALWAYS_A_TIE = 1.02
+_NEVER_A_TIE = 1.25  # the interval of two or three times is wide enough to tie anything
 _TIGHT_HEADROOM = 0.1
 
 Cost = Callable[[Cell, Cell], float | None]
@@ -71,7 +72,7 @@ def _ties(cell: Cell, best: Cell, spent: dict[Cell, float]) -> bool:
         return False
     interval = scaling.speedup_interval(best.row, cell.row)
     noise = (interval[1] / interval[0]) ** 0.5 if interval else 1
-    return spent[cell] <= spent[best] * max(noise, _ALWAYS_A_TIE)
+    return spent[cell] <= spent[best] * min(max(noise, _ALWAYS_A_TIE), _NEVER_A_TIE)
 
 
 def _cautions(winners: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[str]:

@@ -129,7 +129,7 @@ def _remarks_on(outcome: Outcome) -> Iterator[str]:
 
 
 def _cautions(results: Sequence[Result]) -> Iterator[str]:
-    if any(result.case.preset == "quick" for result in results):
+    if any(r.case.preset == "quick" and r.case.recipe.takes_context for r in results):
         yield (
             "The quick preset checks the set-up, and that is all it does. For figures to report, "
             "use --preset standard."

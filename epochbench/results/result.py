@@ -230,9 +230,8 @@ class Result(Record):
     def speedup_interval(self, baseline: "Baseline") -> tuple[float, float] | None:
         if self.case.is_baseline or isinstance(baseline, NoBaseline):
             return None
-        times = ratio_interval(baseline.repeat_epoch_seconds, self.repeat_epoch_seconds)
         samples = self.samples_per_epoch / baseline.samples_per_epoch
-        return times and (times[0] * samples, times[1] * samples)
+        return ratio_interval(baseline.repeat_epoch_seconds, self.repeat_epoch_seconds, samples)
 
     def efficiency_over(self, baseline: "Baseline") -> float | None:
         speedup = self.speedup_over(baseline)

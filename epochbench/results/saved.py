@@ -35,6 +35,7 @@ class Info(BaseModel):
     device: str | None = None
     hardware: str | None = None
     preset: str | None = None
+    follows_preset: bool = True
     epochs: int | None = Field(None, gt=0)
     batch: int | None = None
     global_batch: int | None = None

@@ -119,8 +119,7 @@ def speedup(row: Row, over: Row) -> float:
 
 
 def speedup_interval(row: Row, over: Row) -> tuple[float, float] | None:
-    times, samples = ratio_interval(over.samples, row.samples), _sample_ratio(row, over)
-    return times and (times[0] * samples, times[1] * samples)
+    return ratio_interval(over.samples, row.samples, _sample_ratio(row, over))
 
 
 def races(all_sections: Sequence[Section], against: str | None) -> list[Race]:

@@ -8,12 +8,12 @@ CONFIDENCE = 0.95
 
 
 def ratio_interval(
-    numerator: Sequence[float], denominator: Sequence[float]
+    numerator: Sequence[float], denominator: Sequence[float], times: float = 1
 ) -> tuple[float, float] | None:
-    """Welch's interval around the ratio of the means."""
+    """Welch's interval around the ratio of the means, multiplied by `times`."""
     if (margin := _margin(numerator, denominator)) is None:
         return None
-    ratio = fmean(numerator) / fmean(denominator)
+    ratio = times * fmean(numerator) / fmean(denominator)
     return ratio / margin, ratio * margin
 
 

@@ -45,7 +45,9 @@ def test_two_devices_differ_and_a_pin_catches_both_being_slow(project):
     assert re.search(r"a step of CPU device 0 .*entry 1 of .*expectations\.toml", run.stdout)
 
     report = cli("report", "one", "--storage", project.path / ".benchmarks").stdout
-    assert re.search(r"(?s)Devices in one.*1 of 2 devices passed.*FAILED: the slowdown", report)
+    assert re.search(
+        r"(?s)Devices, from the run one.*1 of 2 devices passed.*FAILED: the slowdown", report
+    )
 
 
 def test_a_device_that_is_slow_only_once_passes(project):

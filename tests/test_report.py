@@ -254,6 +254,11 @@ def test_pinning_keeps_the_users_entries_and_replaces_its_own(tmp_path):
     assert known.find("min_speedup", f"Other {ddp.hardware}", *case) is None
 
 
+def test_pinning_a_disturbed_run_warns():
+    save("noisy", timed("single", "1x1", 1), disturbed=True)
+    assert "its pin is too loose" in cli("pin", "noisy", "--expectations=e.toml").stderr
+
+
 def test_the_gates_on_real_runs(project):
     """Save and pin a run, slow the model down, and see each gate fail for that reason."""
     project.model("net", "def hook(step): time.sleep(float(os.environ['NAP']))")

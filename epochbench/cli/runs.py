@@ -107,8 +107,12 @@ def pin(
 
     if not expectations.parent.is_dir():
         raise InputError(f"there is no folder {expectations.parent}. Set --expectations.")
-    count = pinning.pin(saved.read(saved.find(run, storage)), expectations, margin / 100)
-    print(f"Pinned {count} entries in {expectations}, with a margin of {margin:g}%.")
+    found = saved.read(saved.find(run, storage))
+    count = pinning.pin(found, expectations, margin / 100)
+    entries = "entry" if count == 1 else "entries"
+    print(f"Pinned {count} {entries} in {expectations}, with a margin of {margin:g}%.")
+    for row in (row for row in found.rows if row.info.disturbed):
+        _warn(f"WARNING: other load slowed {row.id}, so its pin is too loose. Pin a quiet run.")
 
 
 def import_timings(

@@ -12,7 +12,7 @@ _KINDS = {"within": "within a node", "between": "between two nodes", "whole": "o
 
 def blocks(standings: Sequence[Standing], run: str | None = None) -> Iterator[Block]:
     ordered = sorted(standings, key=lambda s: (s.host or "", s.index or 0))
-    of_run = f" in {run}" if run else ""
+    of_run = f", from the run {run}" if run else ""
     if devices := [standing for standing in ordered if standing.part == "device"]:
         yield Heading(f"Devices{of_run}")
         yield from _devices(devices)

@@ -95,7 +95,7 @@ def _cautions(winners: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[st
 def _setup(cell: Cell) -> Iterator[Block]:
     info = cell.row.info
     if info.setup_code:
-        yield Note(f"To set up {_name(cell)}, given your `model` and `make_optimizer`:")
+        yield Note(f"To set up {_name(cell)}, given your model and make_optimizer:")
         yield Code(info.setup_code.splitlines())
 
 

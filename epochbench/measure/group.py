@@ -5,7 +5,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -74,8 +73,7 @@ def become_alone() -> None:
 
 
 def _store(seat: Seat) -> dist.Store:
-    store = partial(
-        dist.TCPStore,
+    return dist.TCPStore(
         seat.address,
         seat.port,
         seat.ranks,
@@ -85,10 +83,6 @@ def _store(seat: Seat) -> dist.Store:
         # Left to itself, the store would listen on every interface.
         master_listen_fd=_listener(seat) if seat.rank == 0 else None,
     )
-    try:
-        return store()
-    except NotImplementedError:  # in torch 2.6, only the older server takes an open port
-        return store(use_libuv=False)
 
 
 def _listener(seat: Seat) -> int:

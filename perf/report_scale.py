@@ -32,4 +32,4 @@ def main() -> None:
             write_runs(folder, count)
             for form in ("terminal", "csv", "html"):
                 command = BIN / "epochbench", "report", f"--format={form}", f"--storage={folder}"
-                show(f"{count} runs, {form}", [seconds_of(*command) for _ in range(3)], " s")
+                show(f"{count} runs, {form}", [seconds_of(*command) for _ in range(2)], " s")

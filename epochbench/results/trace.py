@@ -90,14 +90,15 @@ def _measure(
 ) -> Breakdown:
     if span <= 0:
         raise Unavailable("its events take no time")
-    compute = union_length(busy["compute"])
+    compute, communication = union_length(busy["compute"]), union_length(busy["communication"])
+    exposed = union_length(busy["compute"], busy["communication"]) - compute
     return Breakdown(
         device=device,
         span_us=span,
         idle_us=max(0, span - union_length(*busy.values())),
         compute_us=compute,
-        communication_us=union_length(busy["communication"]),
-        exposed_communication_us=union_length(busy["compute"], busy["communication"]) - compute,
+        communication_us=communication,
+        exposed_communication_us=min(max(0, exposed), communication),  # whatever the rounding
         data_us=max(0, data),
     )
 

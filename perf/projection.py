@@ -5,7 +5,7 @@ from statistics import fmean
 
 from perf.common import bench, scratch, show
 
-ROUNDS = 6
+ROUNDS = 3
 TENTH = 94  # of 937 steps
 
 

@@ -68,11 +68,11 @@ def _advice(cells: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]
 
 
 def _ties(cell: Cell, best: Cell, spent: dict[Cell, float]) -> bool:
-    if cell is best:
+    if cell is best or spent[cell] > spent[best] * _NEVER_A_TIE:
         return False
     interval = scaling.speedup_interval(best.row, cell.row)
     noise = (interval[1] / interval[0]) ** 0.5 if interval else 1
-    return spent[cell] <= spent[best] * min(max(noise, _ALWAYS_A_TIE), _NEVER_A_TIE)
+    return spent[cell] <= spent[best] * max(noise, _ALWAYS_A_TIE)
 
 
 def _cautions(winners: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[str]:

@@ -59,17 +59,15 @@ class Ranks:
         """Each repeat has fresh processes."""
         if not self._case.largest_batch:
             return self._train(repeats)
-        parts = self._case.grad_accum
-        size = self._largest_micro_batch()
-        for _ in range(_RETREATS):  # a long run can fragment memory more than the search's steps
-            self._case = self._case.with_batch(size * parts)
+        size, retreats = self._largest_micro_batch(), _RETREATS
+        while True:
+            self._case = self._case.with_batch(size * self._case.grad_accum)
             try:
                 return self._train(repeats)
-            except CaseFailure as failure:
-                if failure.status != "oom" or not (size := search.a_little_less(size)):
+            except CaseFailure as failure:  # a long run can fragment memory more than a search
+                size, retreats = search.a_little_less(size), retreats - 1
+                if failure.status != "oom" or not size or retreats < 0:
                     raise
-        self._case = self._case.with_batch(size * parts)
-        return self._train(repeats)
 
     def _largest_micro_batch(self) -> int:
         case, failures = self._case, []
@@ -78,7 +76,7 @@ class Ranks:
             self._case = case.with_batch(size * case.grad_accum)
             task = partial(tasks.TryBatch, case=self._case, data=self._data)
             try:
-                self._run(task, tasks.Survived, "search")
+                self._run(task, tasks.Survived, "search", memory_limit=self._memory_limit)
             except CaseFailure as failure:
                 if failure.status == "oom":
                     failures.append(f"even at a batch of {self._case.batch}, {failure.reason}")
@@ -149,7 +147,7 @@ class Ranks:
         suffix = f".{repeat}" if repeat > 1 else ""
         board = self._folder / f"tensorboard{suffix}"
         task = partial(tasks.Train, case=self._case, data=self._data, board=board)
-        reports = self._run(task, RankReport, "rank")
+        reports = self._run(task, RankReport, "rank", memory_limit=self._memory_limit)
         for report in reports:
             if report.wrong:
                 raise CaseFailure("wrong", report.wrong)
@@ -198,11 +196,12 @@ class Ranks:
         returns: type[R],
         log: str,
         wrappers: Mapping[int, tuple[str, ...]] | None = None,
+        *,
+        memory_limit: int | None = None,
     ) -> list[R]:
         case = self._case
         seats = self._launcher.seats(self._slots, case.device, case.threads)
-        if returns in (RankReport, tasks.Survived):  # the check and the profiler need more
-            seats = [seat.model_copy(update={"memory_limit": self._memory_limit}) for seat in seats]
+        seats = [seat.model_copy(update={"memory_limit": memory_limit}) for seat in seats]
         environment = device_environment(case.device)
         jobs = [
             Job(

@@ -6,14 +6,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from epochbench import files
+from epochbench import files, text
 from epochbench.errors import CaseFailure, InputError
 from epochbench.launch import slurm, startup, tasks
 from epochbench.launch.launcher import Launcher, device_environment
 from epochbench.launch.watch import Job, Limits
 from epochbench.plan.allocation import Allocation
 from epochbench.plan.case import Device
-from epochbench.report import text
 
 _COLLECTIVE_HANG_SECONDS = 6  # times the watch's patience with a start
 

@@ -9,7 +9,7 @@ from statistics import median
 from unittest.mock import patch
 
 from epochbench import locations
-from epochbench.results import saved
+from epochbench.analysis import saved
 from perf.common import BIN, bench, scratch, show
 
 LAB = str(locations.ROOT / "scripts/slurm-lab.sh")

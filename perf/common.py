@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from epochbench import locations
-from epochbench.results import saved
+from epochbench.analysis import saved
 from epochbench.results.spread import mean_interval
 
 BIN = Path(sys.executable).parent

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from epochbench import locations
-from epochbench.results import comparison, saved
+from epochbench.analysis import comparison, saved
 from perf.common import bench, scratch
 
 COMPARISONS = 20

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from xml.etree import ElementTree
 
+from epochbench.analysis.saved import Row
 from epochbench.measure.sampling import WARM_UP_STEPS
-from epochbench.results.saved import Row
 from perf.common import BIN, bench, scratch, seconds_of, show
 
 ROUNDS = 3

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import allocation, survey, write_model
 
 from epochbench.plan.topology import Topology
-from epochbench.report.table import closing_lines
+from epochbench.report import closing
 from epochbench.results import stretches
 from epochbench.results.outcome import Measured, extra_info
 from epochbench.results.result import NoBaseline
@@ -56,7 +56,7 @@ def test_other_load_is_named(rig, tmp_path):
             process.kill()
             process.wait()
     assert extra_info(outcome)["disturbed"]
-    assert "WARNING: other processes took" in "\n".join(closing_lines([outcome]))
+    assert "WARNING: other processes took" in "\n".join(closing.lines([outcome]))
 
 
 @given(step_times)
@@ -89,5 +89,5 @@ def test_a_cut_run_projects_the_whole_recipe(rig, tmp_path):
     assert (cut.steps_per_epoch, info["projected_epochs"]) == (2, 5)
     steps_seconds = cut.epochs[0].sum_of_steps_seconds
     assert info["projected_total_seconds"] == pytest.approx(steps_seconds * 2 * 5)
-    assert "projected, not measured" in "\n".join(closing_lines([outcome]))
+    assert "projected, not measured" in "\n".join(closing.lines([outcome]))
     assert rig.train(model, "single", steps=99, epochs=1).projection is None

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from epochbench import text
 from epochbench.errors import CaseFailure
 from epochbench.launch import tasks
 from epochbench.launch.launcher import Launcher, device_environment
@@ -11,7 +12,6 @@ from epochbench.launch.watch import Job
 from epochbench.plan import pairing
 from epochbench.plan.allocation import Allocation, Slot, hardware_name
 from epochbench.plan.case import Device
-from epochbench.report import text
 from epochbench.results.standing import Part, Standing, Transfer, best_at_largest, slowdowns
 
 Hosts = tuple[str, ...]

@@ -17,7 +17,7 @@ _RUN = "A saved run's name, number or path."
 
 
 def _warn(message: str) -> None:
-    from epochbench.report import text
+    from epochbench import text
 
     print(f"epochbench: {text.plain(message)}", file=sys.stderr)
 
@@ -40,9 +40,9 @@ def report(
 ) -> None:
     """Make scaling tables, findings and plots from saved runs."""
     from epochbench import files
+    from epochbench.analysis import saved
     from epochbench.plan.options import one_of
     from epochbench.report import publish
-    from epochbench.results import saved
 
     suffix = output.suffix.lower().lstrip(".") if output else ""
     form = one_of(publish.FORMATS)(form or (suffix if suffix in publish.FORMATS else "terminal"))
@@ -73,8 +73,8 @@ def compare(
     storage: Storage = _STORAGE,
 ) -> None:
     """Call each case faster, slower, the same or inconclusive, and fail on a regression."""
+    from epochbench.analysis import comparison, saved
     from epochbench.report import verdicts
-    from epochbench.results import comparison, saved
 
     before, after = (saved.read(saved.find(text, storage)) for text in (old, new))
     if before.path.samefile(after.path):
@@ -103,7 +103,7 @@ def pin(
     storage: Storage = _STORAGE,
 ) -> None:
     """Make a run's times, losses and speedups what later runs on its hardware must reach."""
-    from epochbench.results import pinning, saved
+    from epochbench.analysis import pinning, saved
 
     if not expectations.parent.is_dir():
         raise InputError(f"there is no folder {expectations.parent}. Set --expectations.")

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from epochbench import files
+from epochbench import files, text
 from epochbench.errors import CaseFailure, InputError
 from epochbench.launch import tasks
 from epochbench.launch.launcher import Launcher, device_environment
@@ -18,7 +18,6 @@ from epochbench.plan.allocation import hardware_name, memory_per_device
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler, nsys_command
 from epochbench.record import Record
-from epochbench.report import text
 from epochbench.results.result import Profile, RankReport, Result, Run, Verification
 from epochbench.results.telemetry import Figure
 

@@ -5,7 +5,7 @@ import io
 from collections import Counter, defaultdict
 from typing import Any
 
-from epochbench.report import text
+from epochbench import text
 
 # Each column, and the attribute of torch's FunctionEventAvg that it sums.
 _COLUMNS = {

@@ -13,13 +13,12 @@ import psutil
 import torch
 from torch.profiler import ProfilerActivity
 
-from epochbench import files
+from epochbench import files, text
 from epochbench.errors import InputError
 from epochbench.launch import tasks
 from epochbench.measure import loading, memory
 from epochbench.measure.operators import Operators
 from epochbench.measure.rank import Rank
-from epochbench.report import text
 from epochbench.results import trace
 from epochbench.results.result import Profile
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import pytest
 
+from epochbench import text
 from epochbench.errors import InputError
 from epochbench.plugin import selection
 from epochbench.plugin.recording import Saver
 from epochbench.plugin.suite import Suite
-from epochbench.report import acceptance, formats, table, text
+from epochbench.report import acceptance, closing, formats
 from epochbench.results import outcome
 from epochbench.results.outcome import Measured, Unmeasured
 
@@ -63,7 +64,7 @@ class Concluding:
     def _tables(self) -> Iterator[str]:
         if standings := list(self._suite.acceptance.standings.values()):
             yield formats.terminal(list(acceptance.blocks(standings)))
-        yield from table.closing_lines(list(self._suite.outcomes.values()))
+        yield from closing.lines(list(self._suite.outcomes.values()))
 
     def _save(self, saver: Saver) -> None:
         suite = self._suite

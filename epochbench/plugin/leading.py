@@ -13,10 +13,10 @@ from epochbench.plan.options import Options
 from epochbench.plugin import arguments
 from epochbench.plugin.collecting import Collecting
 from epochbench.plugin.concluding import Concluding
+from epochbench.plugin.progress import Display
 from epochbench.plugin.running import Running
 from epochbench.plugin.site import Site
 from epochbench.plugin.suite import SUITE, Suite
-from epochbench.report.progress import Display
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from epochbench.launch import slurm, tasks
 from epochbench.launch.launcher import Launcher
 from epochbench.plan.case import Case
 from epochbench.plan.options import Options
-from epochbench.report.progress import Display
+from epochbench.plugin.progress import Display
 from epochbench.results.journal import Journal
 from epochbench.workload import Context
 

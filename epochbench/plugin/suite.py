@@ -14,8 +14,8 @@ from epochbench.plan.allocation import hardware_name
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler
 from epochbench.plugin.acceptance import Acceptance
+from epochbench.plugin.progress import CaseProgress
 from epochbench.plugin.site import Site
-from epochbench.report.progress import CaseProgress
 from epochbench.results import expectations, resume
 from epochbench.results.expected import Expected
 from epochbench.results.outcome import Measured, Outcome, Unmeasured

@@ -1,1 +1,1 @@
-"""What people read: live progress, the closing table, and reports on saved runs."""
+"""What people read: the table that closes a run, and reports on saved runs."""

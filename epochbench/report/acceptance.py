@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import median_low
 
-from epochbench.report import text
+from epochbench import text
 from epochbench.report.blocks import Block, Heading, Note, Points, Table
 from epochbench.results.standing import Standing
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from epochbench.results.scaling import Race, Section
+from epochbench.analysis.scaling import Race, Section
 
 
 @dataclass(frozen=True)

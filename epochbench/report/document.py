@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from epochbench.report import acceptance, recommendation, text
+from epochbench import text
+from epochbench.analysis import scaling
+from epochbench.analysis.saved import SavedRun
+from epochbench.analysis.scaling import Cell, Race, Section
+from epochbench.report import acceptance, recommendation
 from epochbench.report.blocks import Block, Heading, Note, Plots, Points, Table
 from epochbench.report.findings import findings
-from epochbench.results import scaling
-from epochbench.results.saved import SavedRun
-from epochbench.results.scaling import Cell, Race, Section
 
 
 def _shown(value: Any, show: Callable[[Any], str]) -> str | None:

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from epochbench.report import text
-from epochbench.results import costs, scaling
-from epochbench.results.scaling import Cell, Section
+from epochbench import text
+from epochbench.analysis import costs, scaling
+from epochbench.analysis.scaling import Cell, Section
 
 # Scaling stops paying where the added devices give less than this share of what they could.
 _WORTHWHILE_GAIN = 0.25

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from epochbench.report import text
+from epochbench import text
+from epochbench.analysis.scaling import Cell, Section
 from epochbench.report.blocks import Block, Code, Heading, Note, Plots, Points, Table
-from epochbench.results.scaling import Cell, Section
 from epochbench.results.storage import strict_json
 
 TITLE = "epochbench report"

@@ -11,9 +11,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from epochbench.report import text
-from epochbench.results import scaling
-from epochbench.results.scaling import Cell, Race, Section
+from epochbench import text
+from epochbench.analysis import scaling
+from epochbench.analysis.scaling import Cell, Race, Section
 
 _STYLE = {
     "text.parse_math": False,  # names are the user's text

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from epochbench import files
+from epochbench.analysis import scaling
+from epochbench.analysis.saved import SavedRun
 from epochbench.report import document, formats
 from epochbench.report.blocks import Block, Note, Plots
-from epochbench.results import scaling
-from epochbench.results.saved import SavedRun
 
 FORMATS = ("terminal", "md", "csv", "json", "html")
 MOST_PLOTS = 18  # all six for three models

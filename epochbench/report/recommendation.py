@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from epochbench.report import text
+from epochbench import text
+from epochbench.analysis import costs, scaling
+from epochbench.analysis.scaling import Cell, Section
 from epochbench.report.blocks import Block, Code, Heading, Note, Points, Table
-from epochbench.results import costs, scaling
-from epochbench.results.scaling import Cell, Section
 
 _ALWAYS_A_TIE = 1.02
 _NEVER_A_TIE = 1.25  # the interval of two or three times is wide enough to tie anything

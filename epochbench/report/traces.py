@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from epochbench import text
 from epochbench.errors import InputError
-from epochbench.report import text
 from epochbench.results import trace
 
 _TIMES = {

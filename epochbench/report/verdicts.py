@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from epochbench.report import text
-from epochbench.results.comparison import Judgement
-from epochbench.results.saved import Row
+from epochbench import text
+from epochbench.analysis.comparison import Judgement
+from epochbench.analysis.saved import Row
 
 
 def lines(judgements: Sequence[Judgement]) -> list[str]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from epochbench.results import scaling
-from epochbench.results.saved import Row, SavedRun
+from epochbench.analysis import scaling
+from epochbench.analysis.saved import Row, SavedRun
 from epochbench.results.spread import ratio_interval
 
 _FEWEST_KEPT = 3

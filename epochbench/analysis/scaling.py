@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from epochbench.analysis.saved import Row, SavedRun
 from epochbench.errors import InputError, unknown
 from epochbench.files import MIB
 from epochbench.plan.case import BASELINE_STRATEGY
-from epochbench.results.saved import Row, SavedRun
 from epochbench.results.spread import ratio_interval
 
 BaselineKind = Literal["one-device", "smallest"]

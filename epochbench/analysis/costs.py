@@ -1,6 +1,6 @@
 """What a case would spend on the samples of another, so that batches of any size compare."""
 
-from epochbench.results.scaling import Cell, speedup
+from epochbench.analysis.scaling import Cell, speedup
 
 
 def epoch_seconds(cell: Cell, like: Cell) -> float:

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from epochbench import text
 from epochbench.plan.case import Case
-from epochbench.report import text
 from epochbench.results.outcome import Measured, Outcome, Unmeasured, extra_info
 from epochbench.results.result import TRUSTED_EPOCH_SECONDS, NoBaseline, Result
 from epochbench.results.telemetry import SHORTEST_WINDOW_SECONDS
@@ -15,14 +15,14 @@ _LARGER = {"quick": "--preset standard", "standard": "--preset full"}
 _NOTABLE_DATA_WAIT = 0.1  # of the epoch
 
 
-def closing_lines(outcomes: Sequence[Outcome]) -> list[str]:
+def lines(outcomes: Sequence[Outcome]) -> list[str]:
     by_baseline: defaultdict[Case, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
         by_baseline[outcome.case.baseline()].append(outcome)
-    lines = []
+    tables = []
     for baseline, group in by_baseline.items():
-        lines += [_title(baseline, group), *_table(group), *_remarks(group), ""]
-    return [*lines, *_cautions([o.result for o in outcomes if isinstance(o, Measured)])]
+        tables += [_title(baseline, group), *_table(group), *_remarks(group), ""]
+    return [*tables, *_cautions([o.result for o in outcomes if isinstance(o, Measured)])]
 
 
 def _title(case: Case, group: Sequence[Outcome]) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 import tomlkit
 
 from epochbench import files
+from epochbench.analysis.saved import Row, SavedRun
 from epochbench.errors import InputError
 from epochbench.results import expectations
-from epochbench.results.saved import Row, SavedRun
 from epochbench.results.standing import Standing
 
 _LOSS_SLACK = 0.02

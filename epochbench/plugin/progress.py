@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from epochbench import text
 from epochbench.launch.pulse import Progress, Stage
 from epochbench.plan.case import Case
-from epochbench.report import text
 
 _FIRST_LOG_SECONDS = 10
 _LONGEST_LOG_GAP_SECONDS = 300

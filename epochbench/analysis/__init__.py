@@ -1,0 +1,1 @@
+"""What follows from saved runs: speedups, costs, regressions and pins. It needs no torch."""

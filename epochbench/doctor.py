@@ -9,7 +9,7 @@ from typing import NamedTuple
 from epochbench import files, text
 from epochbench.errors import CaseFailure, InputError
 from epochbench.launch import slurm, startup, tasks
-from epochbench.launch.launcher import Launcher, device_environment
+from epochbench.launch.launcher import Launcher
 from epochbench.launch.watch import Job, Limits
 from epochbench.plan.allocation import Allocation
 from epochbench.plan.case import Device
@@ -54,9 +54,9 @@ def _versions(allocation: Allocation) -> Iterator[Finding]:
 
 def _devices(allocation: Allocation) -> Iterator[Finding]:
     for host, agents in allocation.nodes.items():
-        gpus = {gpu.uuid: gpu.name for survey in agents.values() for gpu in survey.gpus}
+        gpus = ", ".join(gpu.name for gpu in allocation.gpus(host))
         cores = f"{allocation.cores(host)} cores of {next(iter(agents.values())).cpu}"
-        kernels = f"a kernel ran on {', '.join(gpus.values())}" if gpus else "no GPU in use"
+        kernels = f"a kernel ran on {gpus}" if gpus else "no GPU in use"
         yield Finding(True, "devices", f"{host}: {cores}; {kernels}")
 
 
@@ -92,9 +92,9 @@ def _nodes(launcher: Launcher, shared: Path) -> Iterator[Finding]:
         "folders": f"{shared}, the temporary folder and /dev/shm can be written",
     }
     for check, found in problems.items():
-        yield from [Finding(False, check, p) for p in found] or [
-            Finding(True, check, healthy[check])
-        ]
+        yield from (Finding(False, check, problem) for problem in found)
+        if not found:
+            yield Finding(True, check, healthy[check])
 
 
 def _collective(launcher: Launcher, device: Device) -> Finding:
@@ -104,7 +104,7 @@ def _collective(launcher: Launcher, device: Device) -> Finding:
     try:
         slots = launcher.place(device, topology)
         jobs = [
-            Job(slot.agent, tasks.AddRanks(seat=seat), device_environment(device))
+            Job(slot.agent, tasks.AddRanks(seat=seat), device)
             for slot, seat in zip(slots, launcher.seats(slots, device, threads=1), strict=True)
         ]
         sums = launcher.run(jobs, tasks.RankSum, Limits(hang_seconds=_COLLECTIVE_HANG_SECONDS))

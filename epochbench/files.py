@@ -1,8 +1,11 @@
 """Reading text as people save it, and writing so that a failure leaves the old file whole."""
 
 import codecs
+import gzip
+import io
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +18,8 @@ MIB = 2**20
 def read_text(path: Path, *, limit_mib: int) -> str:
     """Read UTF-8, or UTF-16 as Windows tools write it, with or without a byte order mark."""
     require_size(path, limit_mib=limit_mib)
-    try:
-        with path.open("rb") as file:
-            raw = file.read(limit_mib * MIB + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    with reading(path), path.open("rb") as file:
+        raw = file.read(limit_mib * MIB + 1)
     if len(raw) > limit_mib * MIB:  # a pipe or a device, which has no size to ask for
         raise _too_large(path, limit_mib)
     try:
@@ -28,6 +28,25 @@ def read_text(path: Path, *, limit_mib: int) -> str:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[io.BufferedIOBase]:
+    """Browsers unpack and rename, so a file's content says whether it is gzipped."""
+    with reading(path), path.open("rb") as raw:
+        try:
+            yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        except (zlib.error, gzip.BadGzipFile) as error:
+            raise EOFError(error) from error  # as gzip does for a file that is cut short
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into a message that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
 
 
 def require_size(path: Path, *, limit_mib: int) -> None:

@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 from epochbench import Context, scaffold
 from epochbench.cli import app
 from epochbench.launch import tasks
+from epochbench.launch.inspector import Inspector
 from epochbench.launch.launcher import Launcher
 from epochbench.launch.ranks import Ranks
 from epochbench.plan.allocation import Allocation
@@ -339,6 +340,7 @@ class Rig:
         self.device = device
         self.launcher = Launcher(None, folder)
         self.launcher.survey([device])
+        self.inspector = Inspector(self.launcher)
 
     def train(self, *arguments, **settings):
         return self.ranks(*arguments, **settings).train()
@@ -346,12 +348,12 @@ class Rig:
     def ranks(self, model, strategy="ddp", topology="1x2", **settings):
         launcher, device = self.launcher, self.device
         context = Context(preset=settings.get("preset", "quick"), data=settings.get("data"))
-        recipe = launcher.recipe(find_model(model), context, device)
+        recipe = self.inspector.recipe(find_model(model), context, device)
         case = make_case(model, strategy, topology, recipe, device=device, **settings)
-        review = launcher.review(case.strategy, [case])
+        review = self.inspector.review(case.strategy, [case])
         if reason := review.skip_reasons[0]:
             pytest.skip(reason)
-        launcher.preload([case.strategy])
+        self.inspector.preload([case.strategy])
         case = case.model_copy(update={"one_process": review.one_process})
         folder = self.folder / uuid.uuid4().hex
         folder.mkdir()

@@ -141,7 +141,7 @@ def test_a_library_that_starts_cuda_at_import_leads_to_cold_starts(
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     rig = Rig(tmp_path, "cuda")
     with closing(rig.launcher) as launcher:
-        launcher._learn(["eager"])
+        launcher.import_ahead(["eager"])
         launcher.confirm_fork()
         assert "started cold" in launcher.notes[0]
         assert rig.train(write_model(tmp_path, "net"), "single").peak_memory_bytes > 0

@@ -14,9 +14,7 @@ from epochbench.importing.numbers import Numbers
 TIMINGS = ROOT / "examples/timings"
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 def imported(file, *options):
@@ -120,6 +118,17 @@ def test_what_is_unclear_names_the_row_and_saves_nothing(tmp_path, text, message
     with pytest.raises(InputError, match=message):
         imported("t.csv")
     assert not (tmp_path / ".benchmarks").exists()
+
+
+@pytest.mark.parametrize(
+    ("columns", "assumed"),
+    [("nodes", ["one device a node"]), ("workers", ["one node"]), ("nodes,workers", [])],
+)
+def test_an_assumed_topology_is_stated(tmp_path, columns, assumed):
+    (tmp_path / "t.csv").write_text(
+        f"name,epoch_time,{columns}\nddp,1,{re.sub('[a-z]+', '2', columns)}"
+    )
+    assert re.findall(r"assumed (.*?)\.", cli("import", "t.csv", "--name=t").stderr) == assumed
 
 
 def test_the_decimal_mark_can_be_told(tmp_path):

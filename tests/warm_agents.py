@@ -15,12 +15,12 @@ from pathlib import Path
 
 import psutil
 
-from epochbench.launch import agent, launcher, startup
+from epochbench.launch import agent, inspector, launcher, startup, watch
 from epochbench.launch.messages import Warm
 
 LIBRARIES = (
-    *launcher._SURVEY_LIBRARIES,
-    *launcher._TRAINING_LIBRARIES,
+    *launcher.SURVEY_LIBRARIES,
+    *inspector.TRAINING_LIBRARIES,
     "epochbench.engines.fsdp",
     "epochbench.engines.zero",
     "deepspeed.runtime.zero.muon.muon_optimizer",
@@ -52,7 +52,7 @@ def pytest_configure():
 
 
 def serve(listener):
-    agent._warm(Warm(libraries=LIBRARIES, environment=launcher.device_environment("cpu")))
+    agent._warm(Warm(libraries=LIBRARIES, environment=watch.environment_for("cpu")))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         connection, _ = listener.accept()

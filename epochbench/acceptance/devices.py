@@ -6,7 +6,7 @@ from pathlib import Path
 
 from epochbench.errors import CaseFailure
 from epochbench.launch import tasks
-from epochbench.launch.launcher import Launcher, device_environment
+from epochbench.launch.launcher import Launcher
 from epochbench.launch.watch import Job
 from epochbench.plan.allocation import Allocation, Slot, hardware_name
 from epochbench.plan.case import Case, Device
@@ -53,9 +53,7 @@ def check(
     for slot, seat in zip(everywhere, seats, strict=True):
         part = part_at(slot, case.device, case.threads)
         task = tasks.KeepPace(case=case, data=data, seat=seat, seconds=seconds)
-        jobs[part] = Job(
-            slot.agent, task, device_environment(case.device), folder / f"{part.id}.log"
-        )
+        jobs[part] = Job(slot.agent, task, case.device, folder / f"{part.id}.log")
 
     paces: dict[Part, list[tasks.Pace]] = {part: [] for part in jobs}
     least: dict[Part, float] = {}

@@ -1,22 +1,18 @@
-"""Times the links within each node and between nodes, and lays a slow pair at one node's door."""
+"""Times the links within each node and between nodes, in a few rounds."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from epochbench import text
+from epochbench.acceptance import link_verdicts
+from epochbench.acceptance.link_verdicts import Attempt, Ending, Hosts, Verdicts
 from epochbench.errors import CaseFailure
 from epochbench.launch import tasks
-from epochbench.launch.launcher import Launcher, device_environment
+from epochbench.launch.launcher import Launcher
 from epochbench.launch.watch import Job
 from epochbench.plan import pairing
 from epochbench.plan.allocation import Allocation, Slot, hardware_name
 from epochbench.plan.case import Device
-from epochbench.results.standing import Part, Standing, Transfer, best_at_largest, slowdowns
-
-Hosts = tuple[str, ...]
-Ending = tuple[Transfer, ...] | CaseFailure
-Attempt = tuple[Hosts, Ending]
+from epochbench.results.standing import Part, Standing
 
 
 def parts(allocation: Allocation, device: Device) -> Iterator[Part]:
@@ -30,12 +26,6 @@ def parts(allocation: Allocation, device: Device) -> Iterator[Part]:
             yield Part(part="between", device=device, host=host, hardware=hardware)
         hardware = hardware_name([slot for own in slots.values() for slot in own], 1)
         yield Part(part="whole", device=device, hardware=hardware)
-
-
-def work_name(part: Part, nodes: int) -> str:
-    where = {"within": "within a node", "between": "between two nodes"}
-    backend = "NCCL" if part.device == "cuda" else "gloo"
-    return f"{backend} collectives {where.get(part.part, f'over {nodes} nodes')}"
 
 
 class Check:
@@ -56,7 +46,7 @@ class Check:
         self._show = show
         self._rounds = 0
 
-    def run(self) -> Mapping[Part, Standing | CaseFailure]:
+    def run(self) -> Verdicts:
         every = list(parts(self._allocation, self._device))
         within, between = (
             {part.host: part for part in every if part.part == kind and part.host}
@@ -78,7 +68,7 @@ class Check:
             for _, ending in self._round([working]):
                 whole = every[-1]
                 failed = ending if isinstance(ending, CaseFailure) else None
-                found[whole] = failed or self._standing(whole, [(working, ending)])
+                found[whole] = failed or link_verdicts.standing(whole, [(working, ending)])
         return found
 
     def _round(self, groups: Sequence[Hosts]) -> list[Attempt]:
@@ -117,7 +107,7 @@ class Check:
             Job(
                 slot.agent,
                 tasks.TimeCollectives(seat=seat),
-                device_environment(self._device),
+                self._device,
                 self._folder / f"round{self._rounds}-{slot.survey.host}-rank{seat.rank}.log",
             )
             for slot, seat in zip(slots, self._launcher.seats(slots, self._device, 1), strict=True)
@@ -129,62 +119,7 @@ class Check:
         return [s for host in hosts for s in self._allocation.all_of(host, self._device)[:most]]
 
     def _suspects(self, parts: Mapping[str, Part], attempts: Sequence[Attempt]) -> list[str]:
-        return [
-            part.host
-            for part, found in self._judge(parts, attempts).items()
-            if part.host
-            and (
-                isinstance(found, CaseFailure)
-                or (found.slowdown_percent or 0) > self._tolerance_percent
-            )
-        ]
+        return link_verdicts.suspects(self._judge(parts, attempts), self._tolerance_percent)
 
-    def _judge(
-        self, parts: Mapping[str, Part], attempts: Sequence[Attempt]
-    ) -> dict[Part, Standing | CaseFailure]:
-        """A node is as good as its best attempt, in which its partner held it back least."""
-        absent = self._launcher.absent
-        own: dict[str, list[Attempt]] = {}
-        for hosts, ending in attempts:
-            if isinstance(ending, tuple) or absent.keys().isdisjoint(hosts):
-                for host in hosts:
-                    own.setdefault(host, []).append((hosts, ending))
-        broken = {h for h in own if all(isinstance(ending, CaseFailure) for _, ending in own[h])}
-
-        failures: dict[Part, CaseFailure] = {}
-        for host in own:
-            for hosts, ending in own[host]:
-                # A failure that no broken node explains is between these two, and fails them both.
-                if isinstance(ending, CaseFailure) and (host in broken or broken.isdisjoint(hosts)):
-                    reason = f"on {' and '.join(hosts)}, {ending.reason}"
-                    failures.setdefault(parts[host], CaseFailure(ending.status, reason))
-        timed = {
-            parts[host]: self._standing(parts[host], own[host])
-            for host in own
-            if parts[host] not in failures
-        }
-        slower = slowdowns({part: 1 / (s.bus_gb_per_second or 1) for part, s in timed.items()})
-        alike = Counter(part.hardware for part in timed)
-        for part, standing in timed.items():
-            # Two nodes share their one link, and neither is the other's peer.
-            if part in slower and (part.part == "within" or len(timed) > 2):
-                among = {"slowdown_percent": slower[part], "peers": alike[part.hardware] - 1}
-                timed[part] = standing.model_copy(update=among)
-        return {**timed, **failures}
-
-    def _standing(self, part: Part, attempts: Sequence[Attempt]) -> Standing:
-        timed = [(hosts, ending) for hosts, ending in attempts if isinstance(ending, tuple)]
-        peaks = [best_at_largest(transfers) for _, transfers in timed]
-        best = max(range(len(timed)), key=lambda index: peaks[index].bus_gb_per_second)
-        rates: dict[str, list[str]] = {}
-        for (hosts, _), peak in zip(timed, peaks, strict=True):
-            others = [host for host in hosts if host != part.host]
-            where = f"with {others[0]}" if part.part == "between" else f"{peak.ranks} ranks"
-            rates.setdefault(where, []).append(text.rate(peak.bus_gb_per_second))
-        return Standing(
-            **part.model_dump(),
-            work=work_name(part, len(timed[best][0])),
-            rounds=tuple(peak.seconds for peak in peaks),
-            transfers=timed[best][1],
-            evidence={where: " and ".join(found) for where, found in rates.items()},
-        )
+    def _judge(self, parts: Mapping[str, Part], attempts: Sequence[Attempt]) -> Verdicts:
+        return link_verdicts.judge(parts, attempts, self._launcher.absent)

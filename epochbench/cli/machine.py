@@ -4,11 +4,13 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_args
 
 import typer
 
 from epochbench.errors import InputError
+
+_RESULTS = Path("results")
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
@@ -48,22 +50,18 @@ def fetch(
 
 def doctor(
     device: Annotated[str | None, typer.Option(help="cpu or cuda. Default: as in pytest.")] = None,
-    results_dir: Annotated[Path, typer.Option(help="A folder that all nodes see.")] = Path(
-        "results"
-    ),
+    results_dir: Annotated[Path, typer.Option(help="A folder that all nodes see.")] = _RESULTS,
 ) -> None:
     """Check this machine, or each node of the Slurm job that this runs in."""
     from epochbench.doctor import examine
-    from epochbench.errors import unknown
+    from epochbench.plan.case import Device
+    from epochbench.plan.options import one_of
 
-    asked = device and device.strip().lower()
-    if asked not in (None, "cpu", "cuda"):
-        raise unknown("device", str(device), ["cpu", "cuda"])
+    asked: Any = device and one_of(get_args(Device))(device)
     healthy = True
-    for finding in examine(results_dir.resolve(), asked):  # type: ignore[arg-type]
-        print(
-            f"{'ok  ' if finding.ok else 'FAIL'}  {finding.check:<10}  {finding.detail}", flush=True
-        )
+    for finding in examine(results_dir.resolve(), asked):
+        verdict = "ok" if finding.ok else "FAIL"
+        print(f"{verdict:<4}  {finding.check:<10}  {finding.detail}", flush=True)
         healthy &= finding.ok
     raise typer.Exit(0 if healthy else 1)
 
@@ -83,7 +81,7 @@ def trace(
 
 
 def board(
-    results_dir: Annotated[Path, typer.Option(help="Where the runs are.")] = Path("results"),
+    results_dir: Annotated[Path, typer.Option(help="Where the runs are.")] = _RESULTS,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 6006,
 ) -> None:
     """Serve TensorBoard for every run at once, on loopback."""

@@ -13,6 +13,7 @@ from epochbench.errors import InputError
 Storage = Annotated[Path, Option(help="pytest-benchmark's storage folder.")]
 Percent = Annotated[float, Option(min=0, max=1000, metavar="PERCENT")]
 _STORAGE = Path(".benchmarks")
+_EXPECTATIONS = Path("bench/expectations.toml")
 _RUN = "A saved run's name, number or path."
 
 
@@ -96,9 +97,7 @@ def compare(
 
 def pin(
     run: Annotated[str, Argument(help=_RUN)],
-    expectations: Annotated[Path, Option(help="The file to write to.")] = Path(
-        "bench/expectations.toml"
-    ),
+    expectations: Annotated[Path, Option(help="The file to write to.")] = _EXPECTATIONS,
     margin: Percent = 20,
     storage: Storage = _STORAGE,
 ) -> None:
@@ -164,12 +163,6 @@ def import_timings(
 
     if table.ignored:
         _warn(f"these columns were not used: {', '.join(table.ignored)}")
-    if not devices_per_node and table.columns.isdisjoint({"devices_per_node", "topology"}):
-        assumed = (
-            "one node"
-            if table.columns & {"workers", "nodes"} == {"workers"}
-            else "one device a node"
-        )
-        if not table.columns >= {"workers", "nodes"}:
-            _warn(f"assumed {assumed}. If that is wrong, import again with --devices-per-node.")
+    if assumed := timings.assumed_topology(table, given):
+        _warn(f"assumed {assumed}. If that is wrong, import again with --devices-per-node.")
     print(f"Imported {len(cases)} cases as {path}")

@@ -1,10 +1,8 @@
 """28x28 grey images in ten classes: MNIST or Fashion-MNIST from files, or generated."""
 
-import gzip
 import math
 import shlex
 import struct
-import zlib
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epochbench import files
 from epochbench.datasets.download import download
 from epochbench.errors import InputError
-from epochbench.files import MIB
 
 SIDE = 28
 CLASSES = 10
@@ -80,26 +78,21 @@ def generate(samples: int) -> tuple[Tensor, Tensor]:
 
 
 def read_idx(path: Path, item_shape: tuple[int, ...]) -> Tensor:
-    """An IDX file of bytes. Browsers unpack and rename, so its content says if it is gzipped."""
-
     def damaged(how: str) -> InputError:
         return InputError(f"{path} {how}. Delete it, and copy or fetch it again.")
 
     header = struct.Struct(f">{2 + len(item_shape)}I")
     try:
-        with path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        with files.unpacked(path) as file:
             magic, count, *shape = header.unpack(file.read(header.size))
             if magic != 0x801 + len(item_shape) or tuple(shape) != item_shape or not count:
                 raise damaged("is not in MNIST's IDX format, with images of 28x28")
             size = count * math.prod(item_shape)
-            if size > _LARGEST_MIB * MIB:
+            if size > _LARGEST_MIB * files.MIB:
                 raise InputError(f"{path} claims more than the limit of {_LARGEST_MIB} MiB.")
             content = file.read(size + 1)  # one more, so that gzip checks its checksum
-    except (EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
+    except (EOFError, struct.error) as error:
         raise damaged("is truncated or damaged") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
     if len(content) != size:
         how = "truncated" if len(content) < size else "too long"
         raise damaged(f"is {how}: its header announces {size:,} bytes")

@@ -68,6 +68,15 @@ def read(sheet: Sheet, given: Given) -> dict[Key, Timing]:
     return timings
 
 
+def assumed_topology(sheet: Sheet, given: Given) -> str | None:
+    """What `read` takes for granted, where nothing says how devices are spread over nodes."""
+    columns = sheet.columns
+    is_stated = columns & {"devices_per_node", "topology"} or columns >= {"workers", "nodes"}
+    if is_stated or given.devices_per_node:
+        return None
+    return "one node" if "workers" in columns else "one device a node"
+
+
 def strategy_name(text: str, *, names_stages: bool = False) -> str:
     word = re.sub(r"[\s_-]+", "_", text.lower().rstrip("."))
     if word == "deepspeed":  # beside other stages, it is Lightning's name for stage 2

@@ -1,4 +1,4 @@
-"""What the leader can have done on its nodes: survey them, read files, run ranks."""
+"""What the leader can have done on its nodes: survey them, and place and run jobs."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -10,42 +10,19 @@ from epochbench.launch.cluster import Cluster
 from epochbench.launch.messages import Listen, Listening, Ready, Warm
 from epochbench.launch.network import LOOPBACK
 from epochbench.launch.pulse import Progress
-from epochbench.launch.watch import ANSWER_SECONDS, Job, Limits, Watch
+from epochbench.launch.watch import ANSWER_SECONDS, Job, Limits, Watch, environment_for
 from epochbench.plan.allocation import Allocation, NoRoom, Slot
-from epochbench.plan.case import Case, Device, Recipe
+from epochbench.plan.case import Device
 from epochbench.plan.hardware import Survey
-from epochbench.plan.matrix import Review
-from epochbench.plan.source import Source
 from epochbench.plan.topology import Topology
 from epochbench.record import Record
-from epochbench.workload import Context
 
 R = TypeVar("R", bound=Record)
 
 DEFAULT_HANG_SECONDS = 60
 _IMPORT_SECONDS = 900  # torch from a cold shared file system, on many nodes at once
 
-_SURVEY_LIBRARIES = "epochbench.measure.survey", "epochbench.measure.collectives"
-# These take twice as long as torch, so they wait for the first model. The last few are what the
-# libraries import only at their first use.
-_TRAINING_LIBRARIES = (
-    "epochbench.measure.equivalence",
-    "epochbench.measure.flops",
-    "epochbench.measure.inspection",
-    "epochbench.measure.loop",
-    "epochbench.measure.pace",
-    "epochbench.measure.prepare",
-    "epochbench.measure.profiling",
-    "tensorboard.plugins.hparams.metadata",
-    "torch._dynamo",
-    "torch.utils.serialization.config",
-)
-
-
-def device_environment(device: Device) -> dict[str, str]:
-    offline = {"HF_HUB_OFFLINE": "1"}  # a compute node would wait for the network in vain
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    return {"DS_ACCELERATOR": device, **offline, **hidden}
+SURVEY_LIBRARIES = "epochbench.measure.survey", "epochbench.measure.collectives"
 
 
 class Launcher:
@@ -63,7 +40,7 @@ class Launcher:
         self.notes: list[str] = []
         self.allocation = Allocation({})
         self._asked: Sequence[Device] | None = None
-        self._late_imports: dict[Source, tuple[str, ...]] = {}
+        self._imported: set[str] = set()
         self._agents = startup.start(job, shared)
         self._cluster = Cluster(self._agents.connections, self._agents.hosts)
 
@@ -78,12 +55,16 @@ class Launcher:
 
     def survey_those_present(self, asked: Sequence[Device] | None) -> None:
         self._asked = asked
-        self._warm(_SURVEY_LIBRARIES, {"HF_HUB_OFFLINE": "1"})
+        self.import_ahead(SURVEY_LIBRARIES)
         surveys = self._survey(gpus=asked is None or "cuda" in asked)
         self._cluster.hosts |= {agent: survey.host for agent, survey in surveys.items()}
         self.allocation = Allocation(surveys, self.job.tasks_per_node if self.job else 1)
         if not surveys:
             self.require_all()
+
+    @property
+    def devices(self) -> Sequence[Device]:
+        return self.allocation.devices(self._asked)
 
     @property
     def absent(self) -> dict[str, str]:
@@ -106,29 +87,16 @@ class Launcher:
 
     def confirm_fork(self) -> None:
         """Go over to cold starts if a library that the agents have imported spoilt CUDA."""
-        if "cuda" in self._devices and not self.cold:
+        if "cuda" in self.devices and not self.cold:
             self._survey(gpus=True)
 
-    def recipe(self, model: Source, context: Context, device: Device) -> Recipe:
-        self._warm(_TRAINING_LIBRARIES, {})
-        task = tasks.ReadModel(model=model, context=context)
-        reading = self.run_alone(task, tasks.ModelReading, device, doing=f"read {model.path}")
-        self._learn(reading.libraries)
-        return reading.recipe
-
-    def review(self, strategy: Source, cases: Sequence[Case]) -> Review:
-        task = tasks.ReadStrategy(strategy=strategy, cases=tuple(cases))
-        doing = f"read {strategy.path}"
-        reading = self.run_alone(task, tasks.StrategyReading, cases[0].device, doing=doing)
-        self._learn(reading.libraries)
-        self._late_imports[strategy] = reading.late_imports
-        return reading.review
-
-    def preload(self, strategies: Iterable[Source]) -> None:
-        """Import what these engines would import in every rank. Only selected ones are worth it."""
-        if names := [name for s in strategies for name in self._late_imports.pop(s, ())]:
-            self._learn(names)
-            self.confirm_fork()
+    def import_ahead(self, libraries: Iterable[str], device: Device | None = None) -> None:
+        """Have the agents import these, so that no process forked from now on has to."""
+        wanted = tuple(name for name in libraries if name not in self._imported)
+        if wanted and not self.cold:
+            self._imported.update(wanted)
+            order = Warm(libraries=wanted, environment=environment_for(device))
+            self._cluster.ask(self._cluster.agents, order, Ready, _IMPORT_SECONDS)
 
     def place(self, device: Device, topology: Topology, *, one_process: bool = False) -> list[Slot]:
         """Slots under the agents that are still there."""
@@ -171,7 +139,7 @@ class Launcher:
         """Run a task that comes before training, whose failure is the whole run's."""
         agent = min(self._cluster.alive, default=0)
         try:
-            return self.run([Job(agent, task, device_environment(device))], returns)[0]
+            return self.run([Job(agent, task, device)], returns)[0]
         except CaseFailure as failure:
             raise InputError(f"could not {doing}: {failure.reason}") from None
 
@@ -210,10 +178,6 @@ class Launcher:
             for rank, slot in enumerate(slots)
         ]
 
-    @property
-    def _devices(self) -> Sequence[Device]:
-        return self.allocation.devices(self._asked)
-
     def _survey(self, *, gpus: bool) -> dict[int, Survey]:
         surveys = self._take_surveys(gpus=gpus)
         if self.cold or not (troubled := _with_gpu_problems(surveys)):
@@ -237,15 +201,6 @@ class Launcher:
             else:
                 self._cluster.lose(agent, f"it could not survey its hardware ({ending})")
         return surveys
-
-    def _learn(self, libraries: Sequence[str]) -> None:
-        # DeepSpeed picks its device at import, so with two kinds each rank imports for itself.
-        if libraries and len(self._devices) == 1 and not self.cold:
-            self._warm(libraries, device_environment(self._devices[0]))
-
-    def _warm(self, libraries: Iterable[str], environment: dict[str, str]) -> None:
-        order = Warm(libraries=() if self.cold else tuple(libraries), environment=environment)
-        self._cluster.ask(self._cluster.agents, order, Ready, _IMPORT_SECONDS)
 
 
 def _with_gpu_problems(surveys: dict[int, Survey]) -> Collection[int]:

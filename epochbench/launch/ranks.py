@@ -10,7 +10,7 @@ from typing import TypeVar
 from epochbench import files, text
 from epochbench.errors import CaseFailure, InputError
 from epochbench.launch import tasks
-from epochbench.launch.launcher import Launcher, device_environment
+from epochbench.launch.launcher import Launcher
 from epochbench.launch.pulse import Progress
 from epochbench.launch.watch import Job, Limits
 from epochbench.plan import search
@@ -110,7 +110,7 @@ class Ranks:
 
     def count_flops(self) -> Figure:
         task = tasks.CountFlops(case=self._case, data=self._data)
-        job = Job(self._slots[0].agent, task, device_environment(self._case.device))
+        job = Job(self._slots[0].agent, task, self._case.device)
         try:
             return self._launcher.run([job], Figure, self._limits)[0]
         except (CaseFailure, InputError) as error:
@@ -201,12 +201,11 @@ class Ranks:
         case = self._case
         seats = self._launcher.seats(self._slots, case.device, case.threads)
         seats = [seat.model_copy(update={"memory_limit": memory_limit}) for seat in seats]
-        environment = device_environment(case.device)
         jobs = [
             Job(
                 slot.agent,
                 task(seat=seat),
-                environment,
+                case.device,
                 self._folder / f"{log}{seat.rank}.log",
                 (wrappers or {}).get(seat.rank, ()),
             )

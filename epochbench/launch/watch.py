@@ -3,8 +3,8 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from epochbench.errors import CaseFailure, InputError
@@ -24,6 +24,7 @@ from epochbench.launch.messages import (
 )
 from epochbench.launch.pulse import Progress, Stage
 from epochbench.launch.tasks import Task
+from epochbench.plan.case import Device
 
 # A hang is this many times the longest wait so far. Set-up gets this many times the time-out.
 PATIENCE = 10
@@ -40,7 +41,7 @@ Ending = list[str] | CaseFailure | InputError  # what each job returned, as JSON
 class Job:
     agent: int
     task: Task
-    environment: Mapping[str, str] = field(default_factory=dict)
+    device: Device | None = None
     log: Path | None = None
     wrapper: tuple[str, ...] = ()
 
@@ -50,6 +51,15 @@ class Limits:
     hang_seconds: float
     case_seconds: float | None = None
     case_began: float = 0
+
+
+def environment_for(device: Device | None) -> dict[str, str]:
+    found = {"HF_HUB_OFFLINE": "1"}  # a compute node would wait for the network in vain
+    if device:
+        found["DS_ACCELERATOR"] = device
+    if device == "cpu":
+        found["CUDA_VISIBLE_DEVICES"] = ""
+    return found
 
 
 def run(cluster: Cluster, watches: Sequence["Watch"], *, cold: bool) -> list[Ending]:
@@ -106,7 +116,7 @@ class Watch:
             order = Start(
                 job=number,
                 task=encode(job.task),
-                environment=dict(job.environment),
+                environment=environment_for(job.device),
                 log=job.log,
                 cold=cold,
                 wrapper=job.wrapper,

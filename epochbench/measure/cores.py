@@ -19,9 +19,8 @@ def usable() -> tuple[int, ...]:
     def position(core: int) -> tuple[int, ...]:
         folder = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
         with suppress(OSError, ValueError):
-            return *(
-                int((folder / n).read_text()) for n in ("physical_package_id", "core_id")
-            ), core
+            socket = int((folder / "physical_package_id").read_text())
+            return socket, int((folder / "core_id").read_text()), core
         return 0, 0, core
 
     return tuple(sorted(os.sched_getaffinity(0), key=position))

@@ -176,10 +176,8 @@ def _newest(new: str, old: str, *arguments: Any) -> Any:
 
 
 def _clock(card: Any, kind: int) -> str:
-    now, most = (
-        pynvml.nvmlDeviceGetClockInfo(card, kind),
-        pynvml.nvmlDeviceGetMaxClockInfo(card, kind),
-    )
+    now = pynvml.nvmlDeviceGetClockInfo(card, kind)
+    most = pynvml.nvmlDeviceGetMaxClockInfo(card, kind)
     return f"{now} of {most} MHz"
 
 

@@ -66,7 +66,7 @@ class Allocation:
         if device == "cpu":
             per_node = max(DEFAULT_CPU_RANKS_PER_NODE, self.tasks_per_node)
             return Topology(nodes=len(self.nodes), per_node=per_node)
-        counts = [n for host in self.nodes if (n := len(self._gpu_slots(host)))]
+        counts = [n for host in self.nodes if (n := len(self.gpus(host)))]
         return Topology(nodes=len(counts), per_node=min(counts))
 
     def place(self, device: Device, topology: Topology, *, one_process: bool = False) -> list[Slot]:
@@ -114,6 +114,9 @@ class Allocation:
     def cores(self, host: str) -> int:
         surveys = self.nodes[host].values()
         return min([_distinct_cores(surveys), *(s.core_limit for s in surveys if s.core_limit)])
+
+    def gpus(self, host: str) -> list[Gpu]:
+        return [gpu for slot in self._gpu_slots(host) for gpu in slot.gpus]
 
     def _cpu_slots(self, host: str) -> list[Slot]:
         agents = list(self.nodes[host].items())

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import pytest
 
-from epochbench.acceptance import devices, links
+from epochbench.acceptance import devices, link_verdicts, links
 from epochbench.errors import CaseFailure, InputError
 from epochbench.plan import matrix
 from epochbench.plan.case import Case, Device
@@ -70,7 +70,7 @@ class Acceptance:
         options = replace(options, model=options.model or [find_model(_DEFAULT_MODEL)])
         with self._site.display.activity("reading the model"):
             threads = options.threads or max(1, cores)
-            case, *more = matrix.baselines_of(options, device, threads, launcher)
+            case, *more = matrix.baselines_of(options, device, threads, self._site.inspector)
             launcher.confirm_fork()
         if more or case.largest_batch:
             raise InputError(
@@ -91,7 +91,7 @@ class Acceptance:
     def _work(self, part: Part) -> str:
         if part.part == "device":
             return devices.work_name(self._case, self._site.data_for(self._case))
-        return links.work_name(part, len(self._site.launcher.allocation.nodes))
+        return link_verdicts.work_name(part, len(self._site.launcher.allocation.nodes))
 
     @cached_property
     def _device_findings(self) -> Mapping[Part, Standing | CaseFailure]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from epochbench.errors import InputError
 from epochbench.launch import slurm, tasks
+from epochbench.launch.inspector import Inspector
 from epochbench.launch.launcher import Launcher
 from epochbench.plan.case import Case
 from epochbench.plan.options import Options
@@ -41,6 +42,10 @@ class Site:
         with self.display.activity("importing torch and surveying the hardware"):
             launcher.survey_those_present(options.device)
         return launcher
+
+    @cached_property
+    def inspector(self) -> Inspector:
+        return Inspector(self.launcher)
 
     @cached_property
     def journal(self) -> Journal:

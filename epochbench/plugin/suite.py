@@ -49,7 +49,7 @@ class Suite:
         launcher = self.site.launcher
         launcher.require_all()
         with self.site.display.activity("importing the engines, and reading the models"):
-            cases = matrix.build(self.options, launcher.allocation, launcher)
+            cases = matrix.build(self.options, launcher.allocation, self.site.inspector)
             launcher.confirm_fork()
         return cases
 
@@ -70,7 +70,7 @@ class Suite:
         runnable = {case.id: case for case in self.selected if not self.matrix[case]}
         stored = self.site.journal.results()
         resume.require_same_cases(stored, runnable.values())
-        self.site.launcher.preload(case.strategy for case in runnable.values())
+        self.site.inspector.preload(case.strategy for case in runnable.values())
         for case in runnable.values():
             data = self.site.data_for(case)
             slots = self.site.launcher.allocation.place(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from epochbench import text
 from epochbench.plan.case import Case
-from epochbench.results.outcome import Measured, Outcome, Unmeasured, extra_info
+from epochbench.results.outcome import Measured, Outcome, Unmeasured, telemetry_figures
 from epochbench.results.result import TRUSTED_EPOCH_SECONDS, NoBaseline, Result
 from epochbench.results.telemetry import SHORTEST_WINDOW_SECONDS
 
@@ -30,9 +30,8 @@ def _title(case: Case, group: Sequence[Outcome]) -> str:
     epochs = f"{case.epochs} epoch{'s' * (case.epochs > 1)}"
     batch = "max" if case.largest_batch else case.batch
     settings = [case.preset, epochs, f"{case.batch_mode} batch {batch}", *case.variations]
-    return text.plain(f"{case.model.name} on {' / '.join(hardware) or case.device}: ") + ", ".join(
-        settings
-    )
+    where = " / ".join(hardware) or case.device
+    return text.plain(f"{case.model.name} on {where}: {', '.join(settings)}")
 
 
 def _table(group: Sequence[Outcome]) -> list[str]:
@@ -47,25 +46,23 @@ def _table(group: Sequence[Outcome]) -> list[str]:
 
 
 def _figures(outcome: Measured) -> dict[str, str | None]:
-    result, info = outcome.result, extra_info(outcome)
-
-    def shown(name: str, form: str) -> str | None:
-        return None if info[name] is None else form.format(info[name])
-
+    result, baseline = outcome.result, outcome.baseline
+    read = {name: figure.value for name, figure in telemetry_figures(result).items()}
+    parts = result.profile.breakdown
+    no_parts = "unavailable" if result.profile.unavailable else None
     return {
         "epoch": text.duration(result.epoch_seconds),
         "samples/s": text.figure(result.samples_per_second),
         "final loss": f"{result.final_loss:#.4g}",
-        "speedup": text.speedup(info["speedup"], info["speedup_interval"]),
-        "efficiency": shown("efficiency", "{:.0%}"),
+        "speedup": text.speedup(result.speedup_over(baseline), result.speedup_interval(baseline)),
+        "efficiency": text.optional(result.efficiency_over(baseline), "{:.0%}".format),
         "start-up": text.duration(result.startup_seconds),
-        "peak memory": text.size(result.peak_memory_bytes) if result.peak_memory_bytes else None,
+        "peak memory": text.optional(result.peak_memory_bytes, text.size),
         "batch": str(result.case.batch) if result.batch_bound else None,
-        "GPU busy": shown("gpu_utilisation_percent", "{:.0f}%"),
-        "energy": shown("energy_wh", "{:.3g} Wh"),
-        "MFU": shown("mfu", "{:.1%}"),
-        "computation": shown("computation_fraction", "{:.0%}")
-        or ("unavailable" if result.profile.unavailable else None),
+        "GPU busy": text.optional(read["gpu_utilisation_percent"], "{:.0f}%".format),
+        "energy": text.optional(read["energy_wh"], "{:.3g} Wh".format),
+        "MFU": text.optional(read["mfu"], "{:.1%}".format),
+        "computation": f"{parts.computation_fraction:.0%}" if parts else no_parts,
     }
 
 

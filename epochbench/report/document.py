@@ -1,7 +1,6 @@
 """What a report says, and in which order."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from epochbench import text
 from epochbench.analysis import scaling
@@ -12,14 +11,10 @@ from epochbench.report.blocks import Block, Heading, Note, Plots, Points, Table
 from epochbench.report.findings import findings
 
 
-def _shown(value: Any, show: Callable[[Any], str]) -> str | None:
-    return None if value is None else show(value)
-
-
 def _utilisation(cell: Cell) -> str | None:
     info = cell.row.info
     busy = info.gpu_utilisation_percent if info.device == "cuda" else info.cpu_utilisation_percent
-    return _shown(busy, "{:.0f}%".format)
+    return text.optional(busy, "{:.0f}%".format)
 
 
 def _projection(cell: Cell) -> str | None:
@@ -38,16 +33,16 @@ def _largest_batch(cell: Cell) -> str | None:
 _ONLY_ON_REQUEST = "largest batch", "whole recipe, projected"
 _COLUMNS: dict[str, Callable[[Cell], str | None]] = {
     "largest batch": _largest_batch,
-    "total time": lambda cell: _shown(cell.row.total_seconds, text.duration),
-    "epoch": lambda cell: _shown(cell.row.epoch_seconds, text.duration),
+    "total time": lambda cell: text.optional(cell.row.total_seconds, text.duration),
+    "epoch": lambda cell: text.optional(cell.row.epoch_seconds, text.duration),
     "whole recipe, projected": _projection,
     "speedup": lambda cell: text.speedup(cell.speedup, cell.interval),
-    "efficiency": lambda cell: _shown(cell.efficiency, "{:.1%}".format),
-    "final loss": lambda cell: _shown(cell.row.info.final_loss, "{:#.4g}".format),
-    "memory": lambda cell: _shown(cell.row.info.peak_memory_bytes, text.size),
+    "efficiency": lambda cell: text.optional(cell.efficiency, "{:.1%}".format),
+    "final loss": lambda cell: text.optional(cell.row.info.final_loss, "{:#.4g}".format),
+    "memory": lambda cell: text.optional(cell.row.info.peak_memory_bytes, text.size),
     "utilisation": _utilisation,
-    "energy": lambda cell: _shown(cell.row.info.energy_wh, "{:.3g} Wh".format),
-    "computation fraction": lambda cell: _shown(
+    "energy": lambda cell: text.optional(cell.row.info.energy_wh, "{:.3g} Wh".format),
+    "computation fraction": lambda cell: text.optional(
         cell.row.info.computation_fraction, "{:.0%}".format
     ),
 }
@@ -156,12 +151,9 @@ def _machines(runs: Sequence[SavedRun]) -> Iterator[Block]:
         alike: dict[tuple[str, str, str], list[str]] = {}
         for node in run.nodes:
             gpus = ", ".join(str(gpu.get("name")) for gpu in node.gpus) or "none"
-            software = ", ".join(
-                f"{name} {version}" for name, version in node.software.items() if version
-            )
-            alike.setdefault((f"{node.cores} cores of {node.cpu}", gpus, software), []).append(
-                node.host
-            )
+            software = ", ".join(f"{name} {v}" for name, v in node.software.items() if v)
+            kind = f"{node.cores} cores of {node.cpu}", gpus, software
+            alike.setdefault(kind, []).append(node.host)
         rows += [[run.name, ", ".join(hosts), *kind] for kind, hosts in alike.items()]
     if rows:
         yield Heading("Hardware and software")

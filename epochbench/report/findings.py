@@ -80,10 +80,8 @@ def _lost_efficiency(cells: Sequence[Cell]) -> Iterator[str]:
         return
     # The best of the largest runs is the one that a reader is likeliest to use.
     cell = max(lossy, key=lambda c: (c.row.info.breakdown is not None, c.devices, c.efficiency))
-    info, opening = (
-        cell.row.info,
-        f"{cell.name} loses {1 - (cell.efficiency or 0):.0%} of its efficiency",
-    )
+    info = cell.row.info
+    opening = f"{cell.name} loses {1 - (cell.efficiency or 0):.0%} of its efficiency"
     if info.oversubscribed:
         yield f"{opening}, with more threads than cores."
     elif parts := info.breakdown:

@@ -121,9 +121,8 @@ def _by_devices(cells: Sequence[Cell], measure: str, axes: Axes) -> None:
 
 
 def _bars(title: str, unit: str, values: dict[str, float | None]) -> Iterator[Plot]:
-    known = sorted((value, name) for name, value in values.items() if value is not None)[
-        :_MOST_BARS
-    ]
+    known = sorted((value, name) for name, value in values.items() if value is not None)
+    del known[_MOST_BARS:]
 
     def draw(axes: Axes) -> None:
         bars = axes.barh(range(len(known)), [value for value, _ in known], color=_COLOURS[0])

@@ -79,10 +79,8 @@ def _cautions(winners: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[st
     if too_large:
         yield f"Out of memory: {'; '.join(map(_name, too_large))}."
     for cell in winners:
-        info = cell.row.info
-        if (info.peak_memory_bytes or 0) > (1 - _TIGHT_HEADROOM) * (
-            info.memory_capacity_bytes or 1e99
-        ):
+        peak, capacity = cell.row.info.peak_memory_bytes, cell.row.info.memory_capacity_bytes
+        if peak and capacity and peak > (1 - _TIGHT_HEADROOM) * capacity:
             yield f"{_name(cell)} is near the limit of memory. Longer samples may not fit."
     if any(cell.row.repeats < 2 for cell in winners):
         yield "Without --repeats the noise is understated, and more may be tied than is shown."

@@ -141,8 +141,7 @@ def standing_info(standing: Standing) -> dict[str, Any]:
 def machine_info(allocation: Allocation, threads: list[int]) -> dict[str, Any]:
     nodes = []
     for host, agents in allocation.nodes.items():
-        survey = next(iter(agents.values()))
-        gpus = {gpu.uuid: gpu for seen in agents.values() for gpu in seen.gpus}.values()
+        survey, gpus = next(iter(agents.values())), allocation.gpus(host)
         nodes.append(
             {
                 "host": host,

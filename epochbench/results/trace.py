@@ -1,8 +1,6 @@
 """Reads a PyTorch trace into a `Breakdown`. It streams, and keeps two numbers of each event."""
 
-import gzip
 import re
-import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +11,7 @@ from typing import Any, Literal
 import ijson
 import numpy as np
 
+from epochbench import files
 from epochbench.errors import InputError
 from epochbench.results.breakdown import Breakdown
 
@@ -141,8 +140,7 @@ def _number(event: dict[str, Any], key: str, path: Path) -> Decimal | int:
 def _events(path: Path) -> Iterator[Any]:
     """The events that have a duration, after a made-up one if the header shows a CUDA run."""
     try:
-        with path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        with files.unpacked(path) as file:
             head = file.read(_HEAD_BYTES)
             body = head.removeprefix(b"\xef\xbb\xbf")
             file.seek(len(head) - len(body))
@@ -152,9 +150,7 @@ def _events(path: Path) -> Iterator[Any]:
             for event in ijson.items(file, prefix):
                 if isinstance(event, dict) and event.get("ph") == "X":
                     yield event
-    except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile, ValueError) as error:
+    except (ijson.JSONError, EOFError, ValueError) as error:
         raise InputError(
             f"{path} is truncated, or is not a trace in Chrome's JSON format. Export it again."
         ) from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error

@@ -1,7 +1,9 @@
+import os
 import shutil
 import socket
 import subprocess
 import sys
+from contextlib import closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -12,6 +14,9 @@ from hypothesis import settings
 from support import HAS_SLURM, ROOT, Project, Rig
 
 from epochbench.launch import startup
+
+# Without bytecode, each of the many pytest processes that tests start would compile its plugins.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -65,24 +70,39 @@ def cold_project(tmp_path):
 def warm(tmp_path_factory):
     """The environment in which a project's runs get their agent from warm_agents.py."""
     path = str(tmp_path_factory.mktemp("warm") / "socket")
+    importable = f"{ROOT}:{ROOT}/tests"
     with socket.create_server(path, family=socket.AF_UNIX) as listener:
         command = [sys.executable, "-P", ROOT / "tests/warm_agents.py", str(listener.fileno())]
-        server = subprocess.Popen(command, pass_fds=[listener.fileno()])
+        server = subprocess.Popen(
+            command, pass_fds=[listener.fileno()], env=os.environ | {"PYTHONPATH": importable}
+        )
     yield {
         "WARM_AGENTS": path,
         "PYTEST_PLUGINS": "warm_agents",
-        "PYTHONPATH": f"{ROOT}:{ROOT}/tests",
+        "PYTHONPATH": importable,
     }
     server.kill()
     server.wait()
 
 
+@contextmanager
+def warm_rig(folder, warm):
+    with patch.object(startup, "_local", partial(warm_agents.call, warm["WARM_AGENTS"])):
+        rig = Rig(folder, "cpu")
+    with closing(rig.launcher):
+        yield rig
+
+
 @pytest.fixture(scope="session")
 def rig(tmp_path_factory, warm):
-    with patch.object(startup, "_local", partial(warm_agents.call, warm["WARM_AGENTS"])):
-        rig = Rig(tmp_path_factory.mktemp("rig"), "cpu")
-    yield rig
-    rig.launcher.close()
+    with warm_rig(tmp_path_factory.mktemp("rig"), warm) as rig:
+        yield rig
+
+
+@pytest.fixture
+def own_rig(tmp_path, warm):
+    with warm_rig(tmp_path, warm) as rig:
+        yield rig
 
 
 @pytest.fixture

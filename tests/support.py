@@ -10,6 +10,7 @@ import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -360,5 +361,5 @@ class Rig:
         task = tasks.PrepareData(case=case, file=folder / "data.pt")
         data = launcher.run_alone(task, tasks.Data, device, doing="prepare the data")
         return Ranks(
-            launcher, case, data, folder=folder, scratch=folder, timeout=300, on_progress=id
+            launcher, case, data, folder=folder, scratch=folder, timeout=300, on_progress=Mock()
         )

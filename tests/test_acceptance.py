@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import allocation, cli, survey
 
 from epochbench.acceptance import links
-from epochbench.errors import CaseFailure
+from epochbench.errors import CaseFailure, InputError
 from epochbench.measure import collectives
 from epochbench.plan import pairing
 from epochbench.results.standing import Part, Standing, Transfer, slowdowns
@@ -44,7 +44,10 @@ def test_two_devices_differ_and_a_pin_catches_both_being_slow(project):
     assert "2 failed" in run.stdout
     assert re.search(r"a step of CPU device 0 .*entry 1 of .*expectations\.toml", run.stdout)
 
-    report = cli("report", "one", "--storage", project.path / ".benchmarks").stdout
+    storage = "--storage", project.path / ".benchmarks"
+    with pytest.raises(InputError, match="use `epochbench pin good`"):
+        cli("compare", "good", "one", *storage)
+    report = cli("report", "one", *storage).stdout
     assert re.search(
         r"(?s)Devices, from the run one.*1 of 2 devices passed.*FAILED: the slowdown", report
     )

@@ -9,11 +9,14 @@ import textwrap
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Project, cli, prose, save, timed, write_model
+from support import Project, cli, make_case, make_result, prose, save, timed, write_model
 
 from epochbench import InputError
 from epochbench.errors import CaseFailure
+from epochbench.launch import largest_batch
 from epochbench.plan import options, search
+from epochbench.results.expectations import Expectations
+from epochbench.results.expected import Expected
 from epochbench.results.telemetry import Sensor
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -109,8 +112,54 @@ def test_the_largest_batch_is_found_saved_and_resumed(project):
     assert (single["batch_bound"], ddp["batch_bound"], ddp["batch"]) == ("memory", "data", 128)
     assert len({benchmark["group"] for benchmark in saved.benchmarks}) == 1
 
-    assert "Resumed with 2 of 2" in project.bench(*chosen, "--resume").stdout
-    assert project.saved("max").benchmarks == saved.benchmarks
+    assert "Resumed with 2 of 2" in project.bench(*chosen, "--resume", "--profiling").stdout
+    for then, now in zip(saved.benchmarks, project.saved("max").benchmarks, strict=True):
+        assert (now["stats"], now["extra_info"]["batch"]) == (
+            then["stats"],
+            then["extra_info"]["batch"],
+        )
+        assert now["extra_info"]["computation_fraction"] > 0
+
+
+def test_the_largest_batch_gives_way_if_only_a_longer_run_is_out_of_memory(rig, tmp_path):
+    late = """
+        def loss(model, batch):
+            if steps > 3 and len(batch[0]) > 245:
+                raise MemoryError
+            return cross_entropy(model(batch[0]), batch[1])
+    """
+    result = rig.train(write_model(tmp_path, "net", late), "single", largest_batch=True)
+    assert result.case.batch == 241  # 256 and 248 fail
+
+
+@pytest.mark.parametrize(
+    ("most", "error", "ending"),
+    [
+        (100, "FIND was unable to find an engine to execute this computation", "batch 100"),
+        (0, "GET was unable to find an engine to execute", "crashed: even at a batch of 1, "),
+        (100, "input tensor must fit into 32-bit index math", "crashed: at a batch of 128, "),
+    ],
+)
+def test_only_a_lack_of_workspace_counts_as_too_large(most, error, ending):
+    """Written failures stand in for cuDNN's."""
+
+    def attempt(case):
+        if case.batch > most:
+            raise CaseFailure("crashed", error)
+
+    try:
+        result = largest_batch.train(make_case(), 6400, attempt=attempt, timed=make_result)
+        found = f"batch {result.case.batch}"
+    except CaseFailure as failure:
+        found = str(failure)
+    assert found.startswith(ending)
+
+
+def test_at_the_largest_batch_the_loss_need_only_be_finite():
+    expected = Expected(expectations=Expectations())
+    usual, largest = (make_result(make_case(largest_batch=way)) for way in (False, True))
+    assert 9 not in expected.progress(usual)
+    assert [loss in expected.progress(largest) for loss in (9, math.nan)] == [True, False]
 
 
 def test_a_model_that_fits_at_no_batch(rig, tmp_path):
@@ -164,6 +213,14 @@ def test_each_goal_has_its_own_winner_over_all_batches_and_ties_are_stated():
     assert re.findall("Tied for the (.*?), within the noise: (.*?) with", report) == [
         ("least time", "fsdp at 2x2")
     ]
+
+
+def test_a_wide_gap_within_the_noise_is_neither_a_tie_nor_a_clear_lead():
+    save("run", timed("single", "1x1", 2, [[0.5], [1.5]]), timed("ddp", "1x2", 1))
+    report = prose("report")
+    assert "Too noisy to rule out: single at 1x1 (by" in report
+    assert "Too noisy to rule out for the least time: single at 1x1" in report
+    assert "Tied for the least time" not in report
 
 
 @pytest.mark.parametrize("form", ["terminal", "md", "html"])

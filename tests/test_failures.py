@@ -9,9 +9,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import warm_agents
 from support import HOLDS, finish, on_rank_one, wait_until, write_model
 
 from epochbench.errors import CaseFailure
+from epochbench.launch import startup
+from epochbench.launch.launcher import Launcher
 
 HOST = socket.gethostname()
 
@@ -182,13 +185,18 @@ def test_a_full_disk_is_named_and_damages_no_earlier_file(project, small_disk):
     assert len(before) == 4
 
 
-def test_a_cold_start_trains_the_same_in_a_new_interpreter(rig, tmp_path, monkeypatch):
+def test_a_fork_that_cannot_use_cuda_leads_to_cold_starts_that_train_the_same(own_rig, tmp_path):
+    rig, launcher = own_rig, own_rig.launcher
     note = f"import shutil; shutil.copyfile('/proc/self/cmdline', '{tmp_path}/command')"
     model = write_model(tmp_path, "net", note)
     ranks = rig.ranks(model, "single")
     forked = ranks.train()
     assert "launch.child" not in (tmp_path / "command").read_text()
-    monkeypatch.setattr(rig.launcher, "cold", True)
+
+    launcher.import_ahead(["spoils_cuda"])
+    launcher.survey(None)
+    assert "every rank was started cold" in launcher.notes[0]
+    assert launcher.devices == ["cpu"]
     assert ranks.train().final_loss == forked.final_loss
     assert "launch.child" in (tmp_path / "command").read_text()
 
@@ -203,3 +211,14 @@ def test_a_node_that_goes_silent_is_lost_and_hangs_nothing(project):
     assert finish(process).returncode == 1
     assert "was lost: it did not answer" in project.saved("run")["held-ddp"]["reason"]
     wait_until(lambda: not project.processes(), seconds=20)
+
+
+@pytest.mark.usefixtures("in_empty_folder")
+def test_the_tasks_of_a_node_take_turns_at_a_gpu_in_exclusive_mode(warm, tmp_path, monkeypatch):
+    tasks = [warm_agents.call(warm["WARM_AGENTS"]) for _ in range(3)]
+    agents = startup.Agents([task.connections[0] for task in tasks], tasks[0].process, [HOST] * 3)
+    monkeypatch.setattr(startup, "start", lambda *_: agents)
+    with contextlib.closing(Launcher(None, tmp_path)) as launcher:
+        launcher.import_ahead(["exclusive_gpu"])
+        surveys = launcher.survey(None).surveys.values()
+    assert ([survey.gpu_problem for survey in surveys], launcher.cold) == ([None] * 3, False)

@@ -36,7 +36,7 @@ def project(cold_project):
 
 
 def test_the_main_job(gpu_count, project):
-    assert project.bench("-k", "ddp", "--preset", "quick", "--benchmark-save=gpu").returncode == 0
+    assert project.bench("-k", "ddp", "--preset=quick", "--benchmark-save=gpu").returncode == 0
     saved = project.saved("gpu")
     assert {b["extra_info"]["device"] for b in saved.benchmarks} == {"cuda"}
     assert {b["extra_info"]["verification"] for b in saved.benchmarks} == {"baseline", "verified"}
@@ -148,14 +148,14 @@ def test_a_library_that_starts_cuda_at_import_leads_to_cold_starts(
 
 
 def test_the_largest_batch_under_a_limit(cuda, tmp_path):
-    """Each sample takes 8 MiB, so 1 GiB holds 128 of them, less cuBLAS's workspace."""
+    """Each sample takes 16 MiB, so 2 GiB hold 128 of them, less cuBLAS's workspace."""
     greedy = """
         def loss(model, batch):
-            torch.ones(len(batch[0]), 2**21, device="cuda")
+            held = [torch.ones(2**22, device="cuda") for _ in batch[0]]
             return cross_entropy(model(batch[0]), batch[1])
     """
     model = write_model(tmp_path, "net", greedy)
-    result = cuda.train(model, "single", largest_batch=True, memory_limit=2**30)
+    result = cuda.train(model, "single", largest_batch=True, memory_limit=2**31)
     assert 100 <= result.case.batch <= 128
 
 

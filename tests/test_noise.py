@@ -3,13 +3,16 @@
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import allocation, survey, write_model
+from support import allocation, make_case, survey, write_model
 
+from epochbench.launch.pulse import Progress, Stage
 from epochbench.plan.topology import Topology
+from epochbench.plugin import progress
 from epochbench.report import closing
 from epochbench.results import stretches
 from epochbench.results.outcome import Measured, extra_info
@@ -91,3 +94,14 @@ def test_a_cut_run_projects_the_whole_recipe(rig, tmp_path):
     assert info["projected_total_seconds"] == pytest.approx(steps_seconds * 2 * 5)
     assert "projected, not measured" in "\n".join(closing.lines([outcome]))
     assert rig.train(model, "single", steps=99, epochs=1).projection is None
+
+
+def test_each_repeat_has_its_own_estimate_of_the_time_left(monkeypatch):
+    display = Mock()
+    show = progress.CaseProgress(make_case(epochs=1), display)
+    for now, label, step in [(0, "1/2", 50), (50, "1/2", 100), (60, "2/2", 10), (70, "2/2", 20)]:
+        monkeypatch.setattr(progress, "time", Mock(monotonic=Mock(return_value=now)))
+        show(
+            label, Progress(ticks=0, stage=Stage.TRAINING, epoch=1, step=step, steps=100, loss=None)
+        )
+    assert display.show.call_args.args[0].endswith(": 2/2, epoch 1/1, step 20/100, 1:20 left")

@@ -13,6 +13,16 @@ from epochbench.plan.source import names_in
 DISTRIBUTED = sorted(set(names_in(locations.STRATEGIES)) - {"single", "dataparallel"})
 ENGINES = ["ddp", "fsdp", "deepspeed_zero1", "deepspeed_zero3", "horovod"]
 SCHEDULED = "schedule=lambda done, epochs: 1 - done / epochs"
+# Whether or not the program is installed, and so whatever it would cost.
+STARTS_NO_PROGRAM = """
+    import sys
+    started = []
+    sys.addaudithook(lambda event, details: event == "subprocess.Popen" and started.append(details))
+
+    def hook(step):
+        assert step < 5 or not started, started[0][1]
+        started.clear()
+"""
 
 
 def losses(result):
@@ -21,7 +31,7 @@ def losses(result):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"), "net", fields=SCHEDULED)
+    return write_model(tmp_path_factory.mktemp("model"), "net", STARTS_NO_PROGRAM, SCHEDULED)
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +62,12 @@ def test_the_baseline_trains_as_a_plain_loop_does(rig, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", DISTRIBUTED)
-def test_a_strategy_follows_the_baselines_losses(rig, model, baseline, strategy):
-    result = rig.train(model, strategy)
+@pytest.mark.parametrize("ranks", [1, 2])  # one is what a machine with one GPU runs
+def test_a_strategy_follows_the_baselines_losses(rig, model, baseline, strategy, ranks):
+    result = rig.train(model, strategy, f"1x{ranks}")
     assert result.verification.verdict == "verified"
     assert losses(result) == pytest.approx(losses(baseline), rel=1e-4)
-    assert len(result.rank_peak_memory_bytes) == 2
+    assert len(result.rank_peak_memory_bytes) == ranks
 
 
 @pytest.mark.parametrize("strategy", ENGINES)

@@ -1,6 +1,7 @@
 """The commands that work on saved runs. None of them needs torch."""
 
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -81,6 +82,11 @@ def compare(
     if before.path.samefile(after.path):
         raise InputError(
             f"both are {after.path}. To tell two runs of one name apart, give numbers."
+        )
+    if not (before.rows or after.rows):
+        raise InputError(
+            "these runs have no training case. To hold devices and links to an earlier run, use "
+            f"`epochbench pin {shlex.quote(old)}` and check them again."
         )
     thresholds = comparison.Thresholds(
         time=threshold / 100, loss=loss_threshold / 100, memory=memory_threshold / 100

@@ -1,6 +1,7 @@
 """DeepSpeed ZeRO: optimizer state (stage 1), gradients (2) and weights (3) divided among ranks."""
 
 import io
+import os
 import pprint
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -53,6 +54,8 @@ class Zero(Strategy):
             # DeepSpeed would compile a shared-memory transport, where the others use gloo.
             # The table is replaced, because reading it probes the compilers for half a second.
             deepspeed.ops.__compatible_ops__ = defaultdict(bool)
+            # Or stage 3 would start numactl at every step, to count the devices.
+            os.environ["LOCAL_SIZE"] = str(self.case.topology.per_node)
         self._fabric_strategy = _OnAnyDevice(config={"zero_optimization": {"stage": self.stage}})
         return self._fabric_strategy
 

@@ -13,7 +13,7 @@ from epochbench.launch.pulse import Progress
 from epochbench.launch.watch import ANSWER_SECONDS, Job, Limits, Watch, environment_for
 from epochbench.plan.allocation import Allocation, NoRoom, Slot
 from epochbench.plan.case import Device
-from epochbench.plan.hardware import Survey
+from epochbench.plan.hardware import GPU_IS_HELD, Survey
 from epochbench.plan.topology import Topology
 from epochbench.record import Record
 
@@ -193,7 +193,16 @@ class Launcher:
         return surveys
 
     def _take_surveys(self, *, gpus: bool) -> dict[int, Survey]:
-        agents, surveys = self._cluster.alive, {}
+        surveys = self._survey_at_once(self._cluster.alive, gpus=gpus)
+        # A node's tasks may have kept each other from a GPU in exclusive mode, so they take turns.
+        held = [agent for agent in surveys if surveys[agent].gpu_problem == GPU_IS_HELD]
+        while turn := {surveys[agent].host: agent for agent in held}.values():
+            surveys |= self._survey_at_once(list(turn), gpus=gpus)
+            held = [agent for agent in held if agent not in turn]
+        return {agent: surveys[agent] for agent in self._cluster.alive if agent in surveys}
+
+    def _survey_at_once(self, agents: Sequence[int], *, gpus: bool) -> dict[int, Survey]:
+        surveys = {}
         groups = [[Job(agent, tasks.TakeSurvey(gpus=gpus))] for agent in agents]
         for agent, ending in zip(agents, self.run_side_by_side(groups, Survey), strict=True):
             if isinstance(ending, list):

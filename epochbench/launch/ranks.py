@@ -9,11 +9,10 @@ from typing import TypeVar
 
 from epochbench import files, text
 from epochbench.errors import CaseFailure, InputError
-from epochbench.launch import tasks
+from epochbench.launch import largest_batch, tasks
 from epochbench.launch.launcher import Launcher
 from epochbench.launch.pulse import Progress
 from epochbench.launch.watch import Job, Limits
-from epochbench.plan import search
 from epochbench.plan.allocation import hardware_name, memory_per_device
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler, nsys_command
@@ -25,7 +24,6 @@ R = TypeVar("R", bound=Record)
 
 # Of a node's memory, what a search may fill: nothing but the kernel's killer stops a CPU rank.
 _HOST_MEMORY_SHARE = 0.8
-_RETREATS = 3
 
 
 class Ranks:
@@ -38,7 +36,7 @@ class Ranks:
         folder: Path,
         scratch: Path,
         timeout: float | None,
-        on_progress: Callable[[Progress], None],
+        on_progress: Callable[[str, Progress], None],
     ) -> None:
         self._launcher = launcher
         self._case = case
@@ -56,45 +54,21 @@ class Ranks:
 
     def train(self, repeats: int = 1) -> Result:
         """Each repeat has fresh processes."""
+        timed = partial(self._train, repeats=repeats)
         if not self._case.largest_batch:
-            return self._train(repeats)
-        size, retreats = self._largest_micro_batch(), _RETREATS
-        while True:
-            self._case = self._case.with_batch(size * self._case.grad_accum)
-            try:
-                return self._train(repeats)
-            except CaseFailure as failure:  # a long run can fragment memory more than a search
-                size, retreats = search.a_little_less(size), retreats - 1
-                if failure.status != "oom" or not size or retreats < 0:
-                    raise
+            return timed(self._case)
+        return largest_batch.train(self._case, self._data.samples, attempt=self._try, timed=timed)
 
-    def _largest_micro_batch(self) -> int:
-        case, failures = self._case, []
+    def _try(self, case: Case) -> None:
+        task = partial(tasks.TryBatch, case=case, data=self._data)
+        self._run(task, tasks.Survived, "search", label=f"trying batch {case.batch}", limited=True)
 
-        def fits(size: int) -> bool:
-            self._case = case.with_batch(size * case.grad_accum)
-            task = partial(tasks.TryBatch, case=self._case, data=self._data)
-            try:
-                self._run(task, tasks.Survived, "search", memory_limit=self._memory_limit)
-            except CaseFailure as failure:
-                if failure.status == "oom":
-                    failures.append(f"even at a batch of {self._case.batch}, {failure.reason}")
-                elif not (failures and size == 1):  # batch norm refuses a batch of one
-                    raise
-                return False
-            return True
-
-        start = max(1, case.recipe.batch_size // case.grad_accum)
-        most = self._data.samples // (case.topology.devices * case.grad_accum)
-        if (found := search.largest(fits, start=start, most=most)) is None:
-            raise CaseFailure("oom", failures[-1])
-        return found
-
-    def _train(self, repeats: int) -> Result:
-        case, slots, began = self._case, self._slots, time.monotonic()
+    def _train(self, case: Case, repeats: int) -> Result:
+        self._case = case  # with its batch, for the passes that follow
+        slots, began = self._slots, time.monotonic()
         verification = self._verify()
         check_seconds = time.monotonic() - began
-        runs = [self._timed_run(repeat) for repeat in range(1, repeats + 1)]
+        runs = [self._timed_run(repeat, repeats) for repeat in range(1, repeats + 1)]
         return Result(
             runs=tuple(runs),
             case=case,
@@ -142,11 +116,12 @@ class Ranks:
             return Profile(folder=folder, error=f"profiling failed: {error}")
         return Profile.of_ranks(found, folder)
 
-    def _timed_run(self, repeat: int) -> Run:
+    def _timed_run(self, repeat: int, repeats: int) -> Run:
         suffix = f".{repeat}" if repeat > 1 else ""
         board = self._folder / f"tensorboard{suffix}"
         task = partial(tasks.Train, case=self._case, data=self._data, board=board)
-        reports = self._run(task, RankReport, "rank", memory_limit=self._memory_limit)
+        label = f"repeat {repeat}/{repeats}" if repeats > 1 else ""
+        reports = self._run(task, RankReport, "rank", label=label, limited=True)
         for report in reports:
             if report.wrong:
                 raise CaseFailure("wrong", report.wrong)
@@ -196,9 +171,11 @@ class Ranks:
         log: str,
         wrappers: Mapping[int, tuple[str, ...]] | None = None,
         *,
-        memory_limit: int | None = None,
+        label: str = "",
+        limited: bool = False,
     ) -> list[R]:
-        case = self._case
+        """`label` tells this pass from others like it. A `limited` one is held to its memory."""
+        case, memory_limit = self._case, self._memory_limit if limited else None
         seats = self._launcher.seats(self._slots, case.device, case.threads)
         seats = [seat.model_copy(update={"memory_limit": memory_limit}) for seat in seats]
         jobs = [
@@ -212,6 +189,8 @@ class Ranks:
             for slot, seat in zip(self._slots, seats, strict=True)
         ]
         try:
-            return self._launcher.run(jobs, returns, self._limits, self._on_progress)
+            return self._launcher.run(
+                jobs, returns, self._limits, partial(self._on_progress, label)
+            )
         except InputError as error:
             raise CaseFailure.of(error) from None

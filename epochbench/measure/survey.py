@@ -16,7 +16,7 @@ from epochbench.launch import slurm, tasks
 from epochbench.launch.pulse import Pulse
 from epochbench.measure import cores
 from epochbench.plan.case import Precision
-from epochbench.plan.hardware import Gpu, Survey
+from epochbench.plan.hardware import GPU_IS_HELD, Gpu, Survey
 
 _PACKAGES = ("epochbench", "torchvision", "lightning", "deepspeed", "transformers", "horovod")
 _NATIVE_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
@@ -70,6 +70,8 @@ def _usable_gpus(driver_gpus: int) -> tuple[tuple[Gpu, ...], str | None]:
     try:
         gpus = tuple(_try_gpu(index) for index in range(torch.cuda.device_count()))
     except RuntimeError as error:
+        if "busy or unavailable" in str(error):
+            return (), GPU_IS_HELD
         first_line = str(error).strip().partition("\n")[0]
         return (), (
             f"{build} cannot run a kernel on the GPU ({first_line}). Install a torch built for "

@@ -3,6 +3,8 @@
 from epochbench.plan.case import Precision
 from epochbench.record import Record
 
+GPU_IS_HELD = "a GPU is in exclusive mode, and another process holds it. See nvidia-smi."
+
 
 class Gpu(Record):
     index: int  # as this agent's CUDA counts; another agent may count the same card otherwise

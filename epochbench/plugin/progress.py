@@ -55,12 +55,13 @@ class CaseProgress:
     def __init__(self, case: Case, display: Display) -> None:
         self._case = case
         self._display = display
-        self._first_seen: tuple[float, int] | None = None
+        self._first_seen: dict[str, tuple[float, int]] = {}
 
-    def __call__(self, progress: Progress) -> None:
-        self._display.show(f"{self._case.id}: {self._describe(progress)}")
+    def __call__(self, label: str, progress: Progress) -> None:
+        parts = filter(None, [label, self._describe(label, progress)])
+        self._display.show(f"{self._case.id}: {', '.join(parts)}")
 
-    def _describe(self, progress: Progress) -> str:
+    def _describe(self, label: str, progress: Progress) -> str:
         if progress.stage is not Stage.TRAINING:
             return str(progress.stage)
         parts = [
@@ -69,13 +70,14 @@ class CaseProgress:
         ]
         if progress.loss is not None:
             parts.append(f"loss {progress.loss:.4g}")
-        if math.isfinite(left := self._seconds_left(progress)):
+        if math.isfinite(left := self._seconds_left(label, progress)):
             parts.append(f"{text.clock_time(left)} left")
         return ", ".join(parts)
 
-    def _seconds_left(self, progress: Progress) -> float:
+    def _seconds_left(self, label: str, progress: Progress) -> float:
+        """Of this repeat, at its pace so far."""
         now, done = time.monotonic(), (progress.epoch - 1) * progress.steps + progress.step
-        since, done_then = self._first_seen = self._first_seen or (now, done)
+        since, done_then = self._first_seen.setdefault(label, (now, done))
         if done <= done_then:
             return math.inf
         return (now - since) / (done - done_then) * (self._case.epochs * progress.steps - done)

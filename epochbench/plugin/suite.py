@@ -19,7 +19,7 @@ from epochbench.plugin.site import Site
 from epochbench.results import expectations, resume
 from epochbench.results.expected import Expected
 from epochbench.results.outcome import Measured, Outcome, Unmeasured
-from epochbench.results.result import Baseline, NoBaseline, Profile, Result, work_name
+from epochbench.results.result import NOT_COUNTED, Baseline, NoBaseline, Result, work_name
 from epochbench.results.telemetry import Figure, peak_tflops
 from epochbench.workload import Context
 
@@ -96,30 +96,23 @@ class Suite:
         return None
 
     def train(self, case: Case, profiler: Profiler) -> Result:
-        if case.id in self.resumed:
-            return self.resumed[case.id]
-        journal = self.site.journal
+        site, timed = self.site, self.resumed.get(case.id)
         ranks = Ranks(
-            self.site.launcher,
-            case,
-            self.site.data_for(case),
-            folder=journal.case_folder(case),
-            scratch=journal.scratch,
+            site.launcher,
+            timed.case if timed else case,
+            site.data_for(case),
+            folder=site.journal.case_folder(case),
+            scratch=site.journal.scratch,
             timeout=self.options.case_timeout,
-            on_progress=CaseProgress(case, self.site.display),
+            on_progress=CaseProgress(case, site.display),
         )
-        with self.site.display.activity(f"{case.id}: starting"):
-            result = ranks.train(self.options.repeats)
-            journal.store(result)  # now, lest a signal during what follows lose it
-            result = result.model_copy(
-                update={
-                    "flops_per_sample": self._flops_per_sample(case, ranks),
-                    "peak_tflops": self.options.peak_tflops
-                    or peak_tflops(result.hardware, case.precision),
-                    "profile": ranks.profile(profiler) if profiler.is_on else Profile(),
-                }
-            )
-        journal.store(result)
+        with site.display.activity(f"{case.id}: starting"):
+            if not timed:
+                timed = ranks.train(self.options.repeats)
+                site.journal.store(timed)  # now, lest a signal during what follows lose it
+            result = self._completed(timed, ranks, profiler)
+        if result != timed:
+            site.journal.store(result)
         return result
 
     def baseline(self, case: Case, expected: Expected) -> Baseline:
@@ -142,11 +135,19 @@ class Suite:
             return Unmeasured(case, "wrong", "its loss did not fall")
         return Measured(result, self.baseline(case, expected))
 
-    def _flops_per_sample(self, case: Case, ranks: Ranks) -> Figure:
-        key = case.model.path, case.context, case.batch
-        if key not in self._flops:
-            self._flops[key] = ranks.count_flops()
-        return self._flops[key]
+    def _completed(self, result: Result, ranks: Ranks, profiler: Profiler) -> Result:
+        """With what is found after the timed run, unless an earlier sitting has found it."""
+        case = result.case
+        peak = self.options.peak_tflops or peak_tflops(result.hardware, case.precision)
+        found: dict[str, object] = {"peak_tflops": peak}
+        if result.flops_per_sample == NOT_COUNTED:
+            key = case.model.path, case.context, case.batch
+            if key not in self._flops:
+                self._flops[key] = ranks.count_flops()
+            found["flops_per_sample"] = self._flops[key]
+        if profiler.is_on and (not result.profile.folder or result.profile.error):
+            found["profile"] = ranks.profile(profiler)
+        return result.model_copy(update=found)
 
 
 SUITE = pytest.StashKey[Suite]()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from epochbench import text
-from epochbench.analysis import costs, scaling
+from epochbench.analysis import costs, scaling, ties
 from epochbench.analysis.scaling import Cell, Section
 
 # Scaling stops paying where the added devices give less than this share of what they could.
@@ -17,11 +17,12 @@ def findings(section: Section) -> list[str]:
     cells = section.valid
     if len(cells) < 2:
         return []
-    fastest = max(cells, key=lambda cell: scaling.speedup(cell.row, cells[0].row))
+    ranking = ties.rank({cell: costs.epoch_seconds(cell, cells[0]) for cell in cells})
+    fastest = ranking.best
     hours, energy = (partial(cost, like=fastest) for cost in (costs.device_hours, costs.energy_wh))
     return [
         f"Fastest: {fastest.name}, at {text.duration(fastest.row.epoch_seconds or 0)} an epoch.",
-        _noise(fastest, cells),
+        _noise(ranking, cells),
         *_least(cells, "Leanest in memory", lambda c: c.row.info.peak_memory_bytes, text.size),
         *_least(cells, "Cheapest in device time", hours, "{:.3g} device-hours an epoch".format),
         *_least(cells, "Least energy", energy, "{:.3g} Wh".format),
@@ -42,18 +43,19 @@ def _least(
         yield f"{title}: {best.name}, with {show(known[best])}."
 
 
-def _noise(fastest: Cell, cells: Sequence[Cell]) -> str:
-    intervals = {c: scaling.speedup_interval(fastest.row, c.row) for c in cells if c is not fastest}
-    if not all(intervals.values()):
+def _noise(ranking: ties.Ranking, cells: Sequence[Cell]) -> str:
+    if any(len(cell.row.samples) < 2 for cell in cells):
         return "These figures have no spread, so a small difference may be noise."
     basis = "repeats"
     if any(cell.row.repeats < 2 for cell in cells):
         basis = "epochs, which understates it; --repeats measures it properly"
-    tied = [cell.name for cell, interval in intervals.items() if interval and interval[0] <= 1]
-    verdict = (
-        f"Within the noise of that: {', '.join(tied)}" if tied else "Its lead is beyond the noise"
+    groups = {"Within the noise of that": ranking.tied, "Too noisy to rule out": ranking.too_noisy}
+    verdict = ". ".join(
+        f"{title}: {', '.join(cell.name for cell in group)}"
+        for title, group in groups.items()
+        if group
     )
-    return f"{verdict} (by the spread between {basis})."
+    return f"{verdict or 'Its lead is beyond the noise'} (by the spread between {basis})."
 
 
 def _scaling(cells: Sequence[Cell]) -> Iterator[str]:

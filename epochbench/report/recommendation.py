@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from epochbench import text
-from epochbench.analysis import costs, scaling
+from epochbench.analysis import costs, ties
 from epochbench.analysis.scaling import Cell, Section
 from epochbench.report.blocks import Block, Code, Heading, Note, Points, Table
 
-_ALWAYS_A_TIE = 1.02
-_NEVER_A_TIE = 1.25  # the interval of two or three times is wide enough to tie anything
 _TIGHT_HEADROOM = 0.1
 
 Cost = Callable[[Cell, Cell], float | None]
@@ -54,12 +52,14 @@ def _advice(cells: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]
         if len(spent) < len(cells):
             points.append(f"No advice on the {goal}: it was not measured in every case.")
             continue
-        best = min(spent, key=spent.__getitem__)
+        best, tied, too_noisy = ties.rank(spent)
         winners += [best] * (best not in winners)
         where = best.strategy, str(best.row.topology), _batch(best)
         rows.append([goal, *where, show(spent[best]), _headroom(best), ", ".join(best.marks)])
-        if tied := [_name(cell) for cell in cells if _ties(cell, best, spent)]:
-            points.append(f"Tied for the {goal}, within the noise: {'; '.join(tied)}.")
+        if tied:
+            points.append(f"Tied for the {goal}, within the noise: {_names(tied)}.")
+        if too_noisy:
+            points.append(f"Too noisy to rule out for the {goal}: {_names(too_noisy)}.")
     header = ["for the", "strategy", "topology", "batch", "cost", "memory headroom", ""]
     yield Table(header, rows, text_columns=4)
     yield Points([*points, *_cautions(winners, too_large)])
@@ -67,17 +67,9 @@ def _advice(cells: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]
         yield from _setup(winner)
 
 
-def _ties(cell: Cell, best: Cell, spent: dict[Cell, float]) -> bool:
-    if cell is best or spent[cell] > spent[best] * _NEVER_A_TIE:
-        return False
-    interval = scaling.speedup_interval(best.row, cell.row)
-    noise = (interval[1] / interval[0]) ** 0.5 if interval else 1
-    return spent[cell] <= spent[best] * max(noise, _ALWAYS_A_TIE)
-
-
 def _cautions(winners: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[str]:
     if too_large:
-        yield f"Out of memory: {'; '.join(map(_name, too_large))}."
+        yield f"Out of memory: {_names(too_large)}."
     for cell in winners:
         peak, capacity = cell.row.info.peak_memory_bytes, cell.row.info.memory_capacity_bytes
         if peak and capacity and peak > (1 - _TIGHT_HEADROOM) * capacity:
@@ -99,6 +91,10 @@ def _setup(cell: Cell) -> Iterator[Block]:
 
 def _name(cell: Cell) -> str:
     return f"{cell.name} with batch {_batch(cell)}"
+
+
+def _names(cells: Sequence[Cell]) -> str:
+    return "; ".join(map(_name, cells))
 
 
 def _batch(cell: Cell) -> str:

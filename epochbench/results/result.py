@@ -18,6 +18,8 @@ TRUSTED_EPOCH_SECONDS = 1.0
 # The share of a rank's cores that other processes may take before its case counts as disturbed.
 _HARMLESS_LOAD = 0.1
 
+NOT_COUNTED = Figure(reason="they were not counted")
+
 
 class RankEpoch(Record):
     seconds: float
@@ -105,7 +107,7 @@ class Result(Record):
     verification: Verification
     check_seconds: float
     runs: tuple[Run, ...]
-    flops_per_sample: Figure = Figure(reason="they were not counted")
+    flops_per_sample: Figure = NOT_COUNTED
     peak_tflops: float | None = None  # of one device
     memory_capacity_bytes: int | None = None  # of one device, or its limit
     profile: Profile = Profile()

@@ -1,0 +1,53 @@
+"""`--batch max`: finds the largest batch that a case survives, and trains at it."""
+
+import re
+from collections.abc import Callable
+
+from epochbench.errors import CaseFailure
+from epochbench.plan import search
+from epochbench.plan.case import Case
+from epochbench.results.result import Result
+
+_RETREATS = 3
+# What torch says when no convolution's workspace fits, and also when cuDNN is broken.
+_NO_WORKSPACE = re.compile("unable to find (an engine|a valid cuDNN algorithm)", re.IGNORECASE)
+
+
+def train(
+    case: Case, samples: int, *, attempt: Callable[[Case], None], timed: Callable[[Case], Result]
+) -> Result:
+    size, retreats = _largest_micro_batch(case, samples, attempt), _RETREATS
+    while True:
+        try:
+            return timed(case.with_batch(size * case.grad_accum))
+        except CaseFailure as failure:  # a long run can fragment memory more than a search
+            size, retreats = search.a_little_less(size), retreats - 1
+            if not _lacked_memory(failure) or not size or retreats < 0:
+                raise
+
+
+def _largest_micro_batch(case: Case, samples: int, attempt: Callable[[Case], None]) -> int:
+    too_large: list[CaseFailure] = []
+
+    def fits(size: int) -> bool:
+        batch = size * case.grad_accum
+        try:
+            attempt(case.with_batch(batch))
+        except CaseFailure as failure:
+            reason = f"at a batch of {batch}, {failure.reason}"
+            if _lacked_memory(failure):
+                too_large.append(CaseFailure(failure.status, f"even {reason}"))
+            elif not (too_large and size == 1):  # batch norm refuses a batch of one
+                raise CaseFailure(failure.status, reason) from None
+            return False
+        return True
+
+    start = max(1, case.recipe.batch_size // case.grad_accum)
+    most = samples // (case.topology.devices * case.grad_accum)
+    if (found := search.largest(fits, start=start, most=most)) is None:
+        raise too_large[-1]
+    return found
+
+
+def _lacked_memory(failure: CaseFailure) -> bool:
+    return failure.status == "oom" or bool(_NO_WORKSPACE.search(failure.reason))

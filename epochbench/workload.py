@@ -38,6 +38,7 @@ class Workload:
     loss: Callable[[Any, Any], Any]
     batch_size: int
 
+    min_batch_size: int = 1
     epochs: int = 3
     optimizer: Callable[[list[nn.Parameter]], Optimizer] = _adam
     # (epochs done, with their fraction; epochs in all) -> factor on the learning rate

@@ -39,6 +39,7 @@ def workload(context: Context) -> Workload:
         dataset=lambda: TensorDataset(*mnist.load(context.data, SAMPLES[context.preset])),
         loss=lambda model, batch: cross_entropy(model(mnist.normalised(batch[0])), batch[1]),
         batch_size=64,
+        min_batch_size=2,  # for batch norm
         epochs=EPOCHS[context.preset],
         optimizer=partial(Adadelta, lr=0.1),
         schedule=lambda epochs_done, _: 0.7 ** int(epochs_done),

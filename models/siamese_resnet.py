@@ -68,6 +68,7 @@ def workload(context: Context) -> Workload:
         dataset=lambda: pairs(context.data, PAIRS[context.preset]),
         loss=loss,
         batch_size=16 if quick else 64,
+        min_batch_size=2,  # batch norm over one pair leaves next to nothing to learn from
         epochs=EPOCHS[context.preset],
         # Over only a few steps, a rate of 1.0 makes the loss spike.
         optimizer=partial(Adadelta, lr=0.1 if quick else 1.0),

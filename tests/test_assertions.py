@@ -3,7 +3,10 @@
 import re
 
 import pytest
-from support import write_strategy
+from support import make_case, make_result, write_strategy
+
+from epochbench.results.expectations import Expectations
+from epochbench.results.expected import Expected
 
 NAP = 0.05
 FAULTS = {
@@ -88,6 +91,19 @@ def test_a_planted_fault_fails_its_assertion(run, saved, case, status, message):
     assert re.search(rf"^E +.*{message}", run.stdout, re.MULTILINE)
     has_time = any(b["param"].startswith(case) for b in saved.benchmarks)
     assert has_time == (status == "failed")
+
+
+@pytest.mark.parametrize(
+    ("topology", "grad_accum", "has_batch_norm", "times"),
+    [("1x2", 1, True, 1), ("2x4", 1, True, 4), ("1x2", 2, True, 2), ("2x4", 1, False, 1)],
+)
+def test_only_batch_norm_widens_the_loss_tolerance(topology, grad_accum, has_batch_norm, times):
+    result = make_result(make_case(topology=topology, grad_accum=grad_accum))
+    run = result.runs[0].model_copy(update={"has_batch_norm": has_batch_norm})
+    bound = Expected(expectations=Expectations()).agreement(
+        result.model_copy(update={"runs": [run]}), make_result()
+    )
+    assert bound.most == pytest.approx(0.5 + times * (0.1 + 0.25 * 0.5))
 
 
 def test_an_epoch_goes_at_the_pace_of_the_slowest_rank(saved):

@@ -231,6 +231,7 @@ def test_a_correct_model_is_verified(rig, tmp_path, name, strategy):
     result = rig.train(write_model(tmp_path, name, *CORRECT_MODELS[name]), strategy, epochs=1)
     assert result.verification.verdict == "verified"
     assert result.verification.difference < 1e-5
+    assert result.runs[0].has_batch_norm == (name == "norm_and_dropout")
 
 
 @pytest.mark.parametrize("seed", range(1, 13))

@@ -20,7 +20,7 @@ class Files:
     """Stands in for the processes that read model and strategy files."""
 
     def recipe(self, model, context, device):
-        return make_case().recipe
+        return make_case().recipe.model_copy(update={"min_batch_size": 2})
 
     def review(self, strategy, cases):
         return matrix.Review(
@@ -87,6 +87,12 @@ def test_every_setting_shows_in_the_id(tmp_path):
     )
     suffix = "realdata-per_device-steps7-accum2-ckpt-compile-seed3-config44136f"
     assert case.id == f"mnist_rnn-ddp-cpu-1x2-e3-quick-{suffix}"
+
+
+def test_a_share_too_small_for_the_model_is_skipped():
+    found = reasons(plan(allocation(survey()), strategy="ddp", batch="8,max", topology="1x4,1x8"))
+    assert [name for name in found if found[name]] == ["ddp-cpu-1x8-e3-quick-b8"]
+    assert "min_batch_size of 2" in found["ddp-cpu-1x8-e3-quick-b8"]
 
 
 def test_a_t4_skips_bf16():

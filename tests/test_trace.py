@@ -90,10 +90,11 @@ WHOLE = json.dumps({"traceEvents": [event("kernel", "gemm", n, 1) for n in range
         (WHOLE[:-9], "truncated"),
         (gzip.compress(WHOLE)[:-20], "truncated"),
         (b"", "truncated"),
+        (WHOLE.replace(b"gemm", b'say "hi"'), 'say "hi".*a quote in its name'),
         (b'{"benchmarks": []}', "no PyTorch operators"),
         (WHOLE.replace(b'"ts": 0', b'"ts": "soon"'), "'soon' for its ts"),
     ],
-    ids=["cut", "cut gzip", "empty", "foreign", "no time"],
+    ids=["cut", "cut gzip", "empty", "quote", "foreign", "no time"],
 )
 def test_a_bad_file_is_named(tmp_path, content, message):
     (tmp_path / "bad").write_bytes(content)

@@ -44,6 +44,9 @@ class Objective(nn.Module):
     def trainable(self) -> list[nn.Parameter]:
         return [weight for weight in self.parameters() if weight.requires_grad]
 
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in self.modules())
+
     def turn_dropout_off(self) -> None:
         self.eval()  # setting Dropout.p would miss the dropout inside attention
         for module in self.modules():

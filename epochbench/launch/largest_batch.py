@@ -43,7 +43,7 @@ def _largest_micro_batch(case: Case, samples: int, attempt: Callable[[Case], Non
         return True
 
     start = max(1, case.recipe.batch_size // case.grad_accum)
-    most = samples // (case.topology.devices * case.grad_accum)
+    most = samples // case.batch_parts
     if (found := search.largest(fits, start=start, most=most)) is None:
         raise too_large[-1]
     return found

@@ -23,6 +23,7 @@ def read_model(task: tasks.ReadModel, _: Pulse) -> tasks.ModelReading:
     try:
         recipe = Recipe(
             batch_size=workload.batch_size,
+            min_batch_size=workload.min_batch_size,
             epochs=workload.epochs,
             loader_workers=workload.loader_workers,
             clip_norm=workload.clip_norm,

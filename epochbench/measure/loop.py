@@ -60,6 +60,7 @@ def train(task: tasks.Train, pulse: Pulse) -> RankReport:
             sensors=sensors.summaries(),
             board_error=board_error,
             setup_code=_setup_code(rank),
+            has_batch_norm=rank.strategy.objective.has_batch_norm(),
             wrong=wrong,
         )
 

@@ -29,6 +29,7 @@ class Recipe(Record):
     """The numbers of a `Workload`, for the pytest process, which cannot import its file."""
 
     batch_size: int = Field(gt=0, strict=True)
+    min_batch_size: int = Field(1, gt=0, strict=True)
     epochs: int = Field(gt=0, strict=True)
     loader_workers: int = Field(ge=0, strict=True)
     clip_norm: float | None = Field(gt=0, allow_inf_nan=False)
@@ -101,6 +102,11 @@ class Case(Record):
     @property
     def global_batch(self) -> int:
         return self.batch if self.batch_mode == "global" else self.batch * self.topology.devices
+
+    @property
+    def batch_parts(self) -> int:
+        """Into how many forward passes, over all devices, a step's batch is divided."""
+        return self.topology.devices * self.grad_accum
 
     @property
     def micro_batch(self) -> int:

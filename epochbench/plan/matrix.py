@@ -150,9 +150,15 @@ def obstacle(case: Case, allocation: Allocation) -> str | None:
     cards = [gpu.memory_bytes for slot in slots for gpu in slot.gpus]
     if cards and (case.memory_limit or 0) > min(cards):
         raise InputError(f"--memory-limit is more than the GPU's {min(cards) // MIB:,} MiB.")
-    if case.global_batch % (parts := case.topology.devices * case.grad_accum):
+    if case.global_batch % (parts := case.batch_parts):
         return (
             f"a global batch of {case.global_batch} does not divide into {parts} equal parts "
             "(devices times --grad-accum). Change --batch or --batch-mode"
+        )
+    if case.global_batch // parts < case.recipe.min_batch_size and not case.largest_batch:
+        return (
+            f"a global batch of {case.global_batch} in {parts} parts leaves each fewer than the "
+            f"workload's min_batch_size of {case.recipe.min_batch_size}. Change --batch or "
+            "--batch-mode"
         )
     return None

@@ -35,15 +35,18 @@ class Expected:
         """Only with a global batch do all topologies make the same updates."""
         if isinstance(baseline, NoBaseline) or result.case.batch_mode != "global":
             return NOT_ASSERTED
-        recipe, target = result.case.recipe, baseline.final_loss
+        case, recipe, target = result.case, result.case.recipe, baseline.final_loss
         margin = recipe.loss_abs_tolerance + recipe.loss_rel_tolerance * abs(target)
+        source = (
+            f"the baseline's {target:.4g}, within the workload's loss_rel_tolerance of "
+            f"{recipe.loss_rel_tolerance:g} and loss_abs_tolerance of {recipe.loss_abs_tolerance:g}"
+        )
+        # The statistics of each part of a batch get noisier as the parts get more.
+        if result.runs[0].has_batch_norm and (parts := case.batch_parts) > 2:
+            margin *= parts / 2
+            source += f", times {parts / 2:g} for batch norm over {parts} parts of a batch"
         return Bound(
-            figure="final loss",
-            least=target - margin,
-            most=target + margin,
-            source=f"the baseline's {target:.4g}, within the workload's loss_rel_tolerance of "
-            f"{recipe.loss_rel_tolerance:g} and loss_abs_tolerance of "
-            f"{recipe.loss_abs_tolerance:g}",
+            figure="final loss", least=target - margin, most=target + margin, source=source
         )
 
     def clock(self, result: Result) -> Bound:

@@ -30,16 +30,20 @@ class RankEpoch(Record):
     stretches: tuple[Stretch, ...] = ()
 
 
-class RankReport(Record):
+class _Training(Record):
     startup_seconds: float
     starting_loss: float
     epochs: tuple[RankEpoch, ...]
-    peak_memory_bytes: int | None
     cpu_seconds: float
     other_load: float | None = None
     sensors: tuple[Sensor, ...]
     board_error: str | None = None
     setup_code: str | None = None
+    has_batch_norm: bool = False
+
+
+class RankReport(_Training):
+    peak_memory_bytes: int | None
     wrong: str | None
 
 
@@ -49,18 +53,10 @@ class Verification(Record):
     reason: str | None = None
 
 
-class Run(Record):
+class Run(_Training):
     """One repeat of a case, over all of its ranks."""
 
-    startup_seconds: float
-    starting_loss: float
-    epochs: tuple[RankEpoch, ...]
     rank_peak_memory_bytes: tuple[int | None, ...]
-    cpu_seconds: float
-    other_load: float | None = None  # on the rank that suffered most
-    sensors: tuple[Sensor, ...]
-    board_error: str | None = None
-    setup_code: str | None = None
 
     @classmethod
     def of_ranks(cls, reports: Sequence[RankReport]) -> Self:
@@ -71,6 +67,7 @@ class Run(Record):
             rank_peak_memory_bytes=tuple(report.peak_memory_bytes for report in reports),
             board_error=reports[0].board_error,
             setup_code=reports[0].setup_code,
+            has_batch_norm=reports[0].has_batch_norm,
             cpu_seconds=sum(report.cpu_seconds for report in reports),
             other_load=_largest(report.other_load for report in reports),
             sensors=tuple(sensor for report in reports for sensor in report.sensors),
@@ -206,7 +203,7 @@ class Result(Record):
     def batch_bound(self) -> Literal["memory", "data"] | None:
         """What kept the largest batch from being larger."""
         case = self.case
-        room = self.dataset_size - case.global_batch >= case.topology.devices * case.grad_accum
+        room = self.dataset_size - case.global_batch >= case.batch_parts
         return ("memory" if room else "data") if case.largest_batch else None
 
     @property

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import ijson
 import numpy as np
 
-from epochbench import files
+from epochbench import files, text
 from epochbench.errors import InputError
 from epochbench.results.breakdown import Breakdown
 
@@ -151,6 +151,8 @@ def _events(path: Path) -> Iterator[Any]:
                 if isinstance(event, dict) and event.get("ph") == "X":
                     yield event
     except (ijson.JSONError, EOFError, ValueError) as error:
+        place = text.plain(" ".join(str(error).partition("(right here)")[0].split()))[:200]
         raise InputError(
-            f"{path} is truncated, or is not a trace in Chrome's JSON format. Export it again."
+            f"{path} is truncated, or is not a trace in Chrome's JSON format ({place}). torch "
+            "writes such a file if a label or a source file has a quote in its name."
         ) from error

@@ -55,7 +55,7 @@ def _versions(allocation: Allocation) -> Iterator[Finding]:
 def _devices(allocation: Allocation) -> Iterator[Finding]:
     for host, agents in allocation.nodes.items():
         gpus = ", ".join(gpu.name for gpu in allocation.gpus(host))
-        cores = f"{allocation.cores(host)} cores of {next(iter(agents.values())).cpu}"
+        cores = f"{text.count(allocation.cores(host), 'core')} of {next(iter(agents.values())).cpu}"
         kernels = f"a kernel ran on {gpus}" if gpus else "no GPU in use"
         yield Finding(True, "devices", f"{host}: {cores}; {kernels}")
 

@@ -1,4 +1,4 @@
-"""Where the project's own models, strategies and suite are: in the wheel, or in a checkout."""
+"""Where our own models, strategies, suite and manual are: in the wheel, or in a checkout."""
 
 from pathlib import Path
 
@@ -6,3 +6,4 @@ _PACKAGE = Path(__file__).resolve().parent
 ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 MODELS = ROOT / "models"
 STRATEGIES = ROOT / "strategies"
+MANUAL = ROOT / "README.md"

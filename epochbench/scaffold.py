@@ -1,11 +1,12 @@
 """`epochbench init`: copies the suite into a folder of the user's."""
 
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from epochbench import files, locations
 
-_PARTS = ("pytest.ini", "conftest.py", "bench", "slurm", "examples")
+_PARTS = ("pytest.ini", "conftest.py", "bench", "slurm", "scripts", "examples")
 
 
 def init(folder: Path) -> Iterator[tuple[Path, bool]]:
@@ -14,7 +15,10 @@ def init(folder: Path) -> Iterator[tuple[Path, bool]]:
         target = folder / source.relative_to(locations.ROOT)
         is_new = not (target.exists() or target.is_symlink())
         if is_new:
-            files.write_atomically(target, source.read_bytes())
+            files.write_atomically(target, content := source.read_bytes())
+            if content.startswith(b"#!"):  # not every installer keeps a file's mode
+                with files.writing(target):
+                    target.chmod(target.stat().st_mode | stat.S_IXUSR)
         yield target, is_new
 
 

@@ -37,6 +37,16 @@ def size(size_bytes: float) -> str:
     return f"{mib:.0f} MiB" if mib < 10_000 else f"{mib / 1024:.1f} GiB"
 
 
+def device_time(hours: float) -> str:
+    if hours < 0.01:
+        return f"{hours * 3600:.3g} device-seconds"
+    return f"{figure(hours)} device-hours"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
 def rate(gb_per_second: float) -> str:
     return (
         f"{figure(gb_per_second)} GB/s" if gb_per_second >= 1 else f"{gb_per_second * 1e3:.3g} MB/s"

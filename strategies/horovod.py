@@ -23,7 +23,7 @@ if INSTALLED:
 class Horovod(Strategy):
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:
-        how = "Build it with `make horovod` in epochbench's checkout"
+        how = "Build it with `make horovod`, or `scripts/build-horovod.sh python`"
         if not INSTALLED:
             return f"Horovod is not installed. {how}"
         if not hasattr(hvd, "init") or not hvd.gloo_built():

@@ -119,6 +119,13 @@ def test_without_a_baseline_the_speedup_is_null_with_the_reason(run, saved):
     assert "no speedup: the baseline has no valid time" in run.stdout
 
 
+def test_the_output_says_which_cases_no_expectation_covers(run):
+    assert re.search(
+        r"cover 3 of 19 cases\. Not healthy-single\S+ for one: its entry is for 'A100'",
+        run.stdout,
+    )
+
+
 def test_short_epochs_are_called_out(run):
     assert "too short to trust. Use a larger data set in your model's file" in run.stdout
     assert "--preset standard" not in run.stdout  # which would change nothing for this file

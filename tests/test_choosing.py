@@ -4,7 +4,6 @@ import math
 import re
 import socket
 import sys
-import textwrap
 
 import pytest
 from hypothesis import given
@@ -43,7 +42,19 @@ deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
 rank = str(int(os.fork() == 0))
 os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2")
 from net import *
-make_optimizer, batch = workload.optimizer, (inputs[RANK::2], targets[RANK::2])
+make_optimizer, dataset, epochs, mean_loss = workload.optimizer, dataset(), 4, loss
+
+def loss(model, batch):
+    seen.append(batch[0][:, 0])
+    return mean_loss(model, batch)
+
+def show():
+    last_epoch = torch.cat(seen)[-128:].contiguous()
+    torch.distributed.all_gather(both := [torch.empty(128), torch.empty(128)], last_epoch)
+    learnt = float(mean_loss(model, (inputs, targets))) < 0.7
+    kind, distinct = type(next(model.parameters())).__name__, len(torch.cat(both).unique())
+    if RANK == 0:
+        print("trained", kind, distinct, learnt)
 """
 
 
@@ -78,27 +89,18 @@ def test_recorded_memory_shows_what_sharding_saves(limited):
 
 
 def test_the_printed_code_trains_under_its_engine(rig, tmp_path):
-    model = write_model(tmp_path, "net")
+    model = write_model(tmp_path, "net", fields="clip_norm=1.0")
     script = TWO_RANKS
-    for strategy in ("ddp", "fsdp", "deepspeed_zero3"):
-        is_fabric = "deepspeed" not in strategy
-        backward, step = ("fabric", "optimizer") if is_fabric else ("model", "model")
-        script += f"model = network()\n{rig.train(model, strategy).runs[0].setup_code}\n"
-        script += textwrap.dedent(f"""
-            for _ in range(30):
-                {backward}.backward(last := loss(model, batch))
-                {step}.step()
-                {step}.zero_grad()
-            if RANK == 0:
-                print("trained", type(next(model.parameters())).__name__, float(last) < 0.7)
-        """)
+    for strategy, parts in {"ddp": 1, "fsdp": 2, "deepspeed_zero3": 2}.items():
+        code = rig.train(model, strategy, grad_accum=parts).runs[0].setup_code
+        script += f"model, seen = network(), []\n{code}\nshow()\n"
     project = Project(tmp_path)
     (tmp_path / "own.py").write_text(script + "torch.distributed.destroy_process_group()")
     with socket.create_server(("127.0.0.1", 0)) as free:
         address, port = free.getsockname()
     env = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     run = project.run(sys.executable, "own.py", OMP_NUM_THREADS="1", **env)
-    assert re.findall("trained (.*) True", run.stdout) == ["Parameter", "DTensor", "Parameter"]
+    assert re.findall("trained (.*) 256 True", run.stdout) == ["Parameter", "DTensor", "Parameter"]
 
 
 def test_the_largest_batch_is_found_saved_and_resumed(project):
@@ -148,7 +150,9 @@ def test_only_a_lack_of_workspace_counts_as_too_large(most, error, ending):
             raise CaseFailure("crashed", error)
 
     try:
-        result = largest_batch.train(make_case(), 6400, attempt=attempt, timed=make_result)
+        result = largest_batch.train(
+            make_case(), 6400, near=None, attempt=attempt, timed=make_result
+        )
         found = f"batch {result.case.batch}"
     except CaseFailure as failure:
         found = str(failure)
@@ -168,14 +172,24 @@ def test_a_model_that_fits_at_no_batch(rig, tmp_path):
         rig.train(model, "single", largest_batch=True, memory_limit=2**26)
 
 
-@given(st.integers(0, 10**6), st.integers(1, 10**4), st.integers(1, 10**6))
-def test_the_search_ends_just_below_the_limit_in_few_tries(limit, start, most):
+def searched(limit, **settings):
     tried = []
-    found = search.largest(lambda n: tried.append(n) or n <= limit, start=start, most=most)
+    return search.largest(lambda n: tried.append(n) or n <= limit, **settings), tried
+
+
+@given(st.integers(0, 10**6), st.integers(1, 10**4), st.integers(1, 10**6), st.booleans())
+def test_the_search_ends_just_below_the_limit_in_few_tries(limit, start, most, is_near):
+    found, tried = searched(limit, start=start, most=most, is_near=is_near)
     best = min(limit, most)
     assert best * 63 / 64 <= (found or 0) <= best
-    assert len(set(tried)) == len(tried) <= math.log2(10**6) + 8
+    assert len(set(tried)) == len(tried) <= math.log2(10**6) + 8 + 3 * is_near
     assert 1 <= min(tried) <= max(tried) <= most
+
+
+@given(st.integers(2, 10**5), st.floats(0.99, 1.01))
+def test_a_search_from_a_like_cases_batch_takes_four_tries_at_most(start, factor):
+    _, tried = searched(round(start * factor), start=start, most=10**6, is_near=True)
+    assert len(tried) <= 4
 
 
 @pytest.mark.parametrize(
@@ -208,7 +222,7 @@ def test_each_goal_has_its_own_winner_over_all_batches_and_ties_are_stated():
     )
     report = prose("report")
     assert "least time ddp 2x2 32 a device (128 in all) 3.00 s an epoch 3072 MiB (75%)" in report
-    assert "fewest device-hours single 1x1 64 0.00222 h an epoch" in report
+    assert "fewest device-hours single 1x1 64 8 device-seconds an epoch" in report
     assert "least energy ddp 1x2 32 a device (64 in all) 2 Wh in all" in report
     assert re.findall("Tied for the (.*?), within the noise: (.*?) with", report) == [
         ("least time", "fsdp at 2x2")
@@ -218,9 +232,25 @@ def test_each_goal_has_its_own_winner_over_all_batches_and_ties_are_stated():
 def test_a_wide_gap_within_the_noise_is_neither_a_tie_nor_a_clear_lead():
     save("run", timed("single", "1x1", 2, [[0.5], [1.5]]), timed("ddp", "1x2", 1))
     report = prose("report")
-    assert "Too noisy to rule out: single at 1x1 (by" in report
-    assert "Too noisy to rule out for the least time: single at 1x1" in report
+    assert "Too noisy to rule out: 1 slower case (by" in report
+    assert "Too noisy to rule out for the least time: 1 other case" in report
     assert "Tied for the least time" not in report
+
+
+def test_a_tie_goes_to_the_case_with_room_and_a_winners_drawbacks_are_named():
+    tight, roomy = ({"memory_capacity_bytes": size} for size in (2**30, 2**32))
+    save("small", timed("single", "1x1", 8, **roomy), timed("ddp", "1x2", 5, **roomy))
+    large = {"case": {"batch": 3200}, **tight}
+    results = timed("single", "1x1", 7.9, **large), timed("ddp", "1x2", 4.5, **large)
+    save("large", *results, final_loss=0.9, disturbed=True)
+    advice = prose("report").partition("Recommendation")[2]
+    assert "fewest device-hours single 1x1 64 8 device-seconds" in advice
+    assert "Caution: 2 of these 4 cases ran disturbed" in advice
+    assert (
+        "ddp at 1x2 with batch 1600 a device (3200 in all): it is near the limit of memory, so "
+        "longer samples may not fit; its time rests on 2 steps an epoch; it ended at a loss of "
+        "0.9, where single at 1x1 with batch 64 reached 0.5."
+    ) in advice
 
 
 @pytest.mark.parametrize("form", ["terminal", "md", "html"])

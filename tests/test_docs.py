@@ -35,6 +35,7 @@ def test_a_pages_commands_run_in_order(project, page):
             words = shlex.split(command, comments=True)
             words += ["--steps=2", "--min-speedup=0"] * (words[0] == "pytest")
             words += ["--repeats=2"] * ("--repeats" in words)
+            words += ["--margin=1000"] * ("pin" in words)
             run = project.run(*words, PYTEST_ADDOPTS=SMALL)
             # Two real runs on a busy machine may differ.
             assert run.returncode == 0 or " cases regressed." in run.stdout, command

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -49,7 +50,9 @@ def second(wheel, saved, shared_project, tmp_path_factory):
     user.path, user.env["PYTHONPATH"] = empty, str(site)
     where = user.run(sys.executable, "-c", "import epochbench; print(epochbench.__file__)")
     assert where.stdout.startswith(str(site))
-    assert user.run("epochbench", "init", ".").returncode == 0
+    manual = re.search("The manual begins at (.*)", user.run("epochbench", "init", ".").stdout)[1]
+    assert Path(manual).with_name("docs").joinpath("slurm.md").is_file()
+    assert os.access(empty / "scripts/slurm-lab.sh", os.X_OK)
     storage = f"--benchmark-storage={shared_project.path}/.benchmarks"
     options = "--model", "mnist_rnn", "--benchmark-save=second", storage
     assert user.bench("--strategy=ddp", *options).returncode == 0

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import takewhile
 from unittest.mock import Mock
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import allocation, make_case, survey, write_model
 
+from epochbench import text
 from epochbench.launch.pulse import Progress, Stage
 from epochbench.plan.topology import Topology
 from epochbench.plugin import progress
@@ -92,7 +94,11 @@ def test_a_cut_run_projects_the_whole_recipe(rig, tmp_path):
     assert (cut.steps_per_epoch, info["projected_epochs"]) == (2, 5)
     steps_seconds = cut.epochs[0].sum_of_steps_seconds
     assert info["projected_total_seconds"] == pytest.approx(steps_seconds * 2 * 5)
-    assert "projected, not measured" in "\n".join(closing.lines([outcome]))
+    *_, header, _, row = takewhile(
+        lambda line: "too short" not in line, filter(None, closing.lines([outcome]))
+    )
+    assert header.endswith("projected whole recipe")
+    assert text.duration(info["projected_total_seconds"]) in row
     assert rig.train(model, "single", steps=99, epochs=1).projection is None
 
 

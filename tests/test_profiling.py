@@ -102,6 +102,7 @@ def test_the_breakdown_is_saved_and_shown(run, shared_project):
         assert re.search(
             rf"{strategy} +1x2 .* {info['computation_fraction']:.0%} +verified", run.stdout
         )
+        assert re.search(rf"(?m)^{strategy} +1x2( +\d+%){{4}} +{parts['bottleneck']}$", run.stdout)
         assert info["mfu"] == pytest.approx(info["flops_per_second"] / 2e9)
 
 

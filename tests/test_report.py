@@ -49,6 +49,8 @@ def table():
 def test_the_findings_follow_from_the_figures(table):
     report = prose("report")
     for sentence in [
+        "Caution: 1 of these 4 cases ran oversubscribed",
+        "3.51 s (2.28x), oversubscribed",
         "Fastest: ddp at 2x2, at 3.50 s an epoch.",
         "Within the noise of that: fsdp at 2x2 (by the spread between repeats).",
         "Cheapest in device time: ddp at 1x2",
@@ -201,7 +203,7 @@ def test_the_interval_is_welchs(seed):
         (timed("ddp", "1x2", 1.02), {}, "same", 0),
         (timed("ddp", "1x2", 0.8), {}, "faster", 0),
         (timed("ddp", "1x2", 1.25), {}, "slower", 1),
-        (timed("ddp", "1x2", 1.25, [[0.6], [1], [1.4]]), {}, "inconclusive", 0),
+        (timed("ddp", "1x2", 1.25, [[0.6], [1], [1.4]]), {}, "1 of 1 cases are inconclusive", 0),
         (timed("ddp", "1x2", 1, STEADY + [[1.5]] * 6), {}, "same", 0),
         (timed("ddp", "1x2", 1), {"final_loss": 0.6}, "final loss rose from 0.5 to 0.6", 1),
         (timed("ddp", "1x2", 1), {"peak_memory_bytes": 2**31}, "peak memory in bytes rose", 1),
@@ -252,6 +254,8 @@ def test_pinning_keeps_the_users_entries_and_replaces_its_own(tmp_path):
     limits = "max_epoch_seconds", "min_speedup", "max_final_loss"
     assert [known.find(limit, ddp.hardware, *case)[0] for limit in limits] == [1.2, 1.389, 0.6]
     assert known.find("min_speedup", f"Other {ddp.hardware}", *case) is None
+    assert known.why_none(ddp.hardware, *case) is None
+    assert "and this is 'more work'" in known.why_none(ddp.hardware, ddp.case.id, "more work")
 
 
 def test_pinning_a_disturbed_run_warns():
@@ -275,9 +279,14 @@ def test_the_gates_on_real_runs(project):
     slow = project.bench(*options, "--benchmark-compare", gate, "--benchmark-save=new", NAP="0.1")
     assert slow.returncode != 0
     assert re.search(r"epoch time is .*\(entry 1 of .*expectations\.toml", slow.stdout)
+    assert "The expectations cover 1 of 1 cases." in slow.stdout
     assert re.search(r"(?s)Performance has regressed.*Compared with \S*0001_old", slow.stdout)
     compared = project.run("epochbench", "compare", "old", "new")
     assert (compared.returncode, "slower" in compared.stdout) == (1, True)
+
+    unpinned = project.bench(*options, "--threads=2", "--require-expectations", NAP="0.1")
+    assert unpinned.returncode == pytest.ExitCode.USAGE_ERROR
+    assert re.search("its entry is for .* 1 thread', and this is .* 2 threads", unpinned.stdout)
 
     refused = project.bench(*options, "--benchmark-compare=0002", gate, NAP="0")
     assert refused.returncode == pytest.ExitCode.USAGE_ERROR

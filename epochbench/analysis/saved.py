@@ -54,6 +54,7 @@ class Info(BaseModel):
     deepspeed_config: str | None = None
     data: str | None = None
     samples_per_epoch: int | None = Field(None, gt=0)
+    steps_per_epoch: int | None = None
     repeat_epoch_seconds: list[Seconds] = []
     composite_epoch_seconds: list[Seconds] = []
     projected_total_seconds: Seconds | None = None

@@ -12,17 +12,17 @@ _NEVER_A_TIE = 1.25  # the interval of two or three times is wide enough to tie 
 class Ranking(NamedTuple):
     best: Cell
     tied: list[Cell]
-    too_noisy: list[Cell]  # far behind, and yet within the noise
+    too_noisy: int  # how many are far behind, and yet within the noise
 
 
 def rank(costs: Mapping[Cell, float]) -> Ranking:
     """Each cost is taken to be as noisy as its case's time."""
     best = min(costs, key=costs.__getitem__)
-    ranking = Ranking(best, [], [])
+    within_noise = []
     for cell in (cell for cell in costs if cell is not best):
         interval = speedup_interval(best.row, cell.row)
         noise = (interval[1] / interval[0]) ** 0.5 if interval else 1
         if costs[cell] <= costs[best] * max(noise, _ALWAYS_A_TIE):
-            is_near = costs[cell] <= costs[best] * _NEVER_A_TIE
-            (ranking.tied if is_near else ranking.too_noisy).append(cell)
-    return ranking
+            within_noise.append(cell)
+    tied = [cell for cell in within_noise if costs[cell] <= costs[best] * _NEVER_A_TIE]
+    return Ranking(best, tied, len(within_noise) - len(tied))

@@ -6,11 +6,13 @@ import sys
 
 import typer
 
+from epochbench import locations
 from epochbench.cli import machine, runs
 from epochbench.errors import CaseFailure, InputError
 
 app = typer.Typer(
     help="Tools around the benchmark suite, which itself runs with `pytest bench`.",
+    epilog=f"\b\nThe manual begins at {locations.MANUAL}",  # \b: never wrapped
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

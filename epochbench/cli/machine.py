@@ -15,7 +15,7 @@ _RESULTS = Path("results")
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write the suite, the Slurm scripts and examples into DIR, overwriting nothing."""
-    from epochbench import scaffold
+    from epochbench import locations, scaffold
 
     kept = set()
     for path, written in scaffold.init(folder):
@@ -26,6 +26,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     if conftest in kept and b"epochbench.plugin" not in conftest.read_bytes():
         print(f'Add this line to {conftest}: pytest_plugins = ["epochbench.plugin"]')
     print(f"Next, in {folder}: pytest bench -k ddp")
+    print(f"The manual begins at {locations.MANUAL}")
 
 
 def fetch(

@@ -98,7 +98,10 @@ def compare(
         raise typer.Exit(1)
     if not any(judgement.interval for judgement in judgements):
         raise InputError("nothing could be compared, for the reasons above.")
-    print("No regression.")
+    if unsure := sum(judgement.verdict == "inconclusive" for judgement in judgements):
+        print(f"No regression was shown, and {unsure} of {len(judgements)} cases are inconclusive.")
+    else:
+        print("No regression.")
 
 
 def pin(
@@ -116,6 +119,7 @@ def pin(
     count = pinning.pin(found, expectations, margin / 100)
     entries = "entry" if count == 1 else "entries"
     print(f"Pinned {count} {entries} in {expectations}, with a margin of {margin:g}%.")
+    print("In CI, repeat that run's command with --require-expectations.")
     for row in (row for row in found.rows if row.info.disturbed):
         _warn(f"WARNING: other load slowed {row.id}, so its pin is too loose. Pin a quiet run.")
 

@@ -118,7 +118,7 @@ class Strategy:
         return {}
 
     def setup_code(self) -> str | None:
-        """Python that sets this engine up in a user's own script. It is asked after `setup`."""
+        """Python that trains under this engine in a user's own script. Asked after `setup`."""
         return None
 
     def close(self) -> None:

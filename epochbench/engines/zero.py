@@ -95,18 +95,7 @@ class Zero(Strategy):
             yield name, whole
 
     def setup_code(self) -> str:
-        autocast = f"# Compute in {self.case.precision} with torch.autocast, inside `forward`."
-        return "\n".join(
-            [
-                "import deepspeed",
-                *setup_code.tf32(self.case),
-                "",
-                "config = " + self._config_code.replace("\n", "\n" + " " * len("config = ")),
-                "optimizer = make_optimizer(model.parameters())",
-                "model, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)",
-                *[autocast] * (self.case.precision in ("bf16", "fp16")),
-            ]
-        )
+        return setup_code.deepspeed(self.case, self._config_code)
 
     def reports(self, step: Callable[[], None]) -> dict[str, str]:
         profiler, output = FlopsProfiler(self.objective, self.engine), io.StringIO()

@@ -14,9 +14,15 @@ _NO_WORKSPACE = re.compile("unable to find (an engine|a valid cuDNN algorithm)",
 
 
 def train(
-    case: Case, samples: int, *, attempt: Callable[[Case], None], timed: Callable[[Case], Result]
+    case: Case,
+    samples: int,
+    *,
+    near: int | None,
+    attempt: Callable[[Case], None],
+    timed: Callable[[Case], Result],
 ) -> Result:
-    size, retreats = _largest_micro_batch(case, samples, attempt), _RETREATS
+    """`near` is a batch that is likely to be close to the largest, such as another strategy's."""
+    size, retreats = _largest_micro_batch(case, samples, near, attempt), _RETREATS
     while True:
         try:
             return timed(case.with_batch(size * case.grad_accum))
@@ -26,7 +32,9 @@ def train(
                 raise
 
 
-def _largest_micro_batch(case: Case, samples: int, attempt: Callable[[Case], None]) -> int:
+def _largest_micro_batch(
+    case: Case, samples: int, near: int | None, attempt: Callable[[Case], None]
+) -> int:
     too_large: list[CaseFailure] = []
 
     def fits(size: int) -> bool:
@@ -42,9 +50,9 @@ def _largest_micro_batch(case: Case, samples: int, attempt: Callable[[Case], Non
             return False
         return True
 
-    start = max(1, case.recipe.batch_size // case.grad_accum)
+    start = max(1, (near or case.recipe.batch_size) // case.grad_accum)
     most = samples // case.batch_parts
-    if (found := search.largest(fits, start=start, most=most)) is None:
+    if (found := search.largest(fits, start=start, most=most, is_near=bool(near))) is None:
         raise too_large[-1]
     return found
 

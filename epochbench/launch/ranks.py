@@ -52,12 +52,14 @@ class Ranks:
         if case.largest_batch and case.device == "cpu" and not case.memory_limit:
             self._memory_limit = int(_HOST_MEMORY_SHARE * memory_per_device(self._slots))
 
-    def train(self, repeats: int = 1) -> Result:
-        """Each repeat has fresh processes."""
+    def train(self, repeats: int = 1, *, near: int | None = None) -> Result:
+        """Each repeat has fresh processes. A search for the largest batch starts `near`."""
         timed = partial(self._train, repeats=repeats)
         if not self._case.largest_batch:
             return timed(self._case)
-        return largest_batch.train(self._case, self._data.samples, attempt=self._try, timed=timed)
+        return largest_batch.train(
+            self._case, self._data.samples, near=near, attempt=self._try, timed=timed
+        )
 
     def _try(self, case: Case) -> None:
         task = partial(tasks.TryBatch, case=case, data=self._data)

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from epochbench import text
 from epochbench.errors import InputError
 from epochbench.plan.case import Device, Precision
 from epochbench.plan.hardware import Gpu, Survey
@@ -168,7 +169,7 @@ def hardware_name(slots: Sequence[Slot], threads: int) -> str:
     if gpus := {gpu.name for slot in slots for gpu in slot.gpus}:
         return " + ".join(sorted(gpus))
     cpus = " + ".join(sorted({slot.survey.cpu for slot in slots}))
-    return f"{cpus}, {threads} thread{'s' * (threads > 1)}"
+    return f"{cpus}, {text.count(threads, 'thread')}"
 
 
 def memory_per_device(slots: Sequence[Slot]) -> int:

@@ -48,6 +48,7 @@ class Options:
     min_speedup: float | None
     max_epoch_seconds: float | None
     expectations: Path | None
+    require_expectations: bool
 
     device_seconds: float | None
     device_tolerance: float

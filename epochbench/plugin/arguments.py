@@ -85,6 +85,8 @@ _GROUPS = {
         _Option("--max-epoch-seconds", "S", parse.positive, "The longest average epoch."),
         _Option("--expectations", "FILE", parse.existing_path,
                 "Bounds by hardware. Default: expectations.toml beside the test."),
+        _Option("--require-expectations", None, bool,
+                "For CI: refuse to run a case that no entry of that file covers."),
     ],
     "epochbench: accepting a cluster (bench/test_devices.py, bench/test_links.py)": [
         _Option("--device-seconds", "S", parse.positive,

@@ -106,6 +106,8 @@ class Concluding:
             yield "--tokenizer was not used: without --data, the tokens are generated."
         if options.deepspeed_config and not any(case.deepspeed_config for case in cases):
             yield "--deepspeed-config was not used: no DeepSpeed case was selected."
+        if suite.has_expectations:
+            yield text.plain(self._coverage())
         if suite.compared:
             yield text.plain(f"Compared with {', '.join(suite.compared)}")
         if suite.resumed:
@@ -124,6 +126,14 @@ class Concluding:
         if suite.site.name and (self._save_error or len(suite.outcomes) < len(cases)):
             name = shlex.quote(suite.site.name)
             yield f"To finish the run, repeat the command with --resume --benchmark-save={name}"
+
+    def _coverage(self) -> str:
+        """A pass must not look the same with a pin and without."""
+        uncovered, planned = self._suite.uncovered(), len(self._suite.planned)
+        line = f"The expectations cover {planned - len(uncovered)} of {planned} cases."
+        for name, why in uncovered.items():
+            return f"{line} Not {name}, for one: {why}."
+        return line
 
     def _short(self, path: Path) -> Path:
         here = self._config.invocation_params.dir

@@ -64,6 +64,8 @@ def _refuse_conflicts(
         )
     if used and config.getoption("benchmark_disable") and not config.getoption("benchmark_enable"):
         raise InputError(f"{used[0]} cannot be used with --benchmark-disable.")
+    if parallel and options.require_expectations:
+        raise InputError("--require-expectations cannot be used with -n, which asserts no time.")
     if parallel and job and job.tasks > 1:
         raise InputError("-n cannot be used under srun with several tasks. Leave -n out.")
     if options.resume and not config.getoption("benchmark_save"):

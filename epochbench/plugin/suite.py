@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from epochbench.errors import CaseFailure
+from epochbench.errors import CaseFailure, InputError
 from epochbench.launch.ranks import Ranks
 from epochbench.plan import matrix
 from epochbench.plan.allocation import hardware_name
@@ -67,8 +67,8 @@ class Suite:
 
     def prepare(self) -> None:
         """Do all that can fail on bad input, so that it fails before any training."""
-        runnable = {case.id: case for case in self.selected if not self.matrix[case]}
         stored = self.site.journal.results()
+        runnable = {c.id: c for c in self.selected if not (self.matrix[c] or self.skip_reason(c))}
         resume.require_same_cases(stored, runnable.values())
         self.site.inspector.preload(case.strategy for case in runnable.values())
         for case in runnable.values():
@@ -86,7 +86,27 @@ class Suite:
             trained = case.with_batch(result.case.batch)
             self.resumed[case.id] = result.model_copy(update={"case": trained})
         self.planned |= self.acceptance.prepare()
+        if self.options.require_expectations and (uncovered := self.uncovered()):
+            name, why = next(iter(uncovered.items()))
+            raise InputError(
+                f"--require-expectations: {len(uncovered)} of {len(self.planned)} cases have none, "
+                f"such as {name}: {why}. Use the options of the pinned run, or pin this one."
+            )
         self.setup_seconds = time.monotonic() - self._began
+
+    @property
+    def has_expectations(self) -> bool:
+        return any(expected.expectations.entries for expected in self._expected.values())
+
+    def uncovered(self) -> dict[str, str]:
+        """The planned cases that no expectation covers, and why."""
+        known = [expected.expectations for expected in self._expected.values()]
+        found = {}
+        for name, (work, hardware) in self.planned.items():
+            reasons = [file.why_none(hardware, name, work) for file in known]
+            if None not in reasons:
+                found[name] = str(reasons[0])
+        return found
 
     def skip_reason(self, case: Case) -> str | None:
         """What only the size of the data can tell."""
@@ -108,7 +128,7 @@ class Suite:
         )
         with site.display.activity(f"{case.id}: starting"):
             if not timed:
-                timed = ranks.train(self.options.repeats)
+                timed = ranks.train(self.options.repeats, near=self._last_batch_like(case))
                 site.journal.store(timed)  # now, lest a signal during what follows lose it
             result = self._completed(timed, ranks, profiler)
         if result != timed:
@@ -134,6 +154,10 @@ class Suite:
         if result.final_loss not in expected.progress(result):
             return Unmeasured(case, "wrong", "its loss did not fall")
         return Measured(result, self.baseline(case, expected))
+
+    def _last_batch_like(self, case: Case) -> int | None:
+        measured = (o.case for o in reversed(self.outcomes.values()) if isinstance(o, Measured))
+        return next((c.batch for c in measured if c.baseline() == case.baseline()), None)
 
     def _completed(self, result: Result, ranks: Ranks, profiler: Profiler) -> Result:
         """With what is found after the timed run, unless an earlier sitting has found it."""

@@ -21,15 +21,17 @@ def lines(outcomes: Sequence[Outcome]) -> list[str]:
         by_baseline[outcome.case.baseline()].append(outcome)
     tables = []
     for baseline, group in by_baseline.items():
-        tables += [_title(baseline, group), *_table(group), *_remarks(group), ""]
+        tables += [_title(baseline, group), *_table(group), *_remarks(group), *_details(group), ""]
     return [*tables, *_cautions([o.result for o in outcomes if isinstance(o, Measured)])]
 
 
 def _title(case: Case, group: Sequence[Outcome]) -> str:
     hardware = dict.fromkeys(o.result.hardware for o in group if isinstance(o, Measured))
-    epochs = f"{case.epochs} epoch{'s' * (case.epochs > 1)}"
+    epochs = text.count(case.epochs, "epoch")
     batch = "max" if case.largest_batch else case.batch
-    settings = [case.preset, epochs, f"{case.batch_mode} batch {batch}", *case.variations]
+    said = f"b{batch}", case.batch_mode.replace("-", "_")
+    others = [label for label in case.variations if label not in said]
+    settings = [case.preset, epochs, f"{case.batch_mode} batch {batch}", *others]
     where = " / ".join(hardware) or case.device
     return text.plain(f"{case.model.name} on {where}: {', '.join(settings)}")
 
@@ -79,11 +81,49 @@ def _marks(outcome: Outcome) -> str:
     return ", ".join(mark for mark, applies in marks.items() if applies)
 
 
+def _details(group: Sequence[Outcome]) -> list[str]:
+    """A second table, of what only --steps and --profiling give."""
+    results = [outcome.result for outcome in group if isinstance(outcome, Measured)]
+    found = [(r.case, details) for r in results if (details := _projection(r) | _shares(r))]
+    names = list(dict.fromkeys(name for _, details in found for name in details))
+    rows = [
+        [case.strategy.name, str(case.topology), *(details.get(name, "-") for name in names)]
+        for case, details in found
+    ]
+    return ["", *text.table(["strategy", "topology", *names], rows, text_columns=2)] if rows else []
+
+
+def _projection(result: Result) -> dict[str, str]:
+    if not (whole := result.projection):
+        return {}
+    return {
+        "projected full epoch": text.duration(whole.epoch_seconds),
+        "projected whole recipe": text.estimate(whole.total_seconds, whole.total_interval),
+    }
+
+
+def _shares(result: Result) -> dict[str, str]:
+    if not (parts := result.profile.breakdown):
+        return {}
+    times = {
+        "compute": parts.compute_us,
+        "exposed communication": parts.exposed_communication_us,
+        "data": parts.data_us,
+        "idle": parts.idle_us,
+    }
+    shares = {name: f"{us / parts.span_us:.0%}" for name, us in times.items()}
+    return shares | {"largest part": parts.bottleneck}
+
+
 def _remarks(group: Sequence[Outcome]) -> Iterator[str]:
+    cases: defaultdict[str, list[str]] = defaultdict(list)
     for outcome in group:
-        name = f"{outcome.case.strategy.name} {outcome.case.topology}"
         for remark in _remarks_on(outcome):
-            yield text.plain(f"  {name}: {remark}")
+            cases[text.plain(remark)].append(
+                f"{outcome.case.strategy.name} {outcome.case.topology}"
+            )
+    for remark, names in cases.items():
+        yield text.plain(f"  {', '.join(names)}: {remark}")
 
 
 def _remarks_on(outcome: Outcome) -> Iterator[str]:
@@ -91,12 +131,6 @@ def _remarks_on(outcome: Outcome) -> Iterator[str]:
         yield outcome.reason
     if isinstance(outcome, Measured):
         result = outcome.result
-        if whole := result.projection:
-            yield (
-                "projected, not measured: a full epoch takes "
-                f"{text.duration(whole.epoch_seconds)}, and the whole recipe "
-                f"{text.estimate(whole.total_seconds, whole.total_interval)}"
-            )
         if result.batch_bound == "data":
             yield "memory has room for a larger batch, and the data set has no more samples"
         for disturbance in result.disturbances:
@@ -116,13 +150,6 @@ def _remarks_on(outcome: Outcome) -> Iterator[str]:
             yield "its epochs are too short for the sensors, so utilisation and energy are rough"
         if result.profile.unavailable:
             yield f"the breakdown is unavailable: {result.profile.unavailable}"
-        if parts := result.profile.breakdown:
-            yield (
-                f"the largest part of a step is {parts.bottleneck} (compute "
-                f"{parts.computation_fraction:.0%}, exposed communication "
-                f"{parts.exposed_communication_us / parts.span_us:.0%}, data "
-                f"{parts.data_us / parts.span_us:.0%}, idle {parts.idle_us / parts.span_us:.0%})"
-            )
 
 
 def _cautions(results: Sequence[Result]) -> Iterator[str]:
@@ -139,7 +166,10 @@ def _cautions(results: Sequence[Result]) -> Iterator[str]:
             f"{TRUSTED_EPOCH_SECONDS:g} s, which is too short to trust. Use {remedies}."
         )
     if any(result.oversubscribed for result in results):
-        yield "An oversubscribed case has more threads than cores, so its speedup is not asserted."
+        yield (
+            "An oversubscribed case has more threads than cores, so its speedup is not asserted. "
+            "Under Slurm, ask for cores with -c."
+        )
 
 
 def _longer(case: Case) -> str:

@@ -8,7 +8,7 @@ from epochbench.analysis.saved import SavedRun
 from epochbench.analysis.scaling import Cell, Race, Section
 from epochbench.report import acceptance, recommendation
 from epochbench.report.blocks import Block, Heading, Note, Plots, Points, Table
-from epochbench.report.findings import findings
+from epochbench.report.findings import DOUBTS, findings
 
 
 def _utilisation(cell: Cell) -> str | None:
@@ -138,6 +138,7 @@ def _grid(cells: Sequence[Cell]) -> Table:
     for cell in cells:
         time, speedup = _COLUMNS["epoch"](cell), text.speedup(cell.speedup)
         entry = f"{time} ({speedup}x)" if speedup else time or cell.row.info.status
+        entry = ", ".join([entry, *(mark for mark in cell.marks if mark in DOUBTS)])
         grid.setdefault(str(cell.row.topology), {})[cell.strategy] = entry
     rows = [
         [topology, *(row.get(s, "not run") for s in strategies)] for topology, row in grid.items()
@@ -152,7 +153,7 @@ def _machines(runs: Sequence[SavedRun]) -> Iterator[Block]:
         for node in run.nodes:
             gpus = ", ".join(str(gpu.get("name")) for gpu in node.gpus) or "none"
             software = ", ".join(f"{name} {v}" for name, v in node.software.items() if v)
-            kind = f"{node.cores} cores of {node.cpu}", gpus, software
+            kind = f"{text.count(node.cores, 'core')} of {node.cpu}", gpus, software
             alike.setdefault(kind, []).append(node.host)
         rows += [[run.name, ", ".join(hosts), *kind] for kind, hosts in alike.items()]
     if rows:

@@ -11,6 +11,10 @@ from epochbench.analysis.scaling import Cell, Section
 # Scaling stops paying where the added devices give less than this share of what they could.
 _WORTHWHILE_GAIN = 0.25
 _NOTABLE_LOSS = 0.9  # of efficiency
+DOUBTS = {
+    "disturbed": "disturbed by other load, and so too slowly. Repeat them on a quiet machine",
+    "oversubscribed": "oversubscribed, with more threads than cores, which shows no real scaling",
+}
 
 
 def findings(section: Section) -> list[str]:
@@ -21,14 +25,24 @@ def findings(section: Section) -> list[str]:
     fastest = ranking.best
     hours, energy = (partial(cost, like=fastest) for cost in (costs.device_hours, costs.energy_wh))
     return [
+        *doubts(cells),
         f"Fastest: {fastest.name}, at {text.duration(fastest.row.epoch_seconds or 0)} an epoch.",
         _noise(ranking, cells),
         *_least(cells, "Leanest in memory", lambda c: c.row.info.peak_memory_bytes, text.size),
-        *_least(cells, "Cheapest in device time", hours, "{:.3g} device-hours an epoch".format),
+        *_least(
+            cells, "Cheapest in device time", hours, lambda h: f"{text.device_time(h)} an epoch"
+        ),
         *_least(cells, "Least energy", energy, "{:.3g} Wh".format),
         *_scaling(cells),
         *_lost_efficiency(cells),
     ]
+
+
+def doubts(cells: Sequence[Cell]) -> Iterator[str]:
+    """What a reader must know before drawing conclusions from these times."""
+    for mark, meaning in DOUBTS.items():
+        if marked := sum(mark in cell.marks for cell in cells):
+            yield f"Caution: {marked} of these {len(cells)} cases ran {meaning}."
 
 
 def _least(
@@ -49,13 +63,13 @@ def _noise(ranking: ties.Ranking, cells: Sequence[Cell]) -> str:
     basis = "repeats"
     if any(cell.row.repeats < 2 for cell in cells):
         basis = "epochs, which understates it; --repeats measures it properly"
-    groups = {"Within the noise of that": ranking.tied, "Too noisy to rule out": ranking.too_noisy}
-    verdict = ". ".join(
-        f"{title}: {', '.join(cell.name for cell in group)}"
-        for title, group in groups.items()
-        if group
-    )
-    return f"{verdict or 'Its lead is beyond the noise'} (by the spread between {basis})."
+    tied, verdicts = ", ".join(cell.name for cell in ranking.tied), []
+    if tied:
+        verdicts.append(f"Within the noise of that: {tied}")
+    if ranking.too_noisy:
+        verdicts.append(f"Too noisy to rule out: {text.count(ranking.too_noisy, 'slower case')}")
+    verdict = ". ".join(verdicts) or "Its lead is beyond the noise"
+    return f"{verdict} (by the spread between {basis})."
 
 
 def _scaling(cells: Sequence[Cell]) -> Iterator[str]:

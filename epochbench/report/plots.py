@@ -106,6 +106,9 @@ def _by_devices(cells: Sequence[Cell], measure: str, axes: Axes) -> None:
         ):
             axes.plot([c.devices for c in shown], list(map(value, shown)), **_style(index), **look)  # type: ignore[arg-type]
 
+    if len({(cell.strategy, cell.devices) for cell in cells}) < len(cells):
+        axes.plot([], [], "o", color="#888888", mfc="none", label=_label("slower topology"))
+
     sizes = sorted({cell.devices for cell in cells})
     start = min((c for c in cells if c.devices == sizes[0]), key=lambda c: c.row.epoch_seconds or 0)
     ideal = {

@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from epochbench import text
 from epochbench.analysis import costs, ties
 from epochbench.analysis.scaling import Cell, Section
+from epochbench.report import findings
 from epochbench.report.blocks import Block, Code, Heading, Note, Points, Table
 
 _TIGHT_HEADROOM = 0.1
+_FEW_STEPS = 10
+_NOTABLY_HIGHER_LOSS = 0.1  # of the lowest
+_GIVEN = "your model, dataset, epochs, make_optimizer(weights) and loss(model, batch)"
 
 Cost = Callable[[Cell, Cell], float | None]
 
 _GOALS: dict[str, tuple[Cost, Callable[[float], str]]] = {
     "least time": (costs.epoch_seconds, lambda seconds: f"{text.duration(seconds)} an epoch"),
-    "fewest device-hours": (costs.device_hours, "{:.3g} h an epoch".format),
+    "fewest device-hours": (costs.device_hours, lambda h: f"{text.device_time(h)} an epoch"),
     "least energy": (costs.energy_wh, "{:.3g} Wh in all".format),
 }
 
@@ -42,7 +46,7 @@ def _advice(cells: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]
     within = f", within {text.size(info.memory_limit)} a device" if info.memory_limit else ""
     yield Heading(f"Recommendation for {info.model} on {info.hardware}{within}")
     yield Note(
-        f"In {info.precision}, from {len(cells)} timed case{'s' * (len(cells) > 1)}, each scaled "
+        f"In {info.precision}, from {text.count(len(cells), 'timed case')}, each scaled "
         f"to epochs of {info.samples_per_epoch or 0:,} samples."
     )
     rows, points = [], []
@@ -53,27 +57,33 @@ def _advice(cells: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]
             points.append(f"No advice on the {goal}: it was not measured in every case.")
             continue
         best, tied, too_noisy = ties.rank(spent)
-        winners += [best] * (best not in winners)
+        if _is_tight(best) and (roomy := [cell for cell in tied if not _is_tight(cell)]):
+            safer = min(roomy, key=spent.__getitem__)
+            best, tied = safer, [best, *(cell for cell in tied if cell is not safer)]
+        if best not in winners:
+            winners.append(best)
         where = best.strategy, str(best.row.topology), _batch(best)
         rows.append([goal, *where, show(spent[best]), _headroom(best), ", ".join(best.marks)])
         if tied:
             points.append(f"Tied for the {goal}, within the noise: {_names(tied)}.")
         if too_noisy:
-            points.append(f"Too noisy to rule out for the {goal}: {_names(too_noisy)}.")
+            others = text.count(too_noisy, "other case")
+            points.append(f"Too noisy to rule out for the {goal}: {others}.")
     header = ["for the", "strategy", "topology", "batch", "cost", "memory headroom", ""]
     yield Table(header, rows, text_columns=4)
-    yield Points([*points, *_cautions(winners, too_large)])
+    yield Points([*findings.doubts(cells), *points, *_cautions(winners, cells, too_large)])
     for winner in winners:
         yield from _setup(winner)
 
 
-def _cautions(winners: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[str]:
+def _cautions(
+    winners: Sequence[Cell], cells: Sequence[Cell], too_large: Sequence[Cell]
+) -> Iterator[str]:
     if too_large:
         yield f"Out of memory: {_names(too_large)}."
     for cell in winners:
-        peak, capacity = cell.row.info.peak_memory_bytes, cell.row.info.memory_capacity_bytes
-        if peak and capacity and peak > (1 - _TIGHT_HEADROOM) * capacity:
-            yield f"{_name(cell)} is near the limit of memory. Longer samples may not fit."
+        if drawbacks := "; ".join(_drawbacks(cell, cells)):
+            yield f"{_name(cell)}: {drawbacks}."
     if any(cell.row.repeats < 2 for cell in winners):
         yield "Without --repeats the noise is understated, and more may be tied than is shown."
     yield (
@@ -82,10 +92,36 @@ def _cautions(winners: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[st
     )
 
 
+def _drawbacks(cell: Cell, cells: Sequence[Cell]) -> Iterator[str]:
+    info = cell.row.info
+    if _is_tight(cell):
+        yield "it is near the limit of memory, so longer samples may not fit"
+    if info.steps_per_epoch and info.steps_per_epoch < _FEW_STEPS:
+        yield f"its time rests on {text.count(info.steps_per_epoch, 'step')} an epoch"
+    losses = {
+        other: other.row.info.final_loss
+        for other in cells
+        if (other.row.info.epochs, other.row.info.steps) == (info.epochs, info.steps)
+        and other.row.info.final_loss is not None
+    }
+    if cell in losses:
+        best = min(losses, key=losses.__getitem__)
+        if losses[cell] - losses[best] > _NOTABLY_HIGHER_LOSS * abs(losses[best]):
+            yield (
+                f"it ended at a loss of {losses[cell]:.3g}, where {_name(best)} reached "
+                f"{losses[best]:.3g}"
+            )
+
+
+def _is_tight(cell: Cell) -> bool:
+    peak, capacity = cell.row.info.peak_memory_bytes, cell.row.info.memory_capacity_bytes
+    return bool(peak and capacity and peak > (1 - _TIGHT_HEADROOM) * capacity)
+
+
 def _setup(cell: Cell) -> Iterator[Block]:
     info = cell.row.info
     if info.setup_code:
-        yield Note(f"To set up {_name(cell)}, given your model and make_optimizer:")
+        yield Note(f"To set up {_name(cell)}, given {_GIVEN}:")
         yield Code(info.setup_code.splitlines())
 
 

@@ -32,16 +32,19 @@ class _Entry(Record):
     work: str | None = None
     pinned: str | None = None  # the run that `epochbench pin` took it from
 
-    def covers(self, hardware: str, case_id: str, work: str) -> bool:
+    def names_case(self, case_id: str) -> bool:
+        pattern = re.sub(r"^.*test_\w+\[(.*)\]$", r"\1", self.case.strip())
+        return fnmatchcase(case_id.lower(), pattern.lower())
+
+    def names_hardware(self, hardware: str) -> bool:
         # Whole words, or "A10" would cover an A100. A pin is exact, or it would cover a "Ti".
         words = r"\s+".join(map(re.escape, self.hardware.split()))
         name = f"^{words}$" if self.pinned else rf"(?<!\w){words}(?!\w)"
-        pattern = re.sub(r"^.*test_\w+\[(.*)\]$", r"\1", self.case.strip())
-        return (
-            self.work in (None, work)
-            and fnmatchcase(case_id.lower(), pattern.lower())
-            and re.search(name, hardware, re.IGNORECASE) is not None
-        )
+        return re.search(name, hardware, re.IGNORECASE) is not None
+
+    def covers(self, hardware: str, case_id: str, work: str) -> bool:
+        is_this_work = self.work in (None, work)
+        return is_this_work and self.names_case(case_id) and self.names_hardware(hardware)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,18 @@ class Expectations:
             if value is not None and entry.covers(hardware, case_id, work):
                 return value, f"entry {number} of {self.path}, for {entry.hardware}"
         return None
+
+    def why_none(self, hardware: str, case_id: str, work: str) -> str | None:
+        """Why no entry covers this case. None if one does."""
+        named = [entry for entry in self.entries if entry.names_case(case_id)]
+        here = [entry for entry in named if entry.names_hardware(hardware)]
+        if any(entry.covers(hardware, case_id, work) for entry in here):
+            return None
+        if here:
+            return f"its entry is for the work {here[-1].work!r}, and this is {work!r}"
+        if named:
+            return f"its entry is for {named[-1].hardware!r}, and this is {hardware!r}"
+        return "no entry names it"
 
 
 def read(path: Path) -> str:

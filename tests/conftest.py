@@ -11,7 +11,9 @@ from unittest.mock import patch
 import pytest
 import warm_agents
 from hypothesis import settings
-from support import HAS_SLURM, ROOT, Project, Rig
+from support.machine import HAS_SLURM, ROOT
+from support.project import Project
+from support.rig import Rig
 
 from epochbench.launch import startup
 

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from pathlib import Path
 from statistics import median_low
 from types import SimpleNamespace
 
@@ -10,7 +9,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import allocation, cli, survey
+from support.machine import ROOT
+from support.project import cli
+from support.written import allocation, survey
 
 from epochbench.acceptance import links
 from epochbench.errors import CaseFailure, InputError
@@ -77,7 +78,7 @@ def test_the_links_of_one_machine_and_their_saved_fields(project):
     assert project.run("pytest", "bench/test_links.py", "--benchmark-save=l").returncode == 0
     info = project.saved("l")["within-cpu"]
     assert len({(t["collective"], t["size_bytes"]) for t in info["transfers"]}) == 3 * 5
-    page = (Path(__file__).parents[1] / "docs/format.md").read_text()
+    page = (ROOT / "docs/format.md").read_text()
     assert [name for name in (*info, *info["transfers"][0]) if f"`{name}`" not in page] == []
 
 

@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from support import make_case, make_result, write_strategy
+from support.user_files import write_strategy
+from support.written import make_case, make_result
 
 from epochbench.results.expectations import Expectations
 from epochbench.results.expected import Expected

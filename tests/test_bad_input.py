@@ -5,7 +5,7 @@ import codecs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import write_model
+from support.user_files import write_model
 
 from epochbench import InputError, locations
 from epochbench.errors import CaseFailure

@@ -8,7 +8,9 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Project, cli, make_case, make_result, prose, save, timed, write_model
+from support.project import Project, cli, prose
+from support.user_files import write_model
+from support.written import make_case, make_result, save, timed
 
 from epochbench import InputError
 from epochbench.errors import CaseFailure

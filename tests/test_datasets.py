@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import reference_data
+from support.machine import reference_data
 
 from epochbench import Context, InputError, locations
 from epochbench.datasets import mnist, squad

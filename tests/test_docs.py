@@ -5,7 +5,8 @@ import shlex
 import shutil
 
 import pytest
-from support import ROOT, cli
+from support.machine import ROOT
+from support.project import cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

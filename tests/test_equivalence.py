@@ -1,7 +1,7 @@
 """The equivalence check catches each planted fault, and never calls a correct model wrong."""
 
 import pytest
-from support import write_model, write_strategy
+from support.user_files import write_model, write_strategy
 
 from epochbench.errors import CaseFailure
 

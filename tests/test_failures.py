@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 import warm_agents
-from support import HOLDS, finish, on_rank_one, wait_until, write_model
+from support.project import finish, wait_until
+from support.user_files import HOLDS, on_rank_one, write_model
 
 from epochbench.errors import CaseFailure
 from epochbench.launch import startup
@@ -193,7 +194,7 @@ def test_a_fork_that_cannot_use_cuda_leads_to_cold_starts_that_train_the_same(ow
     forked = ranks.train()
     assert "launch.child" not in (tmp_path / "command").read_text()
 
-    launcher.import_ahead(["spoils_cuda"])
+    launcher.import_ahead(["stand_ins.spoils_cuda"])
     launcher.survey(None)
     assert "every rank was started cold" in launcher.notes[0]
     assert launcher.devices == ["cpu"]
@@ -219,6 +220,6 @@ def test_the_tasks_of_a_node_take_turns_at_a_gpu_in_exclusive_mode(warm, tmp_pat
     agents = startup.Agents([task.connections[0] for task in tasks], tasks[0].process, [HOST] * 3)
     monkeypatch.setattr(startup, "start", lambda *_: agents)
     with contextlib.closing(Launcher(None, tmp_path)) as launcher:
-        launcher.import_ahead(["exclusive_gpu"])
+        launcher.import_ahead(["stand_ins.exclusive_gpu"])
         surveys = launcher.survey(None).surveys.values()
     assert ([survey.gpu_problem for survey in surveys], launcher.cold) == ([None] * 3, False)

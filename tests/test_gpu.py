@@ -4,7 +4,8 @@ import os
 from contextlib import closing
 
 import pytest
-from support import Rig, on_rank_one, write_model
+from support.rig import Rig
+from support.user_files import write_model
 
 from epochbench.errors import CaseFailure
 from epochbench.plan.profiler import Profiler
@@ -78,7 +79,7 @@ def test_the_clock_waits_for_the_gpu(cuda, tmp_path):
 
 
 def test_running_out_of_gpu_memory(cuda, tmp_path):
-    greedy = on_rank_one("torch.empty(2**40, device='cuda')").replace("RANK == 1", "True")
+    greedy = "def hook(step): torch.empty(2**40, device='cuda')"
     with pytest.raises(CaseFailure, match=r"oom: rank 0 .*CUDA out of memory"):
         cuda.train(write_model(tmp_path, "net", greedy), "single")
 

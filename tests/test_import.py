@@ -6,7 +6,8 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, cli
+from support.machine import ROOT
+from support.project import cli
 
 from epochbench import InputError
 from epochbench.importing.numbers import Numbers

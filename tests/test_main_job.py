@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from support import FASHION_MNIST, ROOT, Project
+from support.machine import FASHION_MNIST, ROOT
+from support.project import Project
 
 SINGLE, DDP = "mnist_rnn-single-cpu-1x1-e3-quick", "mnist_rnn-ddp-cpu-1x2-e3-quick"
 

@@ -9,7 +9,8 @@ from unittest.mock import Mock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import allocation, make_case, survey, write_model
+from support.user_files import write_model
+from support.written import allocation, make_case, survey
 
 from epochbench import text
 from epochbench.launch.pulse import Progress, Stage

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import T4, allocation, make_case, survey
+from support.written import T4, allocation, make_case, survey
 
 from epochbench import InputError
 from epochbench.launch import slurm

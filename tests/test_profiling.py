@@ -13,7 +13,8 @@ from contextlib import closing
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import wait_until, write_model
+from support.project import wait_until
+from support.user_files import write_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from epochbench import InputError

@@ -14,13 +14,15 @@ import tomllib
 
 import pytest
 from scipy import stats
-from support import ROOT, STEADY, cli, make_case, prose, save, timed
+from support.machine import ROOT
+from support.project import cli, prose
+from support.written import STEADY, make_case, save, timed
 
 from epochbench import InputError
 from epochbench.results import expectations, outcome
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.result import Profile
-from epochbench.results.spread import ratio_interval
+from epochbench.results.spread import Spread, ratio_interval
 from epochbench.results.telemetry import Sensor
 
 HOSTILE = "=1+1<script>document.title='run'</script>|[x](y)$\\frac$\x1b[31m"
@@ -192,7 +194,7 @@ def test_the_interval_is_welchs(seed):
     one, other = ([draw.lognormvariate(0, 0.1) for _ in range(draw.randint(2, 9))] for _ in "ab")
     logs = ([math.log(time) for time in times] for times in (one, other))
     welch = stats.ttest_ind(*logs, equal_var=False).confidence_interval()
-    low, high = ratio_interval(one, other)
+    low, high = ratio_interval(Spread.of(one), Spread.of(other))
     assert math.log(high / low) == pytest.approx(welch.high - welch.low)
     assert math.sqrt(low * high) == pytest.approx(stats.tmean(one) / stats.tmean(other))
 

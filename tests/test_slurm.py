@@ -10,7 +10,9 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
-from support import HAS_SLURM, HOLDS, ROOT, Project, finish, on_rank_one, wait_until
+from support.machine import HAS_SLURM, ROOT
+from support.project import Project, finish, wait_until
+from support.user_files import HOLDS, on_rank_one
 
 pytestmark = pytest.mark.slurm
 

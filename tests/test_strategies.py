@@ -4,7 +4,9 @@ import json
 import shutil
 
 import pytest
-from support import FASHION_MNIST, make_case, write_model
+from support.machine import FASHION_MNIST
+from support.user_files import write_model
+from support.written import make_case
 
 from epochbench import InputError, locations
 from epochbench.engines import zero_config

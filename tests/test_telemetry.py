@@ -3,11 +3,12 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from pydantic import TypeAdapter
-from support import make_result, write_model
+from support.machine import ROOT
+from support.user_files import write_model
+from support.written import make_result
 
 from epochbench.measure import sensors
 from epochbench.results.outcome import telemetry_figures
@@ -33,7 +34,7 @@ print(inside, "[" + ",".join(s.model_dump_json() for s in watched.summaries()) +
 def reading(tmp_path_factory):
     if not shutil.which("gcc"):
         pytest.skip("building the NVML stand-in needs gcc")
-    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).with_name("nvml_stand_in.c")
+    folder, source = tmp_path_factory.mktemp("nvml"), ROOT / "tests/stand_ins/nvml.c"
     subprocess.run(
         ["gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True
     )

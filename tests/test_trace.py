@@ -7,7 +7,7 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import reference_data
+from support.machine import reference_data
 
 from epochbench import InputError
 from epochbench.results import trace

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from epochbench.analysis import scaling
 from epochbench.analysis.saved import Row, SavedRun
-from epochbench.results.spread import ratio_interval
+from epochbench.results.spread import Spread, ratio_interval
 
 _FEWEST_KEPT = 3
 _LOSS_SLACK = 0.01
@@ -61,8 +60,8 @@ def _judge(name: str, old: Row | None, new: Row | None, thresholds: Thresholds) 
     if obstacle := _obstacle(old, new):
         return Judgement(name, "not compared", old, new, remarks=[obstacle])
 
-    before, after = _least_disturbed(old, new)
-    ratio, interval = fmean(after) / fmean(before), ratio_interval(after, before)
+    before, after = map(Spread.of, _least_disturbed(old, new))
+    ratio, interval = after.mean / before.mean, ratio_interval(after, before)
     verdict = time_verdict(ratio, interval, thresholds.time)
     remarks = _growth(
         "final loss", old.info.final_loss, new.info.final_loss, thresholds.loss, _LOSS_SLACK

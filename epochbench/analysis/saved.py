@@ -17,6 +17,7 @@ from epochbench.plan.topology import Topology
 from epochbench.record import first_problem
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.outcome import SCHEMA
+from epochbench.results.spread import Spread
 from epochbench.results.standing import Seconds, Standing
 
 LARGEST_MIB = 64
@@ -108,6 +109,10 @@ class Row:
     def samples(self) -> Sequence[float]:
         """The times to judge noise by. Epochs share a process, so they understate it."""
         return self.info.repeat_epoch_seconds if self.repeats > 1 else self.rounds
+
+    @cached_property
+    def spread(self) -> Spread:
+        return Spread.of(self.samples)
 
 
 class Node(BaseModel):

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from epochbench.analysis.saved import Row, SavedRun
@@ -30,7 +31,7 @@ class Cell:
     superlinear: bool = False
     hardware_speedup: float | None = None
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{self.strategy} at {self.row.topology}"
 
@@ -119,7 +120,7 @@ def speedup(row: Row, over: Row) -> float:
 
 
 def speedup_interval(row: Row, over: Row) -> tuple[float, float] | None:
-    return ratio_interval(over.samples, row.samples, _sample_ratio(row, over))
+    return ratio_interval(over.spread, row.spread, _sample_ratio(row, over))
 
 
 def races(all_sections: Sequence[Section], against: str | None) -> list[Race]:

@@ -41,7 +41,7 @@ def findings(section: Section) -> list[str]:
 def doubts(cells: Sequence[Cell]) -> Iterator[str]:
     """What a reader must know before drawing conclusions from these times."""
     for mark, meaning in DOUBTS.items():
-        if marked := sum(mark in cell.marks for cell in cells):
+        if marked := sum(getattr(cell.row.info, mark) for cell in cells):
             yield f"Caution: {marked} of these {len(cells)} cases ran {meaning}."
 
 

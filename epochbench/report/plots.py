@@ -2,8 +2,11 @@
 
 import io
 import math
+import multiprocessing
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -31,6 +34,7 @@ _STYLE = {
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 _MARKERS = "osD^vP*X"
 _MOST_BARS = 20
+_MOST_WORKERS = 6  # a login node is shared
 _LONGEST_LABEL = 30
 
 
@@ -61,6 +65,13 @@ class Plot:
                 figure.savefig(image := io.BytesIO(), format=name, dpi=150)
                 images[name] = image.getvalue()
             return images
+
+
+def render_all(plots: Sequence[Plot], formats: Sequence[str]) -> list[dict[str, bytes]]:
+    """On several cores, as each takes a few tenths of a second."""
+    workers = max(1, min(len(plots), len(os.sched_getaffinity(0)), _MOST_WORKERS))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        return list(pool.map(partial(Plot.render, formats=formats), plots))
 
 
 def of(subject: Section | Race) -> Iterator[Plot]:
@@ -126,16 +137,16 @@ def _by_devices(cells: Sequence[Cell], measure: str, axes: Axes) -> None:
 def _bars(title: str, unit: str, values: dict[str, float | None]) -> Iterator[Plot]:
     known = sorted((value, name) for name, value in values.items() if value is not None)
     del known[_MOST_BARS:]
-
-    def draw(axes: Axes) -> None:
-        bars = axes.barh(range(len(known)), [value for value, _ in known], color=_COLOURS[0])
-        axes.bar_label(bars, [text.figure(value) for value, _ in known], padding=3)
-        axes.set_yticks(range(len(known)), [_label(name) for _, name in known])
-        axes.set(xlabel=unit, xmargin=0.15)
-        axes.invert_yaxis()
-
     if known:
-        yield Plot(title, draw, len(known))
+        yield Plot(title, partial(_draw_bars, unit, known), len(known))
+
+
+def _draw_bars(unit: str, known: Sequence[tuple[float, str]], axes: Axes) -> None:
+    bars = axes.barh(range(len(known)), [value for value, _ in known], color=_COLOURS[0])
+    axes.bar_label(bars, [text.figure(value) for value, _ in known], padding=3)
+    axes.set_yticks(range(len(known)), [_label(name) for _, name in known])
+    axes.set(xlabel=unit, xmargin=0.15)
+    axes.invert_yaxis()
 
 
 def _shares(cells: Sequence[Cell], axes: Axes) -> None:

@@ -48,25 +48,27 @@ def _draw(blocks: list[Block], folder: Path | None, report_folder: Path) -> form
     """Draws each `Plots` block. Where there would be too many, a note takes its place."""
     from epochbench.report import plots  # matplotlib takes a second to import
 
-    images: dict[int, list[formats.Image]] = {}
-    drawn = 0
+    chosen: list[tuple[int, plots.Plot]] = []
     for position, block in enumerate(blocks):
         if not isinstance(block, Plots) or not (wanted := list(plots.of(block.subject))):
             continue
-        if isinstance(block.subject, scaling.Race) and drawn >= _MOST_RACE_PLOTS:
+        if isinstance(block.subject, scaling.Race) and len(chosen) >= _MOST_RACE_PLOTS:
             continue
-        if drawn + len(wanted) > MOST_PLOTS:
+        if len(chosen) + len(wanted) > MOST_PLOTS:
             blocks[position] = Note(
                 f"No plots here: a report has at most {MOST_PLOTS}. Name fewer runs."
             )
             continue
-        for plot in wanted:
-            drawn += 1
-            rendered, link = plot.render(["svg", "png"] if folder else ["svg"]), None
-            if folder:
-                words = re.sub(r"[^a-z0-9]+", "-", plot.title.lower())[:60].strip("-")
-                for suffix, content in rendered.items():
-                    files.write_atomically(folder / f"{drawn:02}-{words}.{suffix}", content)
-                link = os.path.relpath(folder / f"{drawn:02}-{words}.png", report_folder)
-            images.setdefault(position, []).append(formats.Image(plot.title, rendered["svg"], link))
+        chosen += [(position, plot) for plot in wanted]
+
+    images: dict[int, list[formats.Image]] = {}
+    drawings = plots.render_all([plot for _, plot in chosen], ["svg", "png"] if folder else ["svg"])
+    for number, ((position, plot), drawn) in enumerate(zip(chosen, drawings, strict=True), start=1):
+        link = None
+        if folder:
+            stem = f"{number:02}-" + re.sub(r"[^a-z0-9]+", "-", plot.title.lower())
+            for suffix, content in drawn.items():
+                files.write_atomically(folder / f"{stem}.{suffix}", content)
+            link = os.path.relpath(folder / f"{stem}.png", report_folder)
+        images.setdefault(position, []).append(formats.Image(plot.title, drawn["svg"], link))
     return images

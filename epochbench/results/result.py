@@ -9,7 +9,7 @@ from epochbench.plan.case import Case
 from epochbench.record import Record
 from epochbench.results import stretches
 from epochbench.results.breakdown import Breakdown
-from epochbench.results.spread import ratio_interval
+from epochbench.results.spread import Spread, ratio_interval
 from epochbench.results.stretches import Projection, Stretch
 from epochbench.results.telemetry import Figure, Sensor
 
@@ -230,7 +230,8 @@ class Result(Record):
         if self.case.is_baseline or isinstance(baseline, NoBaseline):
             return None
         samples = self.samples_per_epoch / baseline.samples_per_epoch
-        return ratio_interval(baseline.repeat_epoch_seconds, self.repeat_epoch_seconds, samples)
+        theirs, ours = (Spread.of(result.repeat_epoch_seconds) for result in (baseline, self))
+        return ratio_interval(theirs, ours, samples)
 
     def efficiency_over(self, baseline: "Baseline") -> float | None:
         speedup = self.speedup_over(baseline)

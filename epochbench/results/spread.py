@@ -3,41 +3,49 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 CONFIDENCE = 0.95
 
 
+class Spread(NamedTuple):
+    """What an interval needs of some times. A large report works it out once for each case."""
+
+    mean: float
+    log_error_squared: float  # the variance of the logarithms' mean
+    freedom: int
+
+    @classmethod
+    def of(cls, times: Sequence[float]) -> "Spread":
+        # Not statistics.variance, whose exact fractions are too slow.
+        logs, freedom = [math.log(time) for time in times], len(times) - 1
+        centre = fmean(logs)
+        variance = sum((log - centre) ** 2 for log in logs) / max(1, freedom)
+        return cls(fmean(times), variance / len(times), freedom)
+
+
 def ratio_interval(
-    numerator: Sequence[float], denominator: Sequence[float], times: float = 1
+    numerator: Spread, denominator: Spread, times: float = 1
 ) -> tuple[float, float] | None:
     """Welch's interval around the ratio of the means, multiplied by `times`."""
     if (margin := _margin(numerator, denominator)) is None:
         return None
-    ratio = times * fmean(numerator) / fmean(denominator)
+    ratio = times * numerator.mean / denominator.mean
     return ratio / margin, ratio * margin
 
 
 def mean_interval(times: Sequence[float]) -> tuple[float, float] | None:
     """Student's interval, as factors on the mean."""
-    margin = _margin(times)
+    margin = _margin(Spread.of(times))
     return None if margin is None else (1 / margin, margin)
 
 
-def _margin(*samples: Sequence[float]) -> float | None:
-    if min(map(len, samples)) < 2:
+def _margin(*spreads: Spread) -> float | None:
+    if not all(spread.freedom for spread in spreads):
         return None
     from scipy.special import stdtrit  # a slow import, which most runs never need
 
-    squares = [_variance([math.log(time) for time in times]) / len(times) for times in samples]
-    if sum(squares) < 1e-24:
+    if (total := sum(spread.log_error_squared for spread in spreads)) < 1e-24:
         return 1.0
-    freedom = sum(squares) ** 2 / sum(
-        s**2 / (len(t) - 1) for s, t in zip(squares, samples, strict=True)
-    )
-    return math.exp(float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(sum(squares)))
-
-
-def _variance(values: Sequence[float]) -> float:
-    """statistics.variance works in exact fractions, which is too slow for a large report."""
-    mean = fmean(values)
-    return sum((value - mean) ** 2 for value in values) / (len(values) - 1)
+    freedom = total**2 / sum(spread.log_error_squared**2 / spread.freedom for spread in spreads)
+    return math.exp(float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(total))

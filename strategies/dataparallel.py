@@ -30,7 +30,7 @@ class DataParallel(Strategy):
         return super().forward(dict(batch) if isinstance(batch, Mapping) else batch).mean()
 
     def setup_code(self) -> str:
-        return setup_code.fabric(self.case, '"dp"')
+        return setup_code.fabric(self, '"dp"')
 
 
 strategy = DataParallel

@@ -11,7 +11,7 @@ class Single(Strategy):
         return SingleDeviceStrategy(self.device)
 
     def setup_code(self) -> str:
-        return setup_code.fabric(self.case, '"auto"')
+        return setup_code.fabric(self, '"auto"')
 
 
 strategy = Single

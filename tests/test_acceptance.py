@@ -41,7 +41,7 @@ def test_two_devices_differ_and_a_pin_catches_both_being_slow(project):
     assert check_devices(project, "--benchmark-save=good", SLOW="").returncode == 0
     assert project.saved("good").benchmarks[0]["stats"]["rounds"] == 1
     assert project.run("epochbench", "pin", "good", "--margin=50").returncode == 0
-    run = check_devices(project, SLOW="01")
+    run = check_devices(project, "--require-expectations", SLOW="01")
     assert "2 failed" in run.stdout
     assert re.search(r"a step of CPU device 0 .*entry 1 of .*expectations\.toml", run.stdout)
 

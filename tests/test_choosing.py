@@ -1,14 +1,12 @@
-"""--memory-limit, --batch max, and the report's recommendation with its code."""
+"""--memory-limit, --batch max, and the report's recommendation."""
 
 import math
 import re
-import socket
-import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.project import Project, cli, prose
+from support.project import cli, prose
 from support.user_files import write_model
 from support.written import make_case, make_result, save, timed
 
@@ -34,29 +32,6 @@ GREEDY = """
 def loss(model, batch):
     torch.ones(len(batch[0]), 2**18)
     return cross_entropy(model(batch[0]), batch[1])
-"""
-
-
-# A user's script under torchrun, less the time that each rank would take to import.
-TWO_RANKS = """
-import collections, os, deepspeed, lightning
-deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
-rank = str(int(os.fork() == 0))
-os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2")
-from net import *
-make_optimizer, dataset, epochs, mean_loss = workload.optimizer, dataset(), 4, loss
-
-def loss(model, batch):
-    seen.append(batch[0][:, 0])
-    return mean_loss(model, batch)
-
-def show():
-    last_epoch = torch.cat(seen)[-128:].contiguous()
-    torch.distributed.all_gather(both := [torch.empty(128), torch.empty(128)], last_epoch)
-    learnt = float(mean_loss(model, (inputs, targets))) < 0.7
-    kind, distinct = type(next(model.parameters())).__name__, len(torch.cat(both).unique())
-    if RANK == 0:
-        print("trained", kind, distinct, learnt)
 """
 
 
@@ -88,21 +63,6 @@ def test_recorded_memory_shows_what_sharding_saves(limited):
     assert 5 * weights < ddp < 6 * weights
     assert 2 * weights < saved["large-fsdp"]["peak_memory_bytes"] < 0.7 * ddp
     assert 2 * weights < saved["large-deepspeed_zero3"]["peak_memory_bytes"] < 0.8 * ddp
-
-
-def test_the_printed_code_trains_under_its_engine(rig, tmp_path):
-    model = write_model(tmp_path, "net", fields="clip_norm=1.0")
-    script = TWO_RANKS
-    for strategy, parts in {"ddp": 1, "fsdp": 2, "deepspeed_zero3": 2}.items():
-        code = rig.train(model, strategy, grad_accum=parts).runs[0].setup_code
-        script += f"model, seen = network(), []\n{code}\nshow()\n"
-    project = Project(tmp_path)
-    (tmp_path / "own.py").write_text(script + "torch.distributed.destroy_process_group()")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address, port = free.getsockname()
-    env = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    run = project.run(sys.executable, "own.py", OMP_NUM_THREADS="1", **env)
-    assert re.findall("trained (.*) 256 True", run.stdout) == ["Parameter", "DTensor", "Parameter"]
 
 
 def test_the_largest_batch_is_found_saved_and_resumed(project):
@@ -159,6 +119,16 @@ def test_only_a_lack_of_workspace_counts_as_too_large(most, error, ending):
     except CaseFailure as failure:
         found = str(failure)
     assert found.startswith(ending)
+
+
+def test_the_search_keeps_to_the_workloads_smallest_batch():
+    case = make_case(recipe=make_case().recipe.model_copy(update={"min_batch_size": 5}))
+
+    def attempt(case):
+        raise CaseFailure("oom" if case.batch >= 5 else "crashed", "why")
+
+    with pytest.raises(CaseFailure, match="oom: even at a batch of 5, why"):
+        largest_batch.train(case, 6400, near=None, attempt=attempt, timed=make_result)
 
 
 def test_at_the_largest_batch_the_loss_need_only_be_finite():

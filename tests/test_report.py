@@ -257,6 +257,7 @@ def test_pinning_keeps_the_users_entries_and_replaces_its_own(tmp_path):
     assert [known.find(limit, ddp.hardware, *case)[0] for limit in limits] == [1.2, 1.389, 0.6]
     assert known.find("min_speedup", f"Other {ddp.hardware}", *case) is None
     assert known.why_none(ddp.hardware, *case) is None
+    assert known.why_none(ddp.hardware, *case, ["max_step_seconds"]) == "no entry names it"
     assert "and this is 'more work'" in known.why_none(ddp.hardware, ddp.case.id, "more work")
 
 

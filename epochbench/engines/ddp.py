@@ -17,4 +17,4 @@ class DDP(Strategy):
 
     def setup_code(self) -> str:
         unused = "_find_unused_parameters_true" * self.workload.find_unused_parameters
-        return setup_code.fabric(self.case, f'"ddp{unused}"')
+        return setup_code.fabric(self, f'"ddp{unused}"', skips_sync=True)

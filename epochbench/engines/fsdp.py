@@ -3,8 +3,6 @@
 Fabric's "fsdp" is the older FSDP and refuses CPUs. Its ModelParallelStrategy does neither.
 """
 
-import json
-import textwrap
 from typing import Any
 
 from lightning.fabric.strategies import ModelParallelStrategy
@@ -45,27 +43,19 @@ class FSDP(Strategy):
         return objective
 
     def setup_code(self) -> str:
-        blocks, replicas = set(self.objective.blocks), self.replicas() or 1
-        names = [name for name, part in self.objective.network.named_modules() if part in blocks]
-        listed = textwrap.wrap(
-            f"BLOCKS = {json.dumps(names)}",
-            96,
-            subsequent_indent=" " * 10,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        replicas = self.replicas() or 1
         mesh = "mesh" if self.replicas() else 'mesh["tensor_parallel"]'
-        first = [
+        imports = [
             "from lightning.fabric.strategies import ModelParallelStrategy",
             "from torch.distributed.fsdp import fully_shard",
+        ]
+        shard = [
             "",
-            *listed,
-            "",
-            "def shard(model, mesh):",
-            "    for module in (*map(model.get_submodule, BLOCKS), model):",
+            "def shard(network, mesh):",
+            "    for module in (*map(network.get_submodule, BLOCKS), network):",
             f"        fully_shard(module, mesh={mesh})",
-            "    return model",
+            "    return network",
         ]
         sizes = f"data_parallel_size={replicas}, tensor_parallel_size={self.seat.ranks // replicas}"
         strategy = f"ModelParallelStrategy(shard, {sizes})"
-        return setup_code.fabric(self.case, strategy, first=first, fp16=False)
+        return setup_code.fabric(self, strategy, imports=imports, helpers=shard, shards=True)

@@ -1,90 +1,153 @@
-"""Python that trains under a case's engine in a user's own script."""
+"""Python that trains in a user's own script as a case trained here."""
 
+import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from epochbench.plan.case import Case
+from torch import nn
 
-_FABRIC_PRECISION = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
-_IMPORTS = "import torch", "from torch.utils.data import DataLoader, DistributedSampler"
+from epochbench.engines.objective import AUTOCAST_DTYPES
+from epochbench.engines.strategy import Strategy
+
+_LIST = textwrap.TextWrapper(
+    96, subsequent_indent=" " * 10, break_long_words=False, break_on_hyphens=False
+)
 
 
-def fabric(case: Case, strategy: str, *, first: Sequence[str] = (), fp16: bool = True) -> str:
-    """`strategy` is an expression. `fp16` is whether Fabric offers that precision under it."""
-    by_hand = case.precision == "fp16" and not fp16
-    precision = "32-true" if by_hand else _FABRIC_PRECISION.get(case.precision, "32-true")
-    topology = case.topology
+def fabric(
+    engine: Strategy,
+    strategy: str,
+    *,
+    imports: Sequence[str] = (),
+    helpers: Sequence[str] = (),
+    shards: bool = False,
+    skips_sync: bool = False,
+) -> str:
+    """`strategy` is an expression. `helpers` may use BLOCKS if the engine `shards`."""
+    case, topology = engine.case, engine.case.topology
     how = "srun, with one task a device" if topology.nodes > 1 else "python"
     lines = [
         f"# Start this with {how}.",
-        *_IMPORTS,
-        "from lightning.fabric import Fabric",
-        *first,
-        *_tf32(case),
+        *_imports(engine, "from lightning.fabric import Fabric", *imports),
+        *_network(engine, owns_weights=shards, needs_blocks=shards),
+        *helpers,
         "",
         f'fabric = Fabric(accelerator="{case.device}", num_nodes={topology.nodes}, '
-        f'devices={topology.per_node}, precision="{precision}",',
+        f"devices={topology.per_node},",
         f"                strategy={strategy})",
         "fabric.launch()",
-        "model = fabric.setup_module(model)",
-        "optimizer = fabric.setup_optimizers(make_optimizer(model.parameters()))",
+        "model = fabric.setup_module(network)",
+        "optimizer = make_optimizer(model.parameters())",
     ]
-    if by_hand:
-        lines.append("# Train under torch.autocast in float16, with a GradScaler.")
-    # Not setup_dataloaders, which gives all ranks of a sharded model the same samples.
-    return "\n".join([*lines, *_loop(case, "fabric.world_size, fabric.global_rank", _step(case))])
+    if case.precision == "fp16":
+        lines.append(f'scaler = torch.amp.GradScaler("{case.device}")')
+    return "\n".join([*lines, *_loop(engine, "fabric", _fabric_step(engine, skips_sync))])
 
 
-def deepspeed(case: Case, config: str) -> str:
+def deepspeed(engine: Strategy, config: str) -> str:
     """`config` is an expression."""
-    topology = case.topology
+    case, topology = engine.case, engine.case.topology
+    mover = "from lightning.fabric.utilities import move_data_to_device"
     lines = [
         f"# Start this with torchrun --nnodes={topology.nodes} "
         f"--nproc-per-node={topology.per_node}.",
-        "import deepspeed",
-        *_IMPORTS,
-        "from lightning.fabric.utilities import move_data_to_device",
-        *_tf32(case),
+        *_imports(engine, "import deepspeed", mover),
+        *_network(engine, owns_weights=True, needs_blocks=False),
+    ]
+    if autocast := _autocast(engine):  # DeepSpeed turns off one that is outside its engine
+        lines.append(f"network.forward = {autocast}(network.forward)")
+    lines += [
         "",
         "config = " + textwrap.indent(config, " " * len("config = ")).lstrip(),
-        "optimizer = make_optimizer(model.parameters())",
-        "model, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)",
+        "optimizer = make_optimizer(network.parameters())",
+        "model, zero, *_ = deepspeed.initialize(model=network, optimizer=optimizer, config=config)",
     ]
-    if case.precision in _FABRIC_PRECISION:
-        lines.append(f"# Compute in {case.precision} with torch.autocast, inside `forward`.")
     step = ["model.backward(loss(model, move_data_to_device(batch, model.device)))", "model.step()"]
-    return "\n".join([*lines, *_loop(case, "model.world_size, model.global_rank", step)])
+    if case.precision == "fp16":
+        lines.append("zero.override_loss_scale(2.0**15)")  # the loss is fp16, and 2**16 is not
+        ends_step = f"number % {case.grad_accum} == 0 and " if case.grad_accum > 1 else ""
+        step += _under(
+            f"if {ends_step}zero.overflow:", ["zero.override_loss_scale(zero.loss_scale / 2)"]
+        )
+    return "\n".join([*lines, *_loop(engine, "model", step)])
 
 
-def _step(case: Case) -> list[str]:
-    loss, parts = "loss(model, fabric.to_device(batch))", case.grad_accum
-    update = ["optimizer.step()", "optimizer.zero_grad()"]
-    if norm := case.recipe.clip_norm:
-        update.insert(0, f"fabric.clip_gradients(model, optimizer, max_norm={norm:g})")
+def _imports(engine: Strategy, *more: str) -> Iterator[str]:
+    yield from ("import torch", "from torch.utils.data import DataLoader, DistributedSampler")
+    if engine.case.activation_checkpointing:
+        yield "from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as ckpt"
+    yield from more
+
+
+def _network(engine: Strategy, *, owns_weights: bool, needs_blocks: bool) -> Iterator[str]:
+    case, modules = engine.case, dict(engine.objective.network.named_modules())
+    yield ""
+    if case.device == "cuda":
+        flags = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32"
+        yield f"{flags} = {case.precision == 'tf32'}"
+    yield f"torch.manual_seed({case.seed})  # every rank must start from the same weights"
+    yield "network = make_model()"
+    if needs_blocks or case.activation_checkpointing:
+        blocks = set(engine.objective.blocks)
+        names = json.dumps([name for name, module in modules.items() if module in blocks])
+        yield from _LIST.wrap(f"BLOCKS = {names}")
+    if case.activation_checkpointing:
+        wrap = "network.set_submodule(name, ckpt.checkpoint_wrapper(network.get_submodule(name)))"
+        yield from _under("for name in BLOCKS:", [wrap])
+    if owns_weights and any(isinstance(module, nn.RNNBase) for module in modules.values()):
+        keep = "module.flatten_parameters = lambda: None  # or cuDNN would move the weights"
+        only_recurrent = _under("if isinstance(module, torch.nn.RNNBase):", [keep])
+        yield from _under("for module in network.modules():", only_recurrent)
+
+
+def _fabric_step(engine: Strategy, skips_sync: bool) -> list[str]:
+    case, parts = engine.case, engine.case.grad_accum
+    is_scaled, norm = case.precision == "fp16", case.recipe.clip_norm
+    mean = ".mean()" if case.one_process else ""
+    share = f" / {parts}" if parts > 1 else ""
+    passes = [f"value = loss(model, fabric.to_device(batch)){mean}{share}"]
+    if autocast := _autocast(engine):
+        passes = _under(f"with {autocast}:", passes)
+    passes.append(f"fabric.backward({'scaler.scale(value)' if is_scaled else 'value'})")
+
+    update = []
+    if norm:
+        update += ["scaler.unscale_(optimizer)"] if is_scaled else []
+        update.append(f"torch.nn.utils.clip_grad_norm_(model.parameters(), {norm:g})")
+    update += ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
+    update.append("optimizer.zero_grad()")
     if parts == 1:
-        return [f"fabric.backward({loss})", *update]
-    return [
-        f"with fabric.no_backward_sync(model, enabled=number % {parts} > 0):",
-        f"    fabric.backward({loss} / {parts})",
-        f"if number % {parts} == 0:",
-        *(f"    {line}" for line in update),
-    ]
+        return [*passes, *update]
+    if skips_sync:
+        passes = _under(f"with fabric.no_backward_sync(model, number % {parts} > 0):", passes)
+    return [*passes, *_under(f"if number % {parts} == 0:", update)]
 
 
-def _loop(case: Case, place: str, step: Sequence[str]) -> list[str]:
-    is_counted = any("number" in line for line in step)
-    batches = "number, batch in enumerate(loader, start=1)" if is_counted else "batch in loader"
-    return [
-        "",
-        f"sampler = DistributedSampler(dataset, {place})",
-        f"loader = DataLoader(dataset, {case.micro_batch}, sampler=sampler, drop_last=True)",
-        "for epoch in range(epochs):",
-        "    sampler.set_epoch(epoch)",
-        f"    for {batches}:",
-        *(f"        {line}" for line in step),
-    ]
+def _loop(engine: Strategy, ranked: str, step: Iterable[str]) -> Iterator[str]:
+    """`ranked` names what knows the rank and the size of the world."""
+    case, workload, parts = engine.case, engine.workload, engine.case.grad_accum
+    if case.compile:
+        yield "network.compile()"
+    yield ""
+    for name in ("collate", "schedule"):
+        if getattr(workload, name):
+            yield f"# Add your workload's {name} here."
+    # Not Fabric's setup_dataloaders, which gives all ranks of a sharded model the same samples.
+    yield f"sampler = DistributedSampler(dataset, {ranked}.world_size, {ranked}.global_rank)"
+    yield f"loader = DataLoader(dataset, {case.micro_batch}, sampler=sampler, drop_last=True)"
+    batches = "for batch in loader:"
+    if parts > 1:  # whole steps only
+        batches = (
+            f"for number, batch in zip(range(1, len(loader) // {parts} * {parts} + 1), loader):"
+        )
+    epoch = ["sampler.set_epoch(epoch)", *_under(batches, step)]
+    yield from _under("for epoch in range(epochs):", epoch)
 
 
-def _tf32(case: Case) -> list[str]:
-    flags = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32"
-    return ["", f"{flags} = {case.precision == 'tf32'}"] if case.device == "cuda" else []
+def _autocast(engine: Strategy) -> str | None:
+    dtype = AUTOCAST_DTYPES.get(engine.case.precision)
+    return f'torch.autocast("{engine.case.device}", {dtype})' if dtype else None
+
+
+def _under(head: str, body: Iterable[str]) -> list[str]:
+    return [head, *(f"    {line}" for line in body)]

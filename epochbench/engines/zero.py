@@ -95,7 +95,7 @@ class Zero(Strategy):
             yield name, whole
 
     def setup_code(self) -> str:
-        return setup_code.deepspeed(self.case, self._config_code)
+        return setup_code.deepspeed(self, self._config_code)
 
     def reports(self, step: Callable[[], None]) -> dict[str, str]:
         profiler, output = FlopsProfiler(self.objective, self.engine), io.StringIO()

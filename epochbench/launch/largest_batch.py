@@ -28,16 +28,19 @@ def train(
             return timed(case.with_batch(size * case.grad_accum))
         except CaseFailure as failure:  # a long run can fragment memory more than a search
             size, retreats = search.a_little_less(size), retreats - 1
-            if not _lacked_memory(failure) or not size or retreats < 0:
+            if not _lacked_memory(failure) or size < case.recipe.min_batch_size or retreats < 0:
                 raise
 
 
 def _largest_micro_batch(
     case: Case, samples: int, near: int | None, attempt: Callable[[Case], None]
 ) -> int:
+    least = case.recipe.min_batch_size
     too_large: list[CaseFailure] = []
 
     def fits(size: int) -> bool:
+        if size < least:
+            return True  # so that the search goes back up
         batch = size * case.grad_accum
         try:
             attempt(case.with_batch(batch))
@@ -45,14 +48,15 @@ def _largest_micro_batch(
             reason = f"at a batch of {batch}, {failure.reason}"
             if _lacked_memory(failure):
                 too_large.append(CaseFailure(failure.status, f"even {reason}"))
-            elif not (too_large and size == 1):  # batch norm refuses a batch of one
+            elif not (too_large and size == 1):  # batch norm, with no min_batch_size
                 raise CaseFailure(failure.status, reason) from None
             return False
         return True
 
-    start = max(1, (near or case.recipe.batch_size) // case.grad_accum)
+    start = max(least, (near or case.recipe.batch_size) // case.grad_accum)
     most = samples // case.batch_parts
-    if (found := search.largest(fits, start=start, most=most, is_near=bool(near))) is None:
+    found = search.largest(fits, start=start, most=most, is_near=bool(near)) or 0
+    if found < least:
         raise too_large[-1]
     return found
 

@@ -149,7 +149,8 @@ class Case(Record):
     def baseline(self) -> Self:
         alone = {"topology": ONE_DEVICE, "deepspeed_config": None, "one_process": False}
         single = self.model_copy(update={"strategy": find_strategy(BASELINE_STRATEGY), **alone})
-        return single.with_batch(self.grad_accum) if self.largest_batch else single
+        smallest = self.recipe.min_batch_size * self.grad_accum
+        return single.with_batch(smallest) if self.largest_batch else single
 
     def with_batch(self, batch: int) -> Self:
         return self.model_copy(update={"batch": batch})

@@ -111,7 +111,7 @@ def baselines_of(
                 epochs=epochs,
                 preset=preset,
                 recipe=recipe,
-                batch=grad_accum if batch == "max" else batch,
+                batch=recipe.min_batch_size * grad_accum if batch == "max" else batch,
                 largest_batch=batch == "max",
                 memory_limit=options.memory_limit,
                 batch_mode=mode or BATCH_MODE_OF_PRESET[preset],
@@ -155,7 +155,7 @@ def obstacle(case: Case, allocation: Allocation) -> str | None:
             f"a global batch of {case.global_batch} does not divide into {parts} equal parts "
             "(devices times --grad-accum). Change --batch or --batch-mode"
         )
-    if case.global_batch // parts < case.recipe.min_batch_size and not case.largest_batch:
+    if case.global_batch // parts < case.recipe.min_batch_size:
         return (
             f"a global batch of {case.global_batch} in {parts} parts leaves each fewer than the "
             f"workload's min_batch_size of {case.recipe.min_batch_size}. Change --batch or "

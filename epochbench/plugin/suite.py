@@ -101,9 +101,11 @@ class Suite:
     def uncovered(self) -> dict[str, str]:
         """The planned cases that no expectation covers, and why."""
         known = [expected.expectations for expected in self._expected.values()]
+        of_parts = {part.id: [expectations.limit_for(part)] for part in self.acceptance.selected}
         found = {}
         for name, (work, hardware) in self.planned.items():
-            reasons = [file.why_none(hardware, name, work) for file in known]
+            limits = of_parts.get(name, expectations.TRAINING_LIMITS)
+            reasons = [file.why_none(hardware, name, work, limits) for file in known]
             if None not in reasons:
                 found[name] = str(reasons[0])
         return found
@@ -116,10 +118,10 @@ class Suite:
         return None
 
     def train(self, case: Case, profiler: Profiler) -> Result:
-        site, timed = self.site, self.resumed.get(case.id)
+        site, measured = self.site, self.resumed.get(case.id)
         ranks = Ranks(
             site.launcher,
-            timed.case if timed else case,
+            measured.case if measured else case,
             site.data_for(case),
             folder=site.journal.case_folder(case),
             scratch=site.journal.scratch,
@@ -127,11 +129,11 @@ class Suite:
             on_progress=CaseProgress(case, site.display),
         )
         with site.display.activity(f"{case.id}: starting"):
-            if not timed:
-                timed = ranks.train(self.options.repeats, near=self._last_batch_like(case))
-                site.journal.store(timed)  # now, lest a signal during what follows lose it
-            result = self._completed(timed, ranks, profiler)
-        if result != timed:
+            if not measured:
+                measured = ranks.train(self.options.repeats, near=self._last_batch_like(case))
+                site.journal.store(measured)  # now, lest a signal during what follows lose it
+            result = self._completed(measured, ranks, profiler)
+        if result != measured:
             site.journal.store(result)
         return result
 

@@ -11,7 +11,10 @@ from epochbench.report.blocks import Block, Code, Heading, Note, Points, Table
 _TIGHT_HEADROOM = 0.1
 _FEW_STEPS = 10
 _NOTABLY_HIGHER_LOSS = 0.1  # of the lowest
-_GIVEN = "your model, dataset, epochs, make_optimizer(weights) and loss(model, batch)"
+_GIVEN = (
+    "make_model(), make_optimizer(weights), dataset, epochs, and a loss(model, batch) that "
+    "returns a tensor"
+)
 
 Cost = Callable[[Cell, Cell], float | None]
 

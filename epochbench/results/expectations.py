@@ -13,10 +13,12 @@ from pydantic import Field, ValidationError
 from epochbench import files
 from epochbench.errors import InputError, unknown
 from epochbench.record import Record, first_problem
+from epochbench.results.standing import Part
 
 Limit = Literal[
     "max_epoch_seconds", "min_speedup", "max_final_loss", "max_step_seconds", "min_gb_per_second"
 ]
+TRAINING_LIMITS: Sequence[Limit] = "max_epoch_seconds", "min_speedup", "max_final_loss"
 
 LARGEST_MIB = 1
 
@@ -62,9 +64,15 @@ class Expectations:
                 return value, f"entry {number} of {self.path}, for {entry.hardware}"
         return None
 
-    def why_none(self, hardware: str, case_id: str, work: str) -> str | None:
-        """Why no entry covers this case. None if one does."""
-        named = [entry for entry in self.entries if entry.names_case(case_id)]
+    def why_none(
+        self, hardware: str, case_id: str, work: str, limits: Sequence[Limit] = TRAINING_LIMITS
+    ) -> str | None:
+        """Why no entry holds this case to any of these limits. None if one does."""
+        named = [
+            entry
+            for entry in self.entries
+            if entry.names_case(case_id) and any(getattr(entry, x) is not None for x in limits)
+        ]
         here = [entry for entry in named if entry.names_hardware(hardware)]
         if any(entry.covers(hardware, case_id, work) for entry in here):
             return None
@@ -73,6 +81,10 @@ class Expectations:
         if named:
             return f"its entry is for {named[-1].hardware!r}, and this is {hardware!r}"
         return "no entry names it"
+
+
+def limit_for(part: Part) -> Limit:
+    return "max_step_seconds" if part.part == "device" else "min_gb_per_second"
 
 
 def read(path: Path) -> str:

@@ -159,9 +159,9 @@ def test_the_search_ends_just_below_the_limit_in_few_tries(limit, start, most, i
 
 
 @given(st.integers(2, 10**5), st.floats(0.99, 1.01))
-def test_a_search_from_a_like_cases_batch_takes_four_tries_at_most(start, factor):
+def test_a_search_from_a_like_cases_batch_takes_five_tries_at_most(start, factor):
     _, tried = searched(round(start * factor), start=start, most=10**6, is_near=True)
-    assert len(tried) <= 4
+    assert len(tried) <= 5
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from epochbench import locations
 from perf.common import BIN, scratch, seconds_of, show
 
 CASES = 100
-EXAMPLE = next(locations.ROOT.glob(".benchmarks/*/0001_amd-epyc-2-cores.json"))
+EXAMPLE = next(locations.ROOT.glob(".benchmarks/*/0001_xeon-2-cores.json"))
 
 
 def write_runs(folder: Path, count: int) -> None:

@@ -177,7 +177,7 @@ def test_the_html_in_a_browser(table, tmp_path, width):
 
 
 def test_the_example_run_opens_whole_and_without_torch(project):
-    (example,) = ROOT.glob(".benchmarks/*/0001_amd-epyc-2-cores.json")
+    (example,) = ROOT.glob(".benchmarks/*/0001_xeon-2-cores.json")
     run = project.run(
         "epochbench", "report", example, "--output=r.json", PYTHONPROFILEIMPORTTIME="1"
     )

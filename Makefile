@@ -10,7 +10,7 @@ bench: $(READY)
 	$(BIN)/pytest bench $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest tests -m "not slurm and not gpu" -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest tests -m "not slurm and not gpu" -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slurm: $(READY)
 	$(BIN)/pytest tests/test_slurm.py -n 2 $(ARGS)

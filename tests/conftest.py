@@ -36,6 +36,20 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-all needs root, Slurm and Horovod")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that xdist's workers finish together."""
+    longest = (
+        "failures",
+        "main_job",
+        "strategies",
+        "docs",
+        "equivalence",
+        "choosing",
+        "printed_code",
+    )
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
+
+
 @pytest.fixture(scope="session")
 def gpu_count(request):
     code = "import torch; print(torch.cuda.device_count())"

@@ -76,7 +76,10 @@ def test_the_largest_batch_is_found_saved_and_resumed(project):
     assert (single["batch_bound"], ddp["batch_bound"], ddp["batch"]) == ("memory", "data", 128)
     assert len({benchmark["group"] for benchmark in saved.benchmarks}) == 1
 
-    assert "Resumed with 2 of 2" in project.bench(*chosen, "--resume", "--profiling").stdout
+    assert (
+        "Resumed with 2 of 2"
+        in project.bench(*chosen, "--resume", "--prof-schedule=wait=0,active=1").stdout
+    )
     for then, now in zip(saved.benchmarks, project.saved("max").benchmarks, strict=True):
         assert (now["stats"], now["extra_info"]["batch"]) == (
             then["stats"],

@@ -237,8 +237,7 @@ def test_a_correct_model_is_verified(rig, tmp_path, name, strategy):
 @pytest.mark.parametrize("seed", range(1, 13))
 def test_a_language_model_with_padded_labels_is_verified_on_every_seed(rig, tmp_path, seed):
     model = write_model(tmp_path, "gpt", *CORRECT_MODELS["language_model"])
-    result = rig.train(model, ENGINES[seed % 4], seed=seed, epochs=1, steps=2)
-    assert result.verification.verdict == "verified"
+    assert rig.ranks(model, ENGINES[seed % 4], seed=seed)._verify().verdict == "verified"
 
 
 @pytest.mark.parametrize("name", UNVERIFIABLE_MODELS)

@@ -204,7 +204,10 @@ def test_a_fork_that_cannot_use_cuda_leads_to_cold_starts_that_train_the_same(ow
 
 def test_a_node_that_goes_silent_is_lost_and_hangs_nothing(project):
     """A stopped agent keeps its connection open, as a node that has lost power does."""
-    impatient = "from epochbench.launch import watch; watch.ANSWER_SECONDS = watch.PATIENCE = 3"
+    impatient = (
+        "from epochbench.launch import startup, watch\n"
+        "watch.ANSWER_SECONDS = watch.PATIENCE = startup._EXIT_SECONDS = 3"
+    )
     (project.path / "bench/conftest.py").write_text(impatient)
     process, _ = start_held(project, "--hang-timeout=5", "-k", "held")
     agent = psutil.Process(int(wait_until((project.path / "reached1").read_text))).parent()

@@ -68,7 +68,7 @@ def test_recorded_memory_shows_what_sharding_saves(limited):
 def test_the_largest_batch_is_found_saved_and_resumed(project):
     chosen = "--model", project.model("greedy", GREEDY), "--strategy=ddp", "--batch=MAX"
     chosen += "--memory-limit=170M", "--benchmark-save=max"
-    assert project.bench(*chosen).returncode == 0
+    assert project.bench(*chosen, "--peak-tflops=1").returncode == 0
     saved = project.saved("max")
     single, ddp = saved["greedy-single-cpu-1x1-e2-quick-bmax"], saved["greedy-ddp"]
     assert 120 < single["batch"] < 170
@@ -86,6 +86,7 @@ def test_the_largest_batch_is_found_saved_and_resumed(project):
             then["extra_info"]["batch"],
         )
         assert now["extra_info"]["computation_fraction"] > 0
+        assert now["extra_info"]["mfu"] == then["extra_info"]["mfu"] > 0
 
 
 def test_the_largest_batch_gives_way_if_only_a_longer_run_is_out_of_memory(rig, tmp_path):

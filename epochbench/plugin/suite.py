@@ -164,7 +164,8 @@ class Suite:
     def _completed(self, result: Result, ranks: Ranks, profiler: Profiler) -> Result:
         """With what is found after the timed run, unless an earlier sitting has found it."""
         case = result.case
-        peak = self.options.peak_tflops or peak_tflops(result.hardware, case.precision)
+        given = self.options.peak_tflops or result.peak_tflops
+        peak = given or peak_tflops(result.hardware, case.precision)
         found: dict[str, object] = {"peak_tflops": peak}
         if result.flops_per_sample == NOT_COUNTED:
             key = case.model.path, case.context, case.batch

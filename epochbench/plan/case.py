@@ -38,6 +38,9 @@ class Recipe(Record):
     takes_context: bool
     file_digest: str
 
+    def smallest_batch(self, grad_accum: int) -> int:
+        return self.min_batch_size * grad_accum
+
 
 class Case(Record):
     model: Source
@@ -149,7 +152,7 @@ class Case(Record):
     def baseline(self) -> Self:
         alone = {"topology": ONE_DEVICE, "deepspeed_config": None, "one_process": False}
         single = self.model_copy(update={"strategy": find_strategy(BASELINE_STRATEGY), **alone})
-        smallest = self.recipe.min_batch_size * self.grad_accum
+        smallest = self.recipe.smallest_batch(self.grad_accum)
         return single.with_batch(smallest) if self.largest_batch else single
 
     def with_batch(self, batch: int) -> Self:

@@ -111,7 +111,7 @@ def baselines_of(
                 epochs=epochs,
                 preset=preset,
                 recipe=recipe,
-                batch=recipe.min_batch_size * grad_accum if batch == "max" else batch,
+                batch=recipe.smallest_batch(grad_accum) if batch == "max" else batch,
                 largest_batch=batch == "max",
                 memory_limit=options.memory_limit,
                 batch_mode=mode or BATCH_MODE_OF_PRESET[preset],

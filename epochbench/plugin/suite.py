@@ -158,8 +158,11 @@ class Suite:
         return Measured(result, self.baseline(case, expected))
 
     def _last_batch_like(self, case: Case) -> int | None:
+        if not case.largest_batch:
+            return None
+        baseline = case.baseline()
         measured = (o.case for o in reversed(self.outcomes.values()) if isinstance(o, Measured))
-        return next((c.batch for c in measured if c.baseline() == case.baseline()), None)
+        return next((c.batch for c in measured if c.baseline() == baseline), None)
 
     def _completed(self, result: Result, ranks: Ranks, profiler: Profiler) -> Result:
         """With what is found after the timed run, unless an earlier sitting has found it."""

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing so that a failure leaves the old file whole."""
 
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -32,6 +33,10 @@ def read_text(path: Path, *, limit_mib: int) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def digest(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else None
 
 
 def read_python(path: Path) -> bytes:

@@ -54,6 +54,12 @@ class Data(Record):
     file: Path | None  # the tensors, if that is all the data set is
 
 
+class TakeFingerprint(Task):
+    entry = "epochbench.worker.fingerprint:of_workload"
+    model: Source
+    context: Context
+
+
 class RankTask(Task):
     """What any rank of a case is given."""
 
@@ -65,6 +71,7 @@ class RankTask(Task):
 class Train(RankTask):
     entry = "epochbench.worker.loop:train"
     board: Path  # for TensorBoard's event file
+    audits: bool = True
 
 
 class TryBatch(RankTask):
@@ -92,8 +99,6 @@ class MeasurePeak(RankTask):
 
 class CheckEquivalence(RankTask):
     entry = "epochbench.worker.verify.equivalence:check"
-    clip_norm: float | None
-    exchange: Path  # a folder through which the ranks hand their batches to rank 0
 
 
 class CheckNode(Task):

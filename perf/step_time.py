@@ -33,6 +33,7 @@ from epochbench.worker.data import prepare
 from epochbench.worker.loop import Loop
 from epochbench.worker.rank import Rank, start
 from epochbench.worker.telemetry import cores, sensors
+from epochbench.worker.verify.training import CheckedTraining
 from epochbench.workload import Context
 from perf.common import scratch, show_mean
 
@@ -85,8 +86,8 @@ def our_turn(rank: Rank, folder: Path) -> Callable[[], float]:
         (zone / name).write_text(str(content))
     sensors.POWERCAP = zone.parent
     telemetry = sensors.Sensors((), cpu_packages=True)
-    rank.set_up_for_training()
-    loop, turns = Loop(rank), itertools.cycle(rank.sampler.epoch(1).split(STEPS_A_TURN)[:-1])
+    loop = Loop(CheckedTraining(rank))
+    turns = itertools.cycle(rank.sampler.epoch(1).split(STEPS_A_TURN)[:-1])
     return lambda: loop.run(next(turns), 1, [telemetry.window()]).seconds
 
 

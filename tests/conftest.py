@@ -27,9 +27,17 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that would skip")
     parser.addoption("--require-all", action="store_true", help="fail without Slurm or Horovod")
+    parser.addoption("--all-verdicts", action="store_true", help="and not only the quick ones")
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("verdicts"):
+        runs = [r for r in mark.args[0] if r.quick or metafunc.config.getoption("all_verdicts")]
+        metafunc.parametrize("run", runs, ids=str)
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "verdicts(runs): gives `run` from tests/verdicts/runs.py")
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "slurm: starts a Slurm cluster on this machine")
     if config.getoption("require_all") and not (HAS_SLURM and find_spec("horovod")):
@@ -40,6 +48,7 @@ def pytest_collection_modifyitems(items):
     """The longest files first, so that xdist's workers finish together."""
     longest = (
         "failures",
+        "verdicts",
         "main_job",
         "strategies",
         "docs",

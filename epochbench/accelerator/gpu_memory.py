@@ -34,8 +34,7 @@ class Meter:
         yield
 
     @contextmanager
-    def tuning(self) -> Iterator[None]:
-        """cuDNN tries its algorithms out in whatever memory is free."""
+    def uncounted(self) -> Iterator[None]:
         self._note_peaks()
         yield
         torch.cuda.empty_cache()

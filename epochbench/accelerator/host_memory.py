@@ -68,7 +68,7 @@ class Meter:
         finally:
             resource.setrlimit(resource.RLIMIT_DATA, usual)
 
-    def tuning(self) -> AbstractContextManager[None]:
+    def uncounted(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def readings(self) -> dict[str, int]:

@@ -26,8 +26,8 @@ class MemoryMeter(Protocol):
     def first_steps(self) -> AbstractContextManager[None]:
         """Surrounds set-up and two steps, and holds them to the rank's limit."""
 
-    def tuning(self) -> AbstractContextManager[None]:
-        """Surrounds a step whose convolutions may be tuned, in memory that no later step needs."""
+    def uncounted(self) -> AbstractContextManager[None]:
+        """Surrounds steps that take memory which no timed step needs."""
 
     def readings(self) -> dict[str, int]:
         """peak_memory_bytes if it can be measured, and on a GPU more."""

@@ -37,6 +37,11 @@ def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]
                 parent._modules[name] = replacements[child]
 
 
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return tensor._version
+
+
 def dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     match tensor.layout:
         case torch.sparse_coo:

@@ -93,7 +93,7 @@ def compare(
         time=threshold / 100, loss=loss_threshold / 100, memory=memory_threshold / 100
     )
     judgements = comparison.compare(before, after, thresholds)
-    print("\n".join(verdicts.lines(judgements)))
+    print("\n".join(verdicts.lines(judgements, comparison.changes(before, after))))
     if regressions := sum(judgement.is_regression for judgement in judgements):
         print(f"{regressions} of {len(judgements)} cases regressed.")
         raise typer.Exit(1)
@@ -122,8 +122,11 @@ def pin(
     entries = "entry" if count == 1 else "entries"
     print(f"Pinned {count} {entries} in {expectations}, with a margin of {margin:g}%.")
     print("In CI, repeat that run's command with --require-expectations.")
-    for record in (record for record in found.records if record.disturbed):
-        _warn(f"WARNING: other load slowed {record.id}, so its pin is too loose. Pin a quiet run.")
+    for record in found.records:
+        if record.verification == "not verified":
+            _warn(f"{record.id} was not pinned, as it is {record.caveat}")
+        elif record.disturbed:
+            _warn(f"WARNING: other load slowed {record.id}, so its pin is loose. Pin a quiet run.")
 
 
 def import_timings(

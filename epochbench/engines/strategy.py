@@ -1,7 +1,7 @@
 """The base of every strategy: a Lightning Fabric environment around an `Objective`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +11,7 @@ from lightning.fabric.strategies import Strategy as FabricStrategy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from epochbench.accelerator import accelerator_for
 from epochbench.engines import fabric_private
@@ -20,6 +21,7 @@ from epochbench.plan.layout import RankInfo
 from epochbench.workload import Workload
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+ShowGradient = Callable[[str, Tensor | None], None]  # a parameter's name, and its gradient if any
 Seat = RankInfo  # its earlier name
 
 
@@ -31,6 +33,7 @@ class Strategy:
 
     one_process: ClassVar[bool] = False  # a single rank drives all of the case's devices
     takes_deepspeed_config: ClassVar[bool] = False
+    approximate: ClassVar[bool] = False  # its updates are not the baseline's, by design
     # Slow modules that the engine imports only as it sets up. The warm parent does it once.
     late_imports: ClassVar[tuple[str, ...]] = ()
 
@@ -39,6 +42,7 @@ class Strategy:
     model: Any  # the objective, as the engine wraps it
     optimizer: Optimizer
     clip_norm: float | None
+    optimizer_class: type | None = None  # the workload's, before any engine has wrapped it
 
     def __init__(
         self, case: Case, workload: Workload, seat: RankInfo, device: torch.device
@@ -86,9 +90,13 @@ class Strategy:
     def setup(
         self, objective: Objective, make_optimizer: MakeOptimizer, clip_norm: float | None
     ) -> None:
+        def make(weights: list[nn.Parameter]) -> Optimizer:
+            self.optimizer_class = type(made := make_optimizer(weights))
+            return made
+
         self.objective = objective
         self.clip_norm = clip_norm
-        self.model, self.optimizer = self.wrap(objective, make_optimizer)
+        self.model, self.optimizer = self.wrap(objective, make)
         self._forward = fabric_private.without_wrapper(self.model)
 
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
@@ -120,8 +128,30 @@ class Strategy:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each of the objective's parameters, whole. All ranks call this together."""
         for name, parameter in self.objective.named_parameters():
-            weight = parameter.detach()
-            yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
+            yield name, _whole(parameter)
+
+    @contextmanager
+    def showing_gradients(self, show: ShowGradient) -> Iterator[None]:
+        """Surrounds a step, and shows each gradient as it is applied: whole, unscaled and clipped.
+
+        All ranks do this together. A later call for the same parameter replaces an earlier one.
+        """
+        names = {id(weight): name for name, weight in self.objective.named_parameters()}
+
+        def before_step(optimizer: Optimizer, *_: object) -> None:
+            scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
+            for weight in (
+                weight for group in optimizer.param_groups for weight in group["params"]
+            ):
+                if name := names.get(id(weight)):
+                    gradient = None if weight.grad is None else _whole(weight.grad)
+                    show(name, gradient if gradient is None or scale is None else gradient / scale)
+                # An engine's wrapper may still reduce a gradient. The workload's class does not.
+                if type(optimizer) is self.optimizer_class:
+                    names.pop(id(weight), None)
+
+        with register_optimizer_step_pre_hook(before_step):
+            yield
 
     def reports(self, step: Callable[[], None]) -> dict[str, str]:
         """Files for a profile, from the engine's own tools. All ranks may take one `step`."""
@@ -133,6 +163,11 @@ class Strategy:
 
     def close(self) -> None:
         pass
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 class _RankEnvironment(TorchElasticEnvironment):

@@ -1,9 +1,10 @@
 """DeepSpeed ZeRO: optimizer state (stage 1), gradients (2) and weights (3) divided among ranks."""
 
 import io
+import math
 import pprint
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any, ClassVar
 from unittest.mock import patch
 
@@ -19,7 +20,7 @@ from epochbench.engines import deepspeed_private, setup_code, versions, zero_con
 from epochbench.engines.deepspeed_private import LossScale, get_zero_config, see_memory_usage
 from epochbench.engines.fabric_private import DeepSpeedOnAnyDevice
 from epochbench.engines.objective import Objective
-from epochbench.engines.strategy import MakeOptimizer, Strategy
+from epochbench.engines.strategy import MakeOptimizer, ShowGradient, Strategy
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 
@@ -73,6 +74,7 @@ class Zero(Strategy):
         self._fabric_strategy.config = self.config(self.case, self.clip_norm, parameters)
         self._config_code = pprint.pformat(self._fabric_strategy.config, sort_dicts=False)
         optimizer = make_optimizer(objective.trainable())
+        self._optimized = {id(w) for group in optimizer.param_groups for w in group["params"]}
         model, _ = self.fabric.setup(objective, optimizer, move_to_device=False)
         self.engine = self._fabric_strategy.model
         self._loss_scale = (
@@ -101,6 +103,29 @@ class Zero(Strategy):
             with deepspeed.zero.GatheredParameters(parameter):
                 whole = parameter.detach().clone()
             yield name, whole
+
+    @contextmanager
+    def showing_gradients(self, show: ShowGradient) -> Iterator[None]:
+        """The workload's optimizer gets flat shards, so they are read on their way to it."""
+        zero, clip_norm = self.engine.optimizer, self.engine.gradient_clipping()
+        step = zero.step
+
+        def gradients() -> Iterator[tuple[str, Tensor]]:
+            for name, weight in self.objective.named_parameters():
+                if id(weight) in self._optimized:
+                    yield name, deepspeed_private.whole_gradient(weight) / zero.loss_scale
+
+        def show_and_step(*arguments: Any) -> None:
+            factor = 1.0
+            if clip_norm:
+                norm = math.hypot(*(gradient.float().norm().item() for _, gradient in gradients()))
+                factor = min(1.0, clip_norm / (norm + 1e-6))
+            for name, gradient in gradients():
+                show(name, gradient * factor)
+            step(*arguments)
+
+        with patch.object(zero, "step", show_and_step):
+            yield
 
     def setup_code(self) -> str:
         return setup_code.deepspeed(self, self._config_code)

@@ -39,8 +39,6 @@ def build(
                 f'--deepspeed-config sets "{key}". Remove it: every strategy must use the '
                 "workload's, or they would not do the same work."
             )
-    if theirs.get("gradient_clipping") == case.recipe.clip_norm:
-        theirs.pop("gradient_clipping", None)  # the equivalence check also steps without it
     return _overlay(ours, theirs, case)
 
 

@@ -10,6 +10,7 @@ from epochbench.plan import matrix
 from epochbench.plan.case import Case, Device
 from epochbench.plan.source import find_model
 from epochbench.results.check_result import CheckResult, Component
+from epochbench.results.fingerprint import Planned
 from epochbench.runner.context import RunContext
 
 _DEFAULT_MODEL = "bert_qa"  # large matrix products, which draw the most power
@@ -33,9 +34,9 @@ class Checks:
         device = self._device
         return [*links.components(self._run.nodes.allocation, device), *self._absent("between")]
 
-    def prepare(self) -> dict[str, tuple[str, str]]:
+    def prepare(self) -> dict[str, Planned]:
         """Each selected component's work and hardware."""
-        return {c.id: (self._work(c), c.hardware) for c in self.selected if c.hardware}
+        return {c.id: Planned(self._work(c), c.hardware) for c in self.selected if c.hardware}
 
     def measure(self, component: Component) -> CheckResult | None:
         """The first call measures all its peers too. None if it has no working node to talk to."""

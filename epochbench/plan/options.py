@@ -25,6 +25,8 @@ class _Assertions(Record):
         "expectations.toml beside the test")] = None
     require_expectations: Annotated[bool, Option(
         None, bool, "For CI: refuse to run a case that has no entry in that file")] = False
+    require_verified: Annotated[bool, Option(
+        None, bool, "Fail a case that is approximate or not verified")] = False
 
 
 class _Acceptance(Record):

@@ -43,13 +43,21 @@ class Outcomes:
         finally:
             _ignore_stop_signals()
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         benchmark = pytest_private.fixture_of(item, "benchmark")
         if benchmark and (case_of(item) or component_of(item)):
             # pytest's own name starts at its root folder, which --data or --model can move.
             file = f"{item.path.parent.name}/{item.path.name}"
             benchmark_private.adopt(benchmark, f"{file}::{item.name}")
+        yield
+        # Here, so that it holds in a test of the user's own too.
+        result = self._session.training.results.get(case) if (case := case_of(item)) else None
+        if result and self._session.run.options.require_verified:
+            found = result.verification
+            if found.verdict not in ("verified", "baseline"):
+                why = ": ".join(filter(None, [found.verdict, found.reason]))
+                pytest.fail(f"--require-verified: this case is {why}", pytrace=False)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -1,15 +1,19 @@
 """What the plugin's hooks and fixtures share during one pytest run."""
 
+import shlex
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
 
+from epochbench import text
 from epochbench.errors import InputError
 from epochbench.health.checks import Checks
 from epochbench.results.bounds import limits_file
 from epochbench.results.bounds.expected import Expected
+from epochbench.results.fingerprint import Planned
 from epochbench.runner.context import RunContext
 from epochbench.runner.training import Training
 
@@ -20,7 +24,7 @@ class Session:
         self.timed = timed
         self.training = Training(run)
         self.checks = Checks(run)
-        self.planned: dict[str, tuple[str, str]] = {}  # each test id's work and hardware
+        self.planned: dict[str, Planned] = {}  # by test id
         self.compared: Sequence[str] = ()
         self.setup_seconds = 0.0
         self._began = time.monotonic()
@@ -62,14 +66,26 @@ class Session:
         covered = planned - len(uncovered)
         return f"The expectations cover {covered} of {planned} cases.{next(gaps, '')}"
 
+    def not_asserted(self) -> str | None:
+        """Nor must a pass look like more than it is."""
+        training, expected = self.training, next(iter(self._expected.values()), None)
+        timed = [training.results[case] for case, one in training.records.items() if one.rounds]
+        gaps = Counter(gap for result in timed for gap in expected.gaps(result)) if expected else {}
+        if not gaps:
+            return None
+        listed = "; ".join(f"{gap} in {text.count(cases, 'case')}" for gap, cases in gaps.items())
+        save = "" if self.run.name else "save a good run with --benchmark-save=NAME, and "
+        pin = f"run `epochbench pin {shlex.quote(self.run.name or 'NAME')}`"
+        return f"Not asserted: {listed}. To hold later runs to their figures, {save}{pin}."
+
     def uncovered(self) -> dict[str, str]:
         """The planned cases that no expectation covers, and why."""
         known = [expected.limits for expected in self._expected.values()]
         of_checks = {c.id: [limits_file.limit_for(c)] for c in self.checks.selected}
         found = {}
-        for name, (work, hardware) in self.planned.items():
+        for name, (work, hardware, workload) in self.planned.items():
             limits = of_checks.get(name, limits_file.TRAINING_LIMITS)
-            reasons = [file.why_none(hardware, name, work, limits) for file in known]
+            reasons = [file.why_none(hardware, name, work, limits, workload) for file in known]
             if None not in reasons:
                 found[name] = str(reasons[0])
         return found

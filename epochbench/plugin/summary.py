@@ -1,6 +1,7 @@
 """The end of a run: saves it, and prints the summary."""
 
 import shlex
+from collections import ChainMap
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,7 @@ class Summary:
         if results := list(self._session.checks.results.values()):
             yield formats.terminal(list(checks.blocks(results)))
         yield from summary.lines(self._session.training.records)
+        yield from summary.tracebacks(self._session.training.results.values())
 
     def _save(self, plugin: benchmark_private.Plugin) -> None:
         session, training = self._session, self._session.training
@@ -82,6 +84,7 @@ class Summary:
             "schema": SCHEMA,
             "complete": not unreached and results.keys() >= set(session.checks.selected),
             "setup_seconds": session.setup_seconds,
+            "libraries": dict(ChainMap(*(one.libraries for one in training.results.values()))),
             "unmeasured": [{"id": one.id, **one.stored()} for one in ended if not one.rounds],
         }
         try:
@@ -102,8 +105,7 @@ class Summary:
             yield "--tokenizer was not used: without --data, the tokens are generated."
         if "deepspeed_config" in given and not any(case.deepspeed_config for case in cases):
             yield "--deepspeed-config was not used: no DeepSpeed case was selected."
-        if coverage := session.coverage():
-            yield text.plain(coverage)
+        yield from map(text.plain, filter(None, [session.coverage(), session.not_asserted()]))
         if session.compared:
             yield text.plain(f"Compared with {', '.join(session.compared)}")
         if training.resumed:

@@ -6,9 +6,10 @@ from epochbench import text
 from epochbench.plan.settings import SCALING
 from epochbench.report import checks, recommendation, tables
 from epochbench.report.analysis import scaling
-from epochbench.report.analysis.scaling import Cell, Race, Section
+from epochbench.report.analysis.scaling import UNRANKED, Cell, Race, Section
 from epochbench.report.blocks import Block, Heading, Note, Plots, Points, Table
 from epochbench.report.findings import DOUBTS, findings
+from epochbench.results import fingerprint
 from epochbench.results.storage.saved import SavedRun
 
 
@@ -22,10 +23,11 @@ def blocks(
         yield from _race(race)
     if different:
         yield Points(different)
+    namesakes = {(s.work, s.method, s.hardware): s for s in reversed(sections)}
     for section in sections:
         # A lone case has been shown in full beside the other machines.
         if len(section.cells) > 1 or section.cells[0].hardware_speedup is None:
-            yield from _section(section)
+            yield from _section(section, namesakes[section.work, section.method, section.hardware])
     yield from recommendation.blocks(sections)
     for run in runs:
         yield from checks.blocks(run.checks, run.name)
@@ -46,13 +48,20 @@ def _race(race: Race) -> Iterator[Block]:
     ]
     titles = (tables.COLUMNS[name].title for name in names)
     yield Table(["hardware", *titles, "speedup", ""], rows, text_columns=1)
+    caveats = {cell.record.hardware: cell.record.caveat for cell in race.cells}
+    if points := [f"{hardware}: {caveat}" for hardware, caveat in caveats.items() if caveat]:
+        yield Points(points)
     yield Plots(race)
 
 
-def _section(section: Section) -> Iterator[Block]:
+def _section(section: Section, namesake: Section) -> Iterator[Block]:
     cells, first = section.cells, section.cells[0].record
     yield Heading(f"{first.model} on {section.hardware}")
     yield Note(" ".join(_context(section)))
+    if differing := fingerprint.differences(section.fingerprint, namesake.fingerprint):
+        yield Note(
+            f"This is not compared with the run {namesake.cells[0].record.run}: {differing}."
+        )
     if found := findings(section):
         yield Points(found)
     others = [cell for cell in cells if cell.strategy != "single"]
@@ -88,7 +97,7 @@ def _context(section: Section) -> Iterator[str]:
 def _time_and_speedup(cell: Cell) -> str:
     time, speedup = tables.shown(cell.record, "epoch_seconds"), text.speedup(cell.record.speedup)
     entry = f"{time} ({speedup}x)" if speedup else time or cell.record.status
-    return ", ".join([entry, *(mark for mark in cell.marks if mark in DOUBTS)])
+    return ", ".join([entry, *(mark for mark in cell.marks if mark in (*DOUBTS, *UNRANKED))])
 
 
 def _machines(runs: Sequence[SavedRun]) -> Iterator[Block]:

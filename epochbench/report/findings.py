@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from epochbench import text
+from epochbench.report import tables
 from epochbench.report.analysis import costs, scaling
 from epochbench.report.analysis.scaling import Cell, Section
 
@@ -18,7 +19,7 @@ DOUBTS = {
 
 
 def findings(section: Section) -> list[str]:
-    cells = section.valid
+    cells = section.ranked
     if len(cells) < 2:
         return []
     ranking = costs.rank({cell: costs.epoch_seconds(cell, cells[0]) for cell in cells})
@@ -33,6 +34,7 @@ def findings(section: Section) -> list[str]:
         *_least(cells, "Least energy", energy, "{:.3g} Wh".format),
         *_scaling(cells),
         *_lost_efficiency(cells),
+        *left_out(section.valid),
     ]
 
 
@@ -41,6 +43,12 @@ def doubts(cells: Sequence[Cell]) -> Iterator[str]:
     for mark, meaning in DOUBTS.items():
         if marked := sum(getattr(cell.record, mark) for cell in cells):
             yield f"Caution: {marked} of these {len(cells)} cases were {meaning}."
+
+
+def left_out(cells: Sequence[Cell]) -> Iterator[str]:
+    caveats = ((cell.name, cell.record.caveat) for cell in cells if cell.record.caveat)
+    for caveat, names in tables.grouped(caveats).items():
+        yield f"Not ranked: {', '.join(names)} ({caveat.rstrip('.')})."
 
 
 def _least(

@@ -7,6 +7,7 @@ from epochbench.report import findings, tables
 from epochbench.report.analysis import costs
 from epochbench.report.analysis.scaling import Cell, Section
 from epochbench.report.blocks import Block, Code, Heading, Note, Points, Table
+from epochbench.results.fingerprint import Fingerprint
 
 _TIGHT_HEADROOM = 0.1
 _FEW_STEPS = 10
@@ -28,22 +29,27 @@ _GOALS: dict[str, tuple[Cost, Callable[[float], str]]] = {
 def blocks(sections: Sequence[Section]) -> Iterator[Block]:
     """One for each model, data set and hardware, over all batches and ways of running it."""
     choices: dict[tuple[object, ...], list[Section]] = {}
-    for section in sections:
+    known: dict[tuple[object, ...], Fingerprint] = {}
+    for section in sorted(sections, key=lambda section: not section.fingerprint):
         record = (section.valid or section.cells)[0].record
         if not record.imported:
             task = record.model, record.preset, record.precision, record.memory_limit, record.device
-            choices.setdefault((*task, record.hardware, record.data), []).append(section)
-    for key, found in choices.items():
+            key = *task, record.hardware, record.data
+            if section.fingerprint:
+                known.setdefault(key, section.fingerprint)
+            choices.setdefault((*key, section.fingerprint or known.get(key)), []).append(section)
+    for (*what, _, data, _), found in choices.items():
         # A batch that fitted nowhere has no hardware or data to its name.
-        unmeasured = choices.get((*key[:-2], None, None), []) if key[-1] else []
+        unmeasured = choices.get((*what, None, None, None), []) if data else []
         cells = [cell for section in (*found, *unmeasured) for cell in section.cells]
         too_large = [cell for cell in cells if cell.record.status == "oom"]
         valid = [cell for section in found for cell in section.valid]
-        if valid and len(valid) + len(too_large) > 1:
+        if any(section.ranked for section in found) and len(valid) + len(too_large) > 1:
             yield from _advice(valid, too_large)
 
 
-def _advice(cells: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]:
+def _advice(timed: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]:
+    cells = [cell for cell in timed if not cell.record.caveat]
     like = max(cells, key=lambda cell: cell.record.samples_per_epoch or 0)
     record = like.record
     within = f", within {text.size(record.memory_limit)} a device" if record.memory_limit else ""
@@ -74,6 +80,7 @@ def _advice(cells: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]
             points.append(f"Too noisy to rule out for the {goal}: {others}.")
     header = ["for the", "strategy", "topology", "batch", "cost", "memory headroom", ""]
     yield Table(header, rows, text_columns=4)
+    points += findings.left_out(timed)
     yield Points([*findings.doubts(cells), *points, *_cautions(winners, cells, too_large)])
     for winner in winners:
         yield from _setup(winner)

@@ -1,7 +1,7 @@
 """What pytest prints at the end of a run: a table for each baseline, and how far to trust it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from epochbench import text
 from epochbench.plan.case import Case
@@ -10,6 +10,7 @@ from epochbench.report import tables
 from epochbench.report.analysis.scaling import Cell
 from epochbench.report.output import formats
 from epochbench.results.case_record import CaseRecord
+from epochbench.results.result import Result
 
 # Below this, one hiccup of the machine is a large part of an epoch.
 _TRUSTED_EPOCH_SECONDS = 1.0
@@ -62,3 +63,15 @@ def _longer(record: CaseRecord) -> str:
     if not record.follows_preset:
         return "a larger data set in your model's file"
     return _LARGER.get(record.preset or "", "fewer devices")
+
+
+def tracebacks(results: Iterable[Result]) -> Iterator[str]:
+    """Of checks that raised. Each is shown once."""
+    raised = {result.verification.traceback: result.case.id for result in results}
+    for traceback, name in raised.items():
+        if traceback:
+            yield text.plain(
+                f"The check of {name} raised where its training did not. Unless a line below is "
+                "your own, that is a bug in epochbench: please report it."
+            )
+            yield from map(text.plain, traceback.splitlines())

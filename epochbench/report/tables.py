@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from epochbench import text
-from epochbench.report.analysis.scaling import Cell
+from epochbench.report.analysis.scaling import UNRANKED, Cell
 from epochbench.report.blocks import Block, Points, Table
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.metrics import METRICS
@@ -23,7 +23,7 @@ def verdict(cell: Cell) -> str:
     record = cell.record
     if not record.rounds:
         return record.status
-    marks = (mark for mark in cell.marks if mark != "unverified")
+    marks = (mark for mark in cell.marks if mark not in UNRANKED)
     return ", ".join(filter(None, [record.verification, *marks]))
 
 
@@ -34,6 +34,7 @@ def blocks(cells: Sequence[Cell], *, in_report: bool) -> Iterator[Block]:
 
     remarks = grouped((cell.name, remark) for cell in cells for remark in _remarks(cell.record))
     points = [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()]
+    points += _checks(cells)
     usual = (column.title for column in COLUMNS.values() if column.where in ("always", "report"))
     if in_report and (absent := [t for t in usual if not any(row[t] for row in main)]):
         points.append(f"Not measured: {', '.join(absent)}.")
@@ -51,6 +52,17 @@ def grouped(remarks: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     for name, remark in remarks:
         cases.setdefault(text.plain(remark), []).append(text.plain(name))
     return cases
+
+
+def _checks(cells: Sequence[Cell]) -> list[str]:
+    """In one line, if all had the same."""
+    checked = [cell for cell in cells if cell.record.verification not in (None, "baseline")]
+    ran = grouped((cell.name, ", ".join(cell.record.verification_checks)) for cell in checked)
+    return [
+        "Checks" + f" of {', '.join(names)}" * (len(ran) > 1) + f": {checks}."
+        for checks, names in ran.items()
+        if checks
+    ]
 
 
 def _figures(record: CaseRecord, places: Sequence[str]) -> dict[str, str | None]:
@@ -82,7 +94,7 @@ def _shares(record: CaseRecord) -> dict[str, str]:
 
 def _remarks(record: CaseRecord) -> Iterator[str]:
     yield from filter(None, [record.reason, *record.remarks])
-    if (why := record.verification_reason) and f"WARNING: {why}" not in record.remarks:
-        yield f"not verified: {why}"
+    if record.caveat and f"WARNING: {record.verification_reason}" not in record.remarks:
+        yield record.caveat
     if why := record.null_reasons.get("speedup"):
         yield f"no speedup: {why}"

@@ -8,14 +8,16 @@ from epochbench.report.analysis.comparison import Judgement
 from epochbench.results.case_record import CaseRecord
 
 
-def lines(judgements: Sequence[Judgement]) -> list[str]:
+def lines(judgements: Sequence[Judgement], changes: Sequence[str]) -> list[str]:
     rows = [[j.id, j.verdict, _epoch(j.old), _epoch(j.new), _change(j)] for j in judgements]
-    header = ["case", "verdict", "old mean epoch", "new mean epoch", "change in fastest repeats"]
+    header = ["case", "verdict", "old mean epoch", "new mean epoch", "change"]
     cases = tables.grouped((j.id, remark) for j in judgements for remark in j.remarks)
     remarks = [
         f"{', '.join(ids) if len(ids) < 4 else f'{len(ids)} cases'}: {remark}"
         for remark, ids in cases.items()
     ]
+    if changes:
+        remarks.append(text.plain(f"Between the runs, {'; '.join(changes)}."))
     return [*text.table(header, rows, text_columns=2), "", *remarks]
 
 

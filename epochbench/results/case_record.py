@@ -102,6 +102,15 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
         return {name: getattr(self, name) for name in names} | largest
 
     @property
+    def caveat(self) -> str | None:
+        """Why its time may not be for the baseline's work. It is then never ranked."""
+        if self.verification == "approximate":
+            by = f"by up to {self.update_difference or 0:.2g} of their norm"
+            return f"approximate: its checked gradients differ from exact ones {by}"
+        is_unverified = self.verification == "not verified"
+        return f"not verified: {self.verification_reason}" if is_unverified else None
+
+    @property
     def repeats(self) -> int:
         return max(1, len(self.repeat_epoch_seconds))
 
@@ -122,6 +131,11 @@ def _warnings(case: Case) -> list[str]:
 def _remarks(result: Result) -> Iterator[str]:
     run = result.runs[0]
     yield from (*_warnings(result.case), *result.remarks)
+    if run.skipped_steps:
+        steps = result.steps_per_epoch * result.case.epochs
+        yield f"the fp16 loss scaler skipped {run.skipped_steps} of {steps} timed steps"
+    if result.lowest_late_loss >= result.starting_loss and not result.case.largest_batch:
+        yield "its loss did not fall. If it should have, check the learning rate"
     if result.batch_bound == "data":
         yield "a larger batch would fit in memory, but the data set has no more samples"
     for disturbance in result.disturbances:

@@ -16,6 +16,7 @@ from epochbench.record import Record, declared
 from epochbench.results import telemetry
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.check_result import Seconds
+from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.result import Result
 from epochbench.results.telemetry import Measurement, PeakSource, Sensor
 
@@ -110,11 +111,21 @@ class Metrics(Record):
     disturbed: Annotated[bool, Metric(
         "whether other load slowed it", read=lambda result: bool(result.disturbances))] = False
     verification: Annotated[str | None, Metric(
-        "`baseline`, `verified` or `not verified`", read=attrgetter("verification.verdict"))] = None
+        "`baseline`, `verified`, `approximate` or `not verified`",
+        read=attrgetter("verification.verdict"))] = None
     verification_reason: Annotated[str | None, Metric(
         "why it is not verified", read=attrgetter("verification.reason"))] = None
     update_difference: Annotated[float | None, Metric(
-        "the equivalence check's figure", read=attrgetter("verification.difference"))] = None
+        "the largest difference of a checked step's gradient, as a share of its norm",
+        read=attrgetter("verification.difference"))] = None
+    verification_checks: Annotated[tuple[str, ...], Metric(
+        "the [checks](equivalence.md) that ran", read=attrgetter("verification.checks"))] = ()
+    skipped_steps: Annotated[int | None, Metric(
+        "the timed steps that the fp16 scaler skipped", "", "lower",
+        read=lambda result: result.runs[0].skipped_steps)] = None
+    fingerprint: Annotated[Fingerprint | None, Metric(
+        "digests of the workload's `network`, `trained_parameters`, `optimizer` and `schedule`",
+        why_null="the model could not be built on its own")] = None
 
     samples_offered: Annotated[int | None, Metric(
         "an epoch's samples", read=lambda r: r.case.samples_offered(r.dataset_size),
@@ -127,7 +138,7 @@ class Metrics(Record):
         "the average epoch", "s", "lower", Column("epoch", text.duration))] = None
     repeat_epoch_seconds: Annotated[list[Seconds], Metric("the same, for each repeat", "s")] = []
     composite_epoch_seconds: Annotated[list[Seconds], Metric(
-        "the times that `epochbench compare` judges", "s")] = []
+        "the same, from each segment's fastest repeat, its second fastest, and so on", "s")] = []
     step_seconds: Annotated[float | None, Metric("the median step", "s", "lower")] = None
     data_wait_seconds: Annotated[float | None, Metric("in an epoch", "s", "lower")] = None
     samples_per_second: Annotated[float | None, Metric(

@@ -1,5 +1,6 @@
 """What a case measured. docs/measurements.md defines each figure."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ from epochbench.plan.case import Case
 from epochbench.record import Record
 from epochbench.results import segments
 from epochbench.results.breakdown import Breakdown
+from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.segments import Projection, Segment
 from epochbench.results.spread import Spread, ratio_interval
 from epochbench.results.telemetry import (
@@ -20,6 +22,7 @@ from epochbench.results.telemetry import (
     PeakSource,
     Sensor,
 )
+from epochbench.results.verification import Verification
 
 NOT_COUNTED = Measurement(reason="they were not counted")
 
@@ -30,12 +33,15 @@ class RankEpoch(Record):
     median_step_seconds: float
     data_wait_seconds: float
     mean_loss: float
+    loss_error: float = 0  # the standard error of that mean
     segments: tuple[Segment, ...] = Field((), alias="stretches")
 
 
 class _Training(Record):
     startup_seconds: float
     starting_loss: float
+    closing_loss: float | None = None  # on the same batch, after the last epoch
+    skipped_steps: int | None = None
     epochs: tuple[RankEpoch, ...]
     cpu_seconds: float
     other_load: float | None = None
@@ -48,13 +54,9 @@ class _Training(Record):
 
 class RankReport(_Training):
     readings: dict[str, int | float]  # by name, such as peak_memory_bytes
-    wrong: str | None
-
-
-class Verification(Record):
-    verdict: Literal["baseline", "verified", "not verified", "wrong"]
-    difference: float | None = None
-    reason: str | None = None
+    verification: Verification
+    files: dict[Path, str | None] = Field(default_factory=dict)  # the user's, with their digests
+    modules: tuple[str, ...] = ()  # rank 0's, at the top level
 
 
 class Run(_Training):
@@ -70,6 +72,8 @@ class Run(_Training):
         return cls(
             startup_seconds=max(report.startup_seconds for report in reports),
             starting_loss=_mean([report.starting_loss for report in reports]),
+            closing_loss=_mean([report.closing_loss or 0 for report in reports]),
+            skipped_steps=reports[0].skipped_steps,
             epochs=tuple(map(_over_ranks, zip(*(r.epochs for r in reports), strict=True))),
             rank_peak_memory_bytes=tuple(None if peak is None else int(peak) for peak in peaks),
             readings=readings,
@@ -113,6 +117,9 @@ class Result(Record):
     verification: Verification
     check_seconds: float
     runs: tuple[Run, ...]
+    fingerprint: Fingerprint | None = None
+    files: dict[Path, str | None] = Field(default_factory=dict)
+    libraries: dict[str, str] = Field(default_factory=dict)
     flops_per_sample: Measurement = NOT_COUNTED
     peak_tflops: float | None = None  # of one device
     peak_tflops_source: PeakSource | None = None
@@ -225,6 +232,12 @@ class Result(Record):
         return self.epoch_losses[-1]
 
     @property
+    def lowest_late_loss(self) -> float:
+        """One batch may be far from an epoch's mean, so the first batch is measured again."""
+        closing = self.runs[0].closing_loss
+        return self.final_loss if closing is None else min(self.final_loss, closing)
+
+    @property
     def peak_memory_bytes(self) -> int | None:
         peaks = [peak for peak in self.rank_peak_memory_bytes if peak is not None]
         return max(peaks) if len(peaks) == len(self.rank_peak_memory_bytes) else None
@@ -251,7 +264,7 @@ class Result(Record):
 
     @property
     def remarks(self) -> tuple[str, ...]:
-        return self.runs[0].remarks
+        return *self.runs[0].remarks, *self.verification.remarks
 
     def speedup_over(self, baseline: "Baseline") -> float | None:
         if self.case.is_baseline:
@@ -285,6 +298,7 @@ def _over_ranks(ranks: Sequence[RankEpoch]) -> RankEpoch:
         update={
             "data_wait_seconds": max(rank.data_wait_seconds for rank in ranks),
             "mean_loss": _mean([rank.mean_loss for rank in ranks]),
+            "loss_error": math.hypot(*(rank.loss_error for rank in ranks)) / len(ranks),
         }
     )
 

@@ -16,12 +16,14 @@ class Spread(NamedTuple):
     freedom: int
 
     @classmethod
-    def of(cls, times: Sequence[float]) -> "Spread":
+    def of(cls, times: Sequence[float], without_slowest: int = 0) -> "Spread":
+        """Yuen's: a time that is left out counts towards the variance as the slowest kept does."""
+        kept = sorted(times)[: len(times) - without_slowest]
         # Not statistics.variance, whose exact fractions are too slow.
-        logs, freedom = [math.log(time) for time in times], len(times) - 1
+        logs, freedom = [math.log(t) for t in kept + kept[-1:] * without_slowest], len(kept) - 1
         centre = fmean(logs)
         variance = sum((log - centre) ** 2 for log in logs) / max(1, freedom)
-        return cls(fmean(times), variance / len(times), freedom)
+        return cls(fmean(kept), variance / len(kept), freedom)
 
 
 def ratio_interval(

@@ -1,11 +1,9 @@
 """Takes one case through its check, its timed runs and its profile, each in fresh processes."""
 
-import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from epochbench import files, tasks, text
@@ -16,9 +14,10 @@ from epochbench.plan.allocation import hardware_name, memory_per_device
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler, nsys_command
 from epochbench.record import Record
-from epochbench.results.result import Profile, RankReport, Result, Run, Verification
+from epochbench.results.result import Profile, RankReport, Result, Run
 from epochbench.results.telemetry import Measurement
-from epochbench.runner import largest_batch
+from epochbench.results.verification import Verification
+from epochbench.runner import largest_batch, libraries
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import CaseProgress
 
@@ -31,7 +30,7 @@ _HOST_MEMORY_SHARE = 0.8
 class CaseRunner:
     def __init__(self, run: RunContext, case: Case) -> None:
         self._nodes, self._case, self._data = run.nodes, case, run.data_for(case)
-        self._folder, self._scratch = run.journal.case_folder(case), run.journal.scratch
+        self._folder = run.journal.case_folder(case)
         self._on_progress = CaseProgress(case, run.display)
         self._placements = run.nodes.place(case.device, case.topology, one_process=case.one_process)
         self._limits = Limits(run.options.hang_timeout, run.options.case_timeout, time.monotonic())
@@ -59,9 +58,13 @@ class CaseRunner:
     def _train(self, case: Case, repeats: int) -> Result:
         self._case = case  # with its batch, for the passes that follow
         placements, began = self._placements, time.monotonic()
-        verification = self._verify()
+        verification = self.verify()
         check_seconds = time.monotonic() - began
-        runs = [self._timed_run(repeat, repeats) for repeat in range(1, repeats + 1)]
+        runs, audits = [], verification.can_audit and not case.is_baseline
+        for repeat in range(1, repeats + 1):
+            reports = self._timed_run(repeat, repeats, audits=audits)
+            verification = _unless_wrong([verification, *(r.verification for r in reports)])
+            runs.append(Run.of_ranks(reports))
         return Result(
             runs=tuple(runs),
             case=case,
@@ -71,6 +74,8 @@ class CaseRunner:
             hardware=hardware_name(placements, case.threads),
             oversubscribed=case.threads > self._nodes.allocation.cores_per_rank(placements),
             verification=verification,
+            files=reports[0].files,
+            libraries=libraries.versions(reports[0].modules),
             check_seconds=check_seconds,
             memory_capacity_bytes=self._memory_limit or memory_per_device(placements),
         )
@@ -116,48 +121,32 @@ class CaseRunner:
             return Profile(folder=folder, error=f"profiling failed: {error}")
         return Profile.of_ranks(found, folder)
 
-    def _timed_run(self, repeat: int, repeats: int) -> Run:
-        suffix = f".{repeat}" if repeat > 1 else ""
-        task = self._task(tasks.Train, board=self._folder / f"tensorboard{suffix}")
+    def _timed_run(self, repeat: int, repeats: int, *, audits: bool) -> list[RankReport]:
+        board = self._folder / ("tensorboard" + f".{repeat}" * (repeat > 1))
+        task = self._task(tasks.Train, board=board, audits=audits)
         label = f"repeat {repeat}/{repeats}" if repeats > 1 else ""
-        reports = self._run(task, RankReport, "rank", label=label, limited=True)
-        for report in reports:
-            if report.wrong:
-                raise CaseFailure("wrong", report.wrong)
-        return Run.of_ranks(reports)
+        return self._run(task, RankReport, "rank", label=label, limited=True)
 
-    def _verify(self) -> Verification:
+    def verify(self) -> Verification:
+        """What can be told before the timed run."""
         if self._case.is_baseline:
             return Verification(verdict="baseline")
-        # Clipping hides a gradient of the wrong size, so the first step goes without it.
-        for clip_norm in dict.fromkeys([None, self._case.recipe.clip_norm]):
-            verification = self._check(clip_norm)
-            if verification.verdict == "wrong":
-                raise CaseFailure("wrong", verification.reason or "")
-            if verification.verdict != "verified":
-                return verification
-        if self._case.known_fault:  # it may strike on any step, so one good step shows nothing
-            return Verification(verdict="not verified", reason=self._case.known_fault)
-        return verification
-
-    def _check(self, clip_norm: float | None) -> Verification:
-        with files.writing(self._scratch):
-            exchange = tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True)
-        task = self._task(tasks.CheckEquivalence, clip_norm=clip_norm, exchange=Path(exchange.name))
         try:
-            with exchange:
-                return self._run(task, Verification, "check")[0]
+            found = self._run(self._task(tasks.CheckEquivalence), Verification, "check")
         except CaseFailure as failure:
             # The check asks more of a model than training does. If training is at fault too,
             # the timed run will say so.
+            detail, _, traceback = failure.reason.partition("\n")
             if failure.status == "oom":
-                why = "the check needs the whole model on one device, and it does not fit"
-            elif failure.raised:
-                why = "the check could not run"
-            else:
+                why = "the replay needs the whole model on one device, and it does not fit"
+                return Verification(verdict="not verified", reason=f"{why} ({detail})")
+            if not failure.raised:
                 raise
-            detail = failure.reason.partition("\n")[0]
-            return Verification(verdict="not verified", reason=f"{why} ({detail})")
+            reason = f"the check raised an exception ({detail})"
+            return Verification(verdict="not verified", reason=reason, traceback=traceback)
+        if self._case.known_fault:  # it may strike on any step, so good steps show nothing
+            found.insert(0, Verification(verdict="not verified", reason=self._case.known_fault))
+        return _unless_wrong(found)
 
     def _run(
         self,
@@ -185,3 +174,10 @@ class CaseRunner:
             return self._nodes.launcher.run(jobs, returns, self._limits, on_progress)
         except InputError as error:
             raise CaseFailure.of(error) from None
+
+
+def _unless_wrong(parts: Sequence[Verification]) -> Verification:
+    whole = Verification.of_all(parts)
+    if whole.verdict == "wrong":
+        raise CaseFailure("wrong", whole.reason or "")
+    return whole

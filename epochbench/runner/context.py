@@ -1,15 +1,17 @@
 """What training and the checks share in one run: the agents, the run's folder and the data."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from epochbench import tasks
-from epochbench.errors import InputError
+from epochbench.errors import CaseFailure, InputError
 from epochbench.launch import slurm
 from epochbench.launch.launcher import Launcher
 from epochbench.plan.case import Case
 from epochbench.plan.options import Options
+from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.storage.journal import Journal
 from epochbench.runner.inspector import Inspector
 from epochbench.runner.nodes import Nodes
@@ -29,6 +31,7 @@ class RunContext:
         self.display = display
         self.has_started_agents = False
         self._data: dict[tuple[Path, Context], tasks.Data] = {}
+        self._fingerprints: dict[tuple[Path, Context], Fingerprint | None] = {}
         self._closers: list[Callable[[], None]] = []
 
     @cached_property
@@ -66,6 +69,19 @@ class RunContext:
                 f"{case.batch:,}. Use a smaller --batch or more data."
             )
         return data
+
+    def fingerprint_of(self, case: Case) -> Fingerprint | None:
+        """None if the model cannot be built here. Its cases will say why."""
+        key = case.model.path, case.context
+        if key not in self._fingerprints:
+            self._fingerprints[key] = None
+            task = tasks.TakeFingerprint(model=case.model, context=case.context)
+            with (
+                self.display.activity(f"building {case.model.name}"),
+                suppress(CaseFailure, InputError),
+            ):
+                self._fingerprints[key] = self.nodes.run_anywhere(task, Fingerprint, case.device)
+        return self._fingerprints[key]
 
     def close(self) -> None:
         for close in self._closers:

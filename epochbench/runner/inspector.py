@@ -13,6 +13,7 @@ from epochbench.workload import Context
 # These take twice as long as torch, so they wait for the first model.
 TRAINING_LIBRARIES = (
     "epochbench.worker.data.prepare",
+    "epochbench.worker.fingerprint",
     "epochbench.worker.health.device_speed",
     "epochbench.worker.inspection",
     "epochbench.worker.profiling.steps",

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from epochbench.errors import CaseFailure
+from epochbench.errors import CaseFailure, InputError
 from epochbench.plan import matrix
 from epochbench.plan.allocation import hardware_name
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler
 from epochbench.results.bounds.expected import Expected
 from epochbench.results.case_record import CaseRecord
+from epochbench.results.fingerprint import Planned
 from epochbench.results.result import NOT_COUNTED, Baseline, NoBaseline, Result
 from epochbench.results.telemetry import Measurement, PeakSource, peak_tflops
 from epochbench.runner import resume
@@ -27,6 +28,7 @@ class Training:
         self.results: dict[Case, Result] = {}
         self._run = run
         self._flops: dict[tuple[Path, Context, int], Measurement] = {}
+        self._files: dict[Path, str | None] = {}
         self._peaks: dict[tuple[str, str], Measurement] = {}
 
     @cached_property
@@ -38,8 +40,8 @@ class Training:
             nodes.confirm_fork()
         return cases
 
-    def prepare(self) -> dict[str, tuple[str, str]]:
-        """Do all that can fail on bad input. Returns each case's work and hardware, by id."""
+    def prepare(self) -> dict[str, Planned]:
+        """Do all that can fail on bad input. Returns what is planned for each id."""
         run, stored, planned = self._run, self._run.journal.results(), {}
         runnable = {c.id: c for c in self.selected if not (self.matrix[c] or self.skip_reason(c))}
         resume.require_same_cases(stored, runnable.values())
@@ -47,12 +49,11 @@ class Training:
         for case in runnable.values():
             data, allocation = run.data_for(case), run.nodes.allocation
             where = allocation.place(case.device, case.topology, one_process=case.one_process)
-            planned[case.id] = case.work(data.id, data.samples), hardware_name(where, case.threads)
+            work, hardware = case.work(data.id, data.samples), hardware_name(where, case.threads)
+            planned[case.id] = Planned(work, hardware, run.fingerprint_of(case))
         for result in stored:
-            case, (work, hardware) = runnable[result.case.id], planned[result.case.id]
-            resume.require_same_work(
-                result, case, work=work, hardware=hardware, repeats=run.options.repeats
-            )
+            case = runnable[result.case.id]
+            resume.require_same_work(result, case, planned[case.id], repeats=run.options.repeats)
             trained = case.with_batch(result.case.batch)
             self.resumed[case.id] = result.model_copy(update={"case": trained})
         return planned
@@ -70,6 +71,8 @@ class Training:
         with run.display.activity(f"{case.id}: starting"):
             if not measured:
                 measured = runner.train(run.options.repeats, near=self._last_batch_like(case))
+                measured = measured.model_copy(update={"fingerprint": run.fingerprint_of(case)})
+                self._require_same_files(measured)
                 run.journal.store(measured)  # now, so that a signal during the rest cannot lose it
             result = self.results[case] = self._completed(measured, runner, profiler)
         if result != measured:
@@ -91,9 +94,17 @@ class Training:
             result = self.train(case, Profiler())
         except CaseFailure as failure:
             return CaseRecord.without_time(case, failure.status, failure.reason)
-        if result.final_loss not in expected.progress(result):
-            return CaseRecord.without_time(case, "wrong", "its loss did not fall")
+        if result.final_loss not in (bound := expected.progress(result)):
+            return CaseRecord.without_time(case, "wrong", bound.explain(result.final_loss))
         return CaseRecord.of(result, self.baseline(case, expected))
+
+    def _require_same_files(self, result: Result) -> None:
+        """Each case reads them anew, so an edit would set it against another model's baseline."""
+        for path, digest in result.files.items():
+            if self._files.setdefault(path, digest) != digest:
+                raise InputError(
+                    f"{path} changed during the run. Undo that and use --resume, or start again."
+                )
 
     def _last_batch_like(self, case: Case) -> int | None:
         if not case.largest_batch:

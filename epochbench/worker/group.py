@@ -1,74 +1,103 @@
 """Joins a case's ranks into a process group, before any engine is built."""
 
 import os
+import pickle
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
 
 from epochbench.accelerator import Accelerator, torch_private
 from epochbench.launch import network
 from epochbench.launch.agent.child import LISTENER_VARIABLE
 from epochbench.plan.layout import RankInfo
 
+T = TypeVar("T")
+
 # The leader finds hangs, and knows better than a fixed time-out what a slow step is.
 _NEVER = timedelta(days=7)
 
 
 class Group:
-    """The harness's own collectives. They go over gloo, so that they leave the GPUs alone."""
+    """The harness's own collectives. They go over gloo, so that they leave the GPUs alone.
 
-    def __init__(self, gloo: Any) -> None:
-        self._gloo = gloo
+    torch does not list this group, so it is out of a model's sight and outlives the others.
+    """
+
+    def __init__(self, store: dist.Store, info: RankInfo) -> None:
+        self.rank, self.size = info.rank, info.ranks
+        own_keys = dist.PrefixStore("epochbench", store)
+        self._gloo: Any = dist.ProcessGroupGloo(own_keys, info.rank, info.ranks, _NEVER)
 
     def barrier(self) -> None:
-        dist.barrier(self._gloo)
+        self._gloo.barrier().wait()
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        total = tensor.clone()
-        dist.all_reduce(total, group=self._gloo)
+    def sum(self, tensor: Tensor) -> Tensor:
+        self._gloo.allreduce(total := tensor.clone()).wait()
         return total
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        return self.sum(tensor) / self.size
 
     def largest(self, value: float) -> float:
         tensor = torch.tensor([value], dtype=torch.float64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._gloo)
+        self._gloo.allreduce(tensor, dist.ReduceOp.MAX).wait()
         return tensor.item()
 
-    def of_rank_zero(self, tensor: torch.Tensor) -> torch.Tensor:
-        copy = tensor.clone()
-        dist.broadcast(copy, 0, group=self._gloo)
+    def of_rank_zero(self, tensor: Tensor) -> Tensor:
+        self._gloo.broadcast(copy := tensor.clone(), 0).wait()
         return copy
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's, in order."""
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        padded = pad(own, (0, int(self.largest(len(own))) - len(own)))
+        parts = [torch.empty_like(padded) for _ in range(self.size)]
+        self._gloo.allgather([parts], [padded]).wait()
+        return [pickle.loads(part.numpy().tobytes()) for part in parts]
+
+    def first(self, message: str | None) -> str | None:
+        """That of the lowest rank that has one."""
+        return next(filter(None, self.gather(message))) if self.largest(bool(message)) else None
 
 
 @contextmanager
 def joined(accelerator: Accelerator) -> Iterator[Group]:
     """Fabric and DeepSpeed find the group ready, and take it as it is."""
-    info, device, backend = accelerator.rank_info, accelerator.device, accelerator.backend
-    _export(info, device)
+    info = accelerator.rank_info
+    _export(info, accelerator.device)
     torch_private.set_default_timeout(_NEVER)
-    dist.init_process_group(
-        backend,
-        store=_store(info) if info.ranks > 1 else dist.HashStore(),
-        rank=info.rank,
-        world_size=info.ranks,
-        timeout=_NEVER,
-        device_id=None if device.index is None else device,
-    )
-    group = Group(None if backend == "gloo" else dist.new_group(backend="gloo", timeout=_NEVER))
-    yield group
+    store = _store(info) if info.ranks > 1 else dist.HashStore()
+    _init(accelerator, store, info)
+    yield (group := Group(store, info))
     # Not after an exception: the peers are elsewhere, and this would wait for them.
     group.barrier()
     dist.destroy_process_group()
 
 
-def become_alone() -> None:
+def become_alone(accelerator: Accelerator) -> None:
     """Look to a model's code like the baseline's process: rank 0 of 1."""
-    os.environ.update(RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    alone = {"rank": 0, "ranks": 1, "local_rank": 0, "address": network.LOOPBACK}
+    info = accelerator.rank_info.model_copy(update=alone)
+    _export(info, accelerator.device)
+    _init(accelerator, dist.HashStore(), info)
+
+
+def _init(accelerator: Accelerator, store: dist.Store, info: RankInfo) -> None:
+    dist.init_process_group(
+        accelerator.backend,
+        store=store,
+        rank=info.rank,
+        world_size=info.ranks,
+        timeout=_NEVER,
+        device_id=None if accelerator.device.index is None else accelerator.device,
+    )
 
 
 def _store(info: RankInfo) -> dist.Store:

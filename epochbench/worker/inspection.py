@@ -1,6 +1,5 @@
 """Tells the leader what a model file or a strategy file holds."""
 
-import hashlib
 import importlib
 import sys
 import threading
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from epochbench import locations, tasks
+from epochbench import files, locations, tasks
 from epochbench.accelerator import gpus, torch_private
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat
@@ -26,8 +25,7 @@ def read_model(task: tasks.ReadModel, _: Heartbeat) -> tasks.ModelReading:
     path, before = task.model.path, set(sys.modules)
     module = loading.load(path)
     workload = loading.workload_of(module, task.context)
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-    of_file = {"takes_context": callable(module.workload), "file_digest": digest}
+    of_file = {"takes_context": callable(module.workload), "file_digest": files.digest(path)}
     numbers = {name: getattr(workload, name) for name in Recipe.model_fields if name not in of_file}
     try:
         recipe = Recipe.model_validate(numbers | of_file)
@@ -75,10 +73,5 @@ def _libraries_since(before: set[str]) -> tuple[str, ...]:
         for name, module in list(sys.modules.items())
         if name not in before
         and not name.startswith("_epochbench_")
-        and (name.startswith("epochbench.") or "-packages/" in _file_of(module))
+        and (name.startswith("epochbench.") or "-packages/" in loading.file_of(module))
     )
-
-
-def _file_of(module: object) -> str:
-    # Not getattr: lazy modules answer it by importing.
-    return str(getattr(module, "__dict__", {}).get("__file__"))

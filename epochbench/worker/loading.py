@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import os
 import random
 import re
 import sys
@@ -21,6 +22,7 @@ from epochbench.errors import InputError
 from epochbench.workload import Context, Workload
 
 _CALLABLES = ("model", "dataset", "loss", "optimizer", "schedule", "collate", "fetch", "blocks")
+_IMPORTED_BEFORE: set[str] = set()  # the first file was loaded
 
 
 def seed_everything(seed: int) -> None:
@@ -75,6 +77,29 @@ def _require_function(path: Path, name: str, value: object) -> None:
         raise InputError(f"{path}: {name} must be a function, not a {type(value).__name__}.{hint}")
 
 
+def own_modules() -> dict[str, Path]:
+    """The user's modules that files loaded here have imported: neither installed, nor ours."""
+    others = Path(os.__file__).parent, locations.ENGINES.parent
+    found = {name: file_of(sys.modules[name]) for name in sys.modules.keys() - _IMPORTED_BEFORE}
+    paths = {name: Path(file) for name, file in found.items() if "-packages/" not in file}
+    return {
+        name: path
+        for name, path in paths.items()
+        if path.is_absolute() and not any(map(path.is_relative_to, others))
+    }
+
+
+def forget_own_modules() -> None:
+    """So that the next file imports them anew."""
+    for name in own_modules():
+        del sys.modules[name]
+
+
+def file_of(module: object) -> str:
+    # Not getattr: lazy modules answer it by importing.
+    return str(getattr(module, "__dict__", {}).get("__file__"))
+
+
 def load_strategy(path: Path) -> type[Strategy]:
     strategy = getattr(load(path), "strategy", None)
     if not (isinstance(strategy, type) and issubclass(strategy, Strategy)):
@@ -93,6 +118,8 @@ class _TextLoader(SourceFileLoader):
 
 
 def load(path: Path) -> ModuleType:
+    if not _IMPORTED_BEFORE:
+        _IMPORTED_BEFORE.update(sys.modules)
     # Our own folders stay off the path, or strategies/horovod.py would hide Horovod.
     if path.parent not in (locations.MODELS, locations.STRATEGIES):
         sys.path.insert(0, str(path.parent))

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -12,22 +13,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epochbench import locations, tasks
+from epochbench import files, locations, tasks
 from epochbench.accelerator.interface import MemoryMeter
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.record import Record
 from epochbench.results import segments
 from epochbench.results.result import RankEpoch, RankReport
-from epochbench.worker.data.sampling import WARM_UP_STEPS
+from epochbench.worker import loading
 from epochbench.worker.rank import Rank, start
 from epochbench.worker.telemetry import tensorboard
 from epochbench.worker.telemetry.cores import OtherLoad
 from epochbench.worker.telemetry.sensors import Sensors
-from epochbench.worker.verify import audit
+from epochbench.worker.verify import invariants
+from epochbench.worker.verify.findings import Findings
+from epochbench.worker.verify.training import CheckedTraining
 
 # The second step is the first to run with the optimizer's state in memory.
 _MEMORY_STEPS = 2
+_AUDITED_STEPS = 2  # before the first epoch, and after the last
+_WARM_UP = 0  # as an epoch's number
 _LOSS_DISPLAY_SECONDS = 0.5
 
 _Watch = AbstractContextManager[None]
@@ -36,57 +41,75 @@ _Watch = AbstractContextManager[None]
 def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
     with start(task, heartbeat) as rank:
         case, memory = rank.case, rank.accelerator.memory_meter()
-        loop, starting_loss = _warm_up(rank, memory, WARM_UP_STEPS)
+        findings, indices = Findings(rank.strategy.approximate), rank.sampler.warm_up()
+        loop, starting_loss = _first_steps(rank, memory)
+        digests = {path: files.digest(path) for path in loading.own_modules().values()}
+        # These are steps of the warm-up, so they change no loss. The last refills the caches.
+        audited = indices[_MEMORY_STEPS : _MEMORY_STEPS + _AUDITED_STEPS]
+        with memory.uncounted():
+            loop.untimed(audited, 0, audits=task.audits)
+        loop.run(indices[_MEMORY_STEPS + _AUDITED_STEPS :])
         startup_seconds = heartbeat.age_seconds
 
-        epochs, wrong = [], audit.rank_count(rank)
+        findings.wrong(invariants.rank_count(rank))
+        epochs, skipped_before = [], loop.training.counters.skipped_steps()
         sensors = Sensors(rank.info.gpu_uuids, cpu_packages=rank.info.local_rank == 0)
         load = OtherLoad(rank.info.cores, rank.info.threads + case.recipe.loader_workers)
         for number in range(1, case.epochs + 1):
-            indices = rank.sampler.epoch(number)
-            heartbeat.enter(Stage.TRAINING, epoch=number, steps=len(indices))
-            epochs.append(loop.run(indices, number, [load.window(), sensors.window()]))
-            wrong = wrong or audit.sample_use(rank, indices, task.data.samples)
+            order = rank.sampler.epoch(number)
+            heartbeat.enter(Stage.TRAINING, epoch=number, steps=len(order))
+            epochs.append(loop.run(order, number, [load.window(), sensors.window()]))
+            findings.wrong(invariants.sample_use(rank, order, task.data.samples))
+        skipped = loop.training.counters.skipped_steps() - skipped_before
 
         heartbeat.enter(Stage.FINISHING)
-        readings = memory.readings()  # before the audit gathers whole weights
-        wrong = wrong or audit.precision(rank) or audit.replicas(rank, "at the end of training")
-        board_error = None if wrong else _write_board(rank, epochs, task.board)
+        readings = memory.readings()  # before the checks gather whole weights
+        findings.wrong(invariants.precision(rank))
+        closing = loop.untimed(indices[:_AUDITED_STEPS], None, audits=task.audits)
+        loop.training.judge(findings, audits=task.audits)
+        if 2 * skipped > (steps := case.epochs * len(order)):
+            findings.not_verified(
+                f"the fp16 loss scaler skipped {skipped} of {steps} timed steps while it found "
+                "its scale. Train for more steps"
+            )
+
+        is_wrong = rank.group.largest(bool(findings.fault))
         return RankReport(
             startup_seconds=startup_seconds,
             starting_loss=starting_loss,
+            closing_loss=closing[0],
+            skipped_steps=skipped,
             epochs=tuple(epoch.summary() for epoch in epochs),
             readings={**readings},
             remarks=tuple(dict.fromkeys(rank.remarks)),
             cpu_seconds=sum(epoch.cpu_seconds for epoch in epochs),
             other_load=load.share(),
             sensors=sensors.summaries(),
-            board_error=board_error,
+            board_error=None if is_wrong else _write_board(rank, epochs, task.board),
             setup_code=_setup_code(rank),
             has_batch_norm=rank.strategy.objective.has_batch_norm(),
-            wrong=wrong,
+            files=digests,
+            modules=tuple(name for name in sys.modules if "." not in name and not rank.info.rank),
+            verification=findings.verification(),
         )
 
 
 def try_batch(task: tasks.TryBatch, heartbeat: Heartbeat) -> Record:
     with start(task, heartbeat) as rank:
-        _warm_up(rank, rank.accelerator.memory_meter(), _MEMORY_STEPS)
+        _first_steps(rank, rank.accelerator.memory_meter())
     return Record()
 
 
-def _warm_up(rank: Rank, memory: MemoryMeter, steps: int) -> tuple["Loop", float]:
-    """Set the engine up and take its first steps. Returns the loop and the first loss."""
-    indices = rank.sampler.warm_up()[:steps]
+def _first_steps(rank: Rank, memory: MemoryMeter) -> tuple["Loop", float]:
+    """Set the engine up and take the steps that size its memory. Also returns the first loss."""
+    indices = rank.sampler.warm_up()
     with memory.first_steps():
-        rank.set_up_for_training()
-        loop = Loop(rank)
-        rank.heartbeat.enter(Stage.WARMING_UP, steps=steps)
-        with memory.tuning() if rank.strategy.objective.has_convolutions() else nullcontext():
-            first = loop.run(indices[:1])
+        loop = Loop(CheckedTraining(rank))
+        rank.heartbeat.enter(Stage.WARMING_UP, steps=len(indices))
+        with memory.uncounted() if rank.strategy.objective.has_convolutions() else nullcontext():
+            first = loop.run(indices[:1])  # cuDNN tries its algorithms out in any free memory
         rank.end_first_step()
         loop.run(indices[1:_MEMORY_STEPS])
-    if steps > _MEMORY_STEPS:
-        loop.run(indices[_MEMORY_STEPS:])
     return loop, first.losses[0].item()
 
 
@@ -113,6 +136,7 @@ class Steps:
             median_step_seconds=statistics.median(self.step_seconds),
             data_wait_seconds=self.data_wait_seconds,
             mean_loss=self.losses.double().mean().item(),
+            loss_error=self.losses.double().std(correction=0).item() / len(self.losses) ** 0.5,
             segments=segments.of_steps(self.step_seconds),
         )
 
@@ -138,16 +162,19 @@ def _write_board(rank: Rank, epochs: list[Steps], folder: Path) -> str | None:
 
 
 class Loop:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
-        self._rates = [float(group["lr"]) for group in rank.strategy.optimizer.param_groups]
+    def __init__(self, training: CheckedTraining) -> None:
+        self.training = training
+        self._rank = rank = training.rank
         self._data_wait = 0.0
         self._shown_loss = torch.full((), torch.nan, pin_memory=rank.accelerator.has_streams)
         self._shown_at = 0.0
 
-    def run(self, indices: Tensor, epoch: int = 0, watches: Sequence[_Watch] = ()) -> Steps:
-        """Train on these steps. Outside an epoch, the schedule stays at its start."""
-        rank, accelerator, count, rates = self._rank, self._rank.accelerator, len(indices), []
+    def run(
+        self, indices: Tensor, epoch: int | None = _WARM_UP, watches: Sequence[_Watch] = ()
+    ) -> Steps:
+        """The warm-up stays at the schedule's start. With no epoch, the learning rate is 0."""
+        rank, accelerator, count = self._rank, self._rank.accelerator, len(indices)
+        rates: list[Any] = []
         losses = torch.empty(count, dtype=torch.float32, device=accelerator.device)
         batches = self._timed(rank.batches.read(indices.flatten(0, 1)))
         clock = accelerator.step_clock()
@@ -160,15 +187,26 @@ class Loop:
             wall, cpu, began = time.time(), time.process_time(), time.perf_counter()
             clock.mark()
             for step in range(count):
-                rates.append(self._follow_schedule(epoch - 1 + step / count if epoch else 0))
-                losses[step] = loss = rank.step(batches)
+                epochs_done = epoch - 1 + step / count if epoch else epoch
+                losses[step] = loss = self.training.step(batches, epochs_done)
+                rates.append(rank.strategy.optimizer.param_groups[0].get("lr", 0))
                 self._report(loss)
                 clock.mark()
             rank.strategy.synchronize()
             accelerator.synchronize()
             seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
 
+        rates = [float(rate or 0) for rate in rates]  # only now, as it may be on the device
         return Steps(wall, seconds, cpu, clock.intervals(), rates, self._data_wait, losses.cpu())
+
+    def untimed(self, indices: Tensor, epochs_done: float | None, *, audits: bool) -> list[float]:
+        """Returns the losses. With no place in the schedule, the weights stay as they are."""
+        batches, losses = self._rank.batches.read(indices.flatten(0, 1)), []
+        for _ in indices:
+            with self.training.audited() if audits else nullcontext():
+                losses.append(self.training.step(batches, epochs_done).item())
+            self._rank.heartbeat.finish_step()
+        return losses
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
         self._data_wait = 0.0
@@ -177,16 +215,6 @@ class Loop:
             self._data_wait += time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
-
-    def _follow_schedule(self, epochs_done: float) -> float:
-        """Returns the first parameter group's learning rate."""
-        rank = self._rank
-        if not rank.workload.schedule:
-            return self._rates[0]
-        factor = rank.workload.schedule(epochs_done, rank.case.epochs)
-        for group, rate in zip(rank.strategy.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * factor
-        return self._rates[0] * factor
 
     def _report(self, loss: Tensor) -> None:
         self._rank.heartbeat.finish_step()

@@ -43,8 +43,7 @@ class Rank:
         loading.seed_everything((self.case.seed + 1) * 1_000_003 + dp_rank)
         return model
 
-    def set_up_for_training(self) -> None:
-        model = self.build_model()
+    def set_up_for_training(self, model: Objective) -> None:
         self.remarks.extend(_remarks_on(model, self.info))
         self.strategy.setup(model, self.workload.optimizer, self.workload.clip_norm)
         self.restore_precision()

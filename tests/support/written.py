@@ -8,8 +8,9 @@ from epochbench.plan.hardware import Gpu, NodeInfo
 from epochbench.plan.source import find_model, find_strategy
 from epochbench.plan.topology import Topology
 from epochbench.results.case_record import CaseRecord
-from epochbench.results.result import NoBaseline, RankEpoch, Result, Run, Verification
+from epochbench.results.result import NoBaseline, RankEpoch, Result, Run
 from epochbench.results.storage import writer as storage
+from epochbench.results.verification import Verification
 
 STEADY = [[0.99], [1.0], [1.01]]
 

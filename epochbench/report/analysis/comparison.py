@@ -1,14 +1,14 @@
 """`epochbench compare`: judges each case of a new run against an old one."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from epochbench.report.analysis import scaling
+from epochbench.results import fingerprint
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.spread import Spread, ratio_interval
 from epochbench.results.storage.saved import SavedRun
 
-_FEWEST_KEPT = 3
+_SLOWEST_SHARE = 0.2
 _LOSS_SLACK = 0.01
 _MEMORY_SLACK_BYTES = 16 * 2**20  # a CPU rank's resident memory moves by a few MiB
 
@@ -39,6 +39,12 @@ def compare(old: SavedRun, new: SavedRun, thresholds: Thresholds) -> list[Judgem
     return [_judge(name, before.get(name), after.get(name), thresholds) for name in before | after]
 
 
+def changes(old: SavedRun, new: SavedRun) -> list[str]:
+    """In the software that both runs have recorded."""
+    pairs = ((name, was, new.versions.get(name, was)) for name, was in old.versions.items())
+    return [f"{name} went from {was} to {now}" for name, was, now in pairs if was != now]
+
+
 def time_verdict(ratio: float, interval: tuple[float, float] | None, threshold: float) -> str:
     """A change must pass the threshold, and its interval must exclude no change."""
     if interval is None:
@@ -63,14 +69,16 @@ def _judge(
     if obstacle := _obstacle(old, new):
         return Judgement(name, "not compared", old, new, remarks=[obstacle])
 
-    before, after = map(Spread.of, _least_disturbed(old, new))
-    ratio, interval = after.mean / before.mean, ratio_interval(after, before)
+    # For each sample, as two largest batches may fill epochs of different lengths.
+    before, after, samples = _spread(old), _spread(new), scaling.sample_ratio(old, new)
+    ratio, interval = samples * after.mean / before.mean, ratio_interval(after, before, samples)
     verdict = time_verdict(ratio, interval, thresholds.time)
-    remarks = _growth("final loss", old.final_loss, new.final_loss, thresholds.loss, _LOSS_SLACK)
-    # What a GPU reserves moves with the timing of its streams. What its tensors hold does not.
-    was, now = (record.peak_allocated_bytes or record.peak_memory_bytes for record in (old, new))
-    remarks += _growth("peak memory in bytes", was, now, thresholds.memory, _MEMORY_SLACK_BYTES)
+    remarks = _regressions(old, new, thresholds)
     is_regression = verdict == "slower" or bool(remarks)
+    if old.batch != new.batch and not remarks:
+        remarks.append(f"the largest batch went from {old.batch} to {new.batch}")
+    caveats = {"old": old.caveat, "new": new.caveat}
+    remarks += [f"the {run} run is {caveat}" for run, caveat in caveats.items() if caveat]
     if interval is None:
         remarks.append("one time gives no interval: use --repeats")
     elif min(old.repeats, new.repeats) < 2:
@@ -82,12 +90,10 @@ def _judge(
     return Judgement(name, verdict, old, new, ratio, interval, remarks, is_regression)
 
 
-def _least_disturbed(*records: CaseRecord) -> Iterator[Sequence[float]]:
-    """The fastest third of each one's repeats. Other load on a machine only ever adds time."""
-    composite = all(record.repeats > 1 and record.composite_epoch_seconds for record in records)
-    for record in records:
-        times = sorted(record.composite_epoch_seconds if composite else record.times)
-        yield times[: max(_FEWEST_KEPT, len(times) // 3)] if record.repeats > 1 else times
+def _spread(record: CaseRecord) -> Spread:
+    """Other load on a machine only ever adds time, so the slowest repeats are left out."""
+    slowest = int(record.repeats * _SLOWEST_SHARE)
+    return Spread.of(record.times, without_slowest=slowest)
 
 
 def _obstacle(old: CaseRecord, new: CaseRecord) -> str | None:
@@ -95,11 +101,20 @@ def _obstacle(old: CaseRecord, new: CaseRecord) -> str | None:
         return f"the old run has no time ({old.status})"
     if old.hardware != new.hardware:
         return f"different hardware: {old.hardware} against {new.hardware}"
-    if old.largest_batch and old.batch != new.batch:
-        return f"different work: the largest batch is {old.batch} against {new.batch}"
-    if old.work != new.work:
+    if old.work != new.work or fingerprint.differences(old.fingerprint, new.fingerprint):
         return f"different work: {scaling.differences(old, new)}"
     return None
+
+
+def _regressions(old: CaseRecord, new: CaseRecord, thresholds: Thresholds) -> list[str]:
+    """Other than in time."""
+    if old.batch and new.batch and old.batch != new.batch:  # its loss and memory go with it
+        has_fallen = new.batch * (1 + thresholds.memory) < old.batch
+        return [f"REGRESSION: the largest batch fell from {old.batch} to {new.batch}"] * has_fallen
+    found = _growth("final loss", old.final_loss, new.final_loss, thresholds.loss, _LOSS_SLACK)
+    # What a GPU reserves moves with the timing of its streams. What its tensors hold does not.
+    was, now = (record.peak_allocated_bytes or record.peak_memory_bytes for record in (old, new))
+    return found + _growth("peak memory in bytes", was, now, thresholds.memory, _MEMORY_SLACK_BYTES)
 
 
 def _growth(

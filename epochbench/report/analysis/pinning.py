@@ -20,10 +20,13 @@ _LOSS_SLACK = 0.02
 
 def pin(run: SavedRun, path: Path, margin: float) -> int:
     """Returns the number of entries that it wrote."""
-    records = [record for record in run.records if record.rounds and not record.imported]
+    measured = [record for record in run.records if record.rounds and not record.imported]
+    records = [record for record in measured if record.verification != "not verified"]
     entries = [*(_entry(record, margin) for record in records), *_entries_for_parts(run, margin)]
     if not entries:
-        raise InputError(f"{run.path} has no case that was measured here, so nothing to pin.")
+        raise InputError(
+            f"{run.path} has no case that was measured here and verified, so nothing to pin."
+        )
     document = tomlkit.document()
     if path.exists():
         limits_file.load(path)  # never write over a file that we cannot read
@@ -40,8 +43,8 @@ def pin(run: SavedRun, path: Path, margin: float) -> int:
             tables.append(tomlkit.item(entry))
         else:
             table.update(entry)
-            if "min_speedup" in table and "min_speedup" not in entry:
-                del table["min_speedup"]
+            for outdated in ({"min_speedup", "fingerprint"} & table.keys()) - entry.keys():
+                del table[outdated]
 
     content = tomlkit.dumps(document).encode()
     if len(content) > limits_file.LARGEST_MIB * files.MIB:
@@ -58,6 +61,7 @@ def _entry(record: CaseRecord, margin: float) -> dict[str, Any]:
     if (loss := record.final_loss) is not None:
         bounds["max_final_loss"] = loss + max(margin * abs(loss), _LOSS_SLACK)
     where = {"hardware": record.hardware, "case": glob.escape(record.id), "work": record.work}
+    where |= {"fingerprint": str(record.fingerprint)} if record.fingerprint else {}
     return {**where, "pinned": record.run, **_rounded(bounds)}
 
 

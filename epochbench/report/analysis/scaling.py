@@ -9,11 +9,16 @@ from typing import Literal
 
 from epochbench.errors import InputError, unknown
 from epochbench.plan.case import BASELINE_STRATEGY
+from epochbench.results import fingerprint
 from epochbench.results.case_record import CaseRecord
+from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.spread import ratio_interval
 from epochbench.results.storage.saved import SavedRun
 
 BaselineKind = Literal["one-device", "smallest"]
+_Key = tuple[str, str, str, Fingerprint | None]
+
+UNRANKED = "unverified", "approximate"  # marks
 
 _RATIOS = "speedup", "efficiency"
 _SUPERLINEAR = 1.02  # a margin, so that rounding and a little noise do not earn the mark
@@ -48,6 +53,7 @@ class Cell:
             "oversubscribed": record.oversubscribed,
             "disturbed": record.disturbed,
             "unverified": record.verification == "not verified",
+            "approximate": record.verification == "approximate",
             "imported": record.imported is not None,
             "failed": record.status == "failed",
         }
@@ -61,6 +67,7 @@ class Section:
     work: str
     method: str
     hardware: str
+    fingerprint: Fingerprint | None
     baseline_kind: BaselineKind = "one-device"
     every_cell: list[Cell] = field(default_factory=list)  # of all runs, oldest first
     cells: list[Cell] = field(default_factory=list)  # the latest for each strategy and topology
@@ -68,6 +75,10 @@ class Section:
     @property
     def valid(self) -> list[Cell]:
         return [cell for cell in self.cells if _is_valid(cell.record)]
+
+    @property
+    def ranked(self) -> list[Cell]:
+        return [cell for cell in self.valid if not cell.record.caveat]
 
 
 @dataclass(frozen=True)
@@ -81,12 +92,16 @@ class Race:
 
 
 def sections(runs: Sequence[SavedRun], kind: BaselineKind | None) -> list[Section]:
-    found: dict[tuple[str, str, str], Section] = {}
-    by_run: defaultdict[tuple[tuple[str, str, str], int], list[Cell]] = defaultdict(list)
+    found: dict[_Key, Section] = {}
+    by_run: defaultdict[tuple[_Key, int], list[Cell]] = defaultdict(list)
+    # A case with no fingerprint goes with the first that has one for its work.
+    known = [record for run in runs for record in run.records if record.fingerprint]
+    first = {record.work: record.fingerprint for record in reversed(known)}
     for number, run in enumerate(runs):
         for record in run.records:
             where = record.hardware or record.device or "?"
-            key = record.work or f"{record.model}, not measured", _method(record), where
+            work = record.work or f"{record.model}, not measured"
+            key = work, _method(record), where, record.fingerprint or first.get(record.work)
             found.setdefault(key, Section(*key)).every_cell.append(cell := Cell(record))
             by_run[key, number].append(cell)
 
@@ -112,21 +127,22 @@ def speedup(record: CaseRecord, over: CaseRecord) -> float:
     """Of samples per second. An imported table gives no samples, and its epochs are all alike."""
     assert record.epoch_seconds
     assert over.epoch_seconds
-    return over.epoch_seconds / record.epoch_seconds * _sample_ratio(record, over)
+    return over.epoch_seconds / record.epoch_seconds * sample_ratio(record, over)
 
 
 def speedup_interval(record: CaseRecord, over: CaseRecord) -> tuple[float, float] | None:
-    return ratio_interval(over.spread, record.spread, _sample_ratio(record, over))
+    return ratio_interval(over.spread, record.spread, sample_ratio(record, over))
 
 
 def races(all_sections: Sequence[Section], against: str | None) -> list[Race]:
-    entrants: defaultdict[tuple[str, str], list[Cell]] = defaultdict(list)
+    entrants: defaultdict[tuple[str, str, Fingerprint | None], list[Cell]] = defaultdict(list)
     for section in all_sections:
         for cell in section.valid:
-            entrants[f"{section.work} {section.method}".strip(), cell.name].append(cell)
+            work = f"{section.work} {section.method}".strip()
+            entrants[work, cell.name, section.fingerprint].append(cell)
     chosen = against and _hardware_named(against, all_sections)
     found = []
-    for (work, case), cells in entrants.items():
+    for (work, case, _), cells in entrants.items():
         if len(cells) > 1:
             slowest = max(cells, key=lambda cell: cell.record.epoch_seconds or 0)
             reference = next((c for c in cells if c.record.hardware == chosen), slowest)
@@ -140,12 +156,15 @@ def different_work(all_sections: Sequence[Section]) -> Iterator[str]:
     """Why the runs of one model on different hardware are not compared."""
     first: dict[str, Section] = {}
     compared = {
-        s.hardware + s.work for s in all_sections if any(c.hardware_speedup for c in s.cells)
+        (s.hardware, s.work, s.fingerprint)
+        for s in all_sections
+        if any(c.hardware_speedup for c in s.cells)
     }
     for section in (s for s in all_sections if s.valid):
         model = section.cells[0].record.model
         other = first.setdefault(model, section)
-        if other.hardware == section.hardware or section.hardware + section.work in compared:
+        is_compared = (section.hardware, section.work, section.fingerprint) in compared
+        if other.hardware == section.hardware or is_compared:
             continue
         if differing := differences(other.valid[0].record, section.valid[0].record):
             where = f"on {other.hardware} and on {section.hardware}"
@@ -164,7 +183,9 @@ def differences(one: CaseRecord, other: CaseRecord) -> str:
     if bool(one.imported) != bool(other.imported):
         return "one is imported, so its data and recipe are not known"
     pairs = ((name, a, settings(other)[name]) for name, a in settings(one).items())
-    return "; ".join(f"{name} is {a} against {b}" for name, a, b in pairs if a != b)
+    found = [f"{name} is {a} against {b}" for name, a, b in pairs if a != b]
+    # A preset or a data set may bring a network of its own, which needs no second mention.
+    return "; ".join(found) or fingerprint.differences(one.fingerprint, other.fingerprint)
 
 
 def _method(record: CaseRecord) -> str:
@@ -179,7 +200,7 @@ def _is_valid(record: CaseRecord) -> bool:
     return bool(record.rounds) and not _spans_nodes_alone(record)
 
 
-def _sample_ratio(record: CaseRecord, over: CaseRecord) -> float:
+def sample_ratio(record: CaseRecord, over: CaseRecord) -> float:
     ours, theirs = record.samples_per_epoch, over.samples_per_epoch
     return ours / theirs if ours and theirs else 1
 

@@ -79,7 +79,7 @@ def of(subject: Section | Race) -> Iterator[Plot]:
         times = {cell.record.hardware or "?": cell.record.epoch_seconds for cell in subject.cells}
         yield from _bars("Average epoch time by hardware", "seconds", times)
         return
-    cells = subject.valid
+    cells = subject.ranked
     if len({cell.devices for cell in cells}) > 1:
         yield Plot("Average epoch time", partial(_by_devices, cells, "seconds"))
         if any(cell.record.speedup for cell in cells):

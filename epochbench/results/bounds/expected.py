@@ -1,6 +1,6 @@
 """The bounds that a case is held to."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from epochbench.results.bounds.bound import NOT_ASSERTED, Bound
@@ -12,6 +12,9 @@ from epochbench.results.result import Baseline, NoBaseline, Result
 # the model. Sharding a tiny model is fifty times slower than not, and that is a result.
 _COLLAPSE_FACTOR = 20
 _ENGINE_SECONDS_PER_STEP = 0.1
+
+_DIVERGENCE_FACTOR = 4  # a rise by this many times the first loss, or times 1 if that is more
+_STANDARD_ERRORS = 6
 
 _CLOCK_SHARE = 0.02
 _CLOCK_SLACK_SECONDS = 0.02  # one time slice lost between the last step and the stop of the clock
@@ -25,15 +28,17 @@ class Expected:
     timed: bool = True  # False under xdist, where cases compete for the cores
 
     def progress(self, result: Result) -> Bound:
-        if result.case.largest_batch:  # its few steps are at a rate meant for another batch
-            return Bound(figure="final loss", source="check the learning rate")
-        start = result.starting_loss
-        source = "below the first step's loss: check the learning rate, or train for longer"
-        return Bound(figure="final loss", most=math.nextafter(start, -math.inf), source=source)
+        """The loss must be finite, and must not have plainly diverged."""
+        start, advice = result.starting_loss, "check the learning rate"
+        most = start + _DIVERGENCE_FACTOR * max(abs(start), 1)
+        # The largest batch takes a few steps, at a rate that is meant for another.
+        if result.case.largest_batch or not result.lowest_late_loss > most:
+            return Bound(figure="final loss", source=advice)
+        source = f"it began at {start:.4g}, so it has diverged: {advice}"
+        return Bound(figure="final loss", most=most, source=source)
 
     def agreement(self, result: Result, baseline: Baseline) -> Bound:
-        """Only with a global batch do all topologies make the same updates."""
-        if isinstance(baseline, NoBaseline) or result.case.batch_mode != "global":
+        if isinstance(baseline, NoBaseline) or _why_losses_part(result):
             return NOT_ASSERTED
         case, recipe, target = result.case, result.case.recipe, baseline.final_loss
         margin = recipe.loss_abs_tolerance + recipe.loss_rel_tolerance * abs(target)
@@ -45,6 +50,9 @@ class Expected:
         if result.runs[0].has_batch_norm and (parts := case.batch_parts) > 2:
             margin *= parts / 2
             source += f", times {parts / 2:g} for batch norm over {parts} parts of a batch"
+        # The mean of a few noisy steps, as a diffusion model's are, is itself noisy.
+        if (noise := _STANDARD_ERRORS * baseline.runs[0].epochs[-1].loss_error) > margin:
+            margin, source = noise, f"the baseline's {target:.4g}, within the noise of its steps"
         return Bound(
             figure="final loss", least=target - margin, most=target + margin, source=source
         )
@@ -82,6 +90,18 @@ class Expected:
             return NOT_ASSERTED
         return Bound(figure="speedup", least=least, source=source)
 
+    def gaps(self, result: Result) -> Iterator[str]:
+        """What this case was not held to."""
+        case = result.case
+        if not self._limit("max_epoch_seconds", result):
+            yield "epoch time"
+        if not self._limit("max_final_loss", result):
+            yield "a highest final loss"
+        if not case.is_baseline and (why := _why_losses_part(result)):
+            yield f"ending at the baseline's loss ({why})"
+        if not (case.is_baseline or result.oversubscribed or self._limit("min_speedup", result)):
+            yield "speedup, beyond a collapse"
+
     def among_peers(self, standing: CheckResult, tolerance_percent: float) -> Bound:
         if standing.slowdown_percent is None:
             return NOT_ASSERTED
@@ -113,7 +133,18 @@ class Expected:
     def _limit(self, limit: Limit, result: Result) -> tuple[float, str] | None:
         if (value := getattr(self, limit, None)) is not None:
             return value, f"--{limit.replace('_', '-')}"
-        return self.limits.find(limit, result.hardware, result.case.id, result.work)
+        return self.limits.find(
+            limit, result.hardware, result.case.id, result.work, result.fingerprint
+        )
+
+
+def _why_losses_part(result: Result) -> str | None:
+    """Why a correct run may end at another loss than its baseline."""
+    if result.case.batch_mode != "global":
+        return "it needs --batch-mode global"
+    if result.verification.verdict == "approximate":
+        return "the strategy is approximate"
+    return "the loss depends on the split" if result.verification.loss_depends_on_split else None
 
 
 def _collapse(baseline: Result) -> tuple[float, str]:

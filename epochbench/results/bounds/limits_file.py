@@ -14,6 +14,7 @@ from epochbench import files
 from epochbench.errors import InputError, unknown
 from epochbench.record import Record, first_problem
 from epochbench.results.check_result import Component
+from epochbench.results.fingerprint import Fingerprint
 
 Limit = Literal[
     "max_epoch_seconds", "min_speedup", "max_final_loss", "max_step_seconds", "min_gb_per_second"
@@ -32,6 +33,7 @@ class _Entry(Record):
     max_step_seconds: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     min_gb_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     work: str | None = None
+    fingerprint: str | None = None
     pinned: str | None = None  # the run that `epochbench pin` took it from
 
     def names_case(self, case_id: str) -> bool:
@@ -44,8 +46,9 @@ class _Entry(Record):
         name = f"^{words}$" if self.pinned else rf"(?<!\w){words}(?!\w)"
         return re.search(name, hardware, re.IGNORECASE) is not None
 
-    def covers(self, hardware: str, case_id: str, work: str) -> bool:
-        is_this_work = self.work in (None, work)
+    def covers(self, hardware: str, case_id: str, work: str, workload: Fingerprint | None) -> bool:
+        is_this_workload = not (workload and self.fingerprint) or self.fingerprint == str(workload)
+        is_this_work = self.work in (None, work) and is_this_workload
         return is_this_work and self.names_case(case_id) and self.names_hardware(hardware)
 
 
@@ -55,17 +58,27 @@ class LimitsFile:
     entries: Sequence[_Entry] = ()
 
     def find(
-        self, limit: Limit, hardware: str, case_id: str, work: str = ""
+        self,
+        limit: Limit,
+        hardware: str,
+        case_id: str,
+        work: str = "",
+        workload: Fingerprint | None = None,
     ) -> tuple[float, str] | None:
         """The value in the last entry that covers this case, and where it stands."""
         for number, entry in reversed(list(enumerate(self.entries, start=1))):
             value = getattr(entry, limit)
-            if value is not None and entry.covers(hardware, case_id, work):
+            if value is not None and entry.covers(hardware, case_id, work, workload):
                 return value, f"entry {number} of {self.path}, for {entry.hardware}"
         return None
 
     def why_none(
-        self, hardware: str, case_id: str, work: str, limits: Sequence[Limit] = TRAINING_LIMITS
+        self,
+        hardware: str,
+        case_id: str,
+        work: str,
+        limits: Sequence[Limit] = TRAINING_LIMITS,
+        workload: Fingerprint | None = None,
     ) -> str | None:
         """Why no entry holds this case to any of these limits. None if one does."""
         named = [
@@ -74,8 +87,10 @@ class LimitsFile:
             if entry.names_case(case_id) and any(getattr(entry, x) is not None for x in limits)
         ]
         here = [entry for entry in named if entry.names_hardware(hardware)]
-        if any(entry.covers(hardware, case_id, work) for entry in here):
+        if any(entry.covers(hardware, case_id, work, workload) for entry in here):
             return None
+        if here and here[-1].work in (None, work):
+            return "its entry is for another network, optimizer or schedule of that name"
         if here:
             return f"its entry is for the work {here[-1].work!r}, and this is {work!r}"
         if named:

@@ -11,6 +11,7 @@ from pytest_benchmark.utils import get_machine_id
 
 from epochbench import files
 from epochbench.errors import InputError
+from epochbench.results.fingerprint import Planned
 from epochbench.results.storage import writer
 
 
@@ -46,7 +47,7 @@ class Plugin:
         self._config = config
         self._session = config._benchmarksession  # type: ignore[attr-defined]
 
-    def compare_with(self, wanted: str | bool, planned: Mapping[str, tuple[str, str]]) -> list[str]:
+    def compare_with(self, wanted: str | bool, planned: Mapping[str, Planned]) -> list[str]:
         """Load what --benchmark-compare asks for, and return the files to compare with."""
         self._session.compare = wanted
         if planned:
@@ -55,7 +56,7 @@ class Plugin:
             self._session.handle_loading()
         return [str(path) for path in self._session.compared_mapping]
 
-    def _matching(self, wanted: str | bool, planned: Mapping[str, tuple[str, str]]) -> Any:
+    def _matching(self, wanted: str | bool, planned: Mapping[str, Planned]) -> Any:
         """Only cases of the same work and hardware, which `planned` gives for each id.
 
         Left alone, it takes the last file whatever its hardware, and passes when no name matches.
@@ -66,10 +67,13 @@ class Plugin:
         elsewhere = set()
         for path, run in self._session.storage.load(*([] if wanted is True else [wanted])):
             for benchmark in run["benchmarks"]:
-                work, hardware = planned.get(benchmark.get("param"), (None, None))
-                if work is None or benchmark["group"] != work:
+                plan = planned.get(benchmark.get("param"))
+                if plan is None or benchmark["group"] != plan.work:
                     continue
-                if any_hardware or benchmark["extra_info"].get("hardware") == hardware:
+                theirs = benchmark["extra_info"].get("fingerprint")
+                if theirs and plan.fingerprint and theirs != dict(plan.fingerprint):
+                    continue
+                if any_hardware or benchmark["extra_info"].get("hardware") == plan.hardware:
                     found.setdefault(path, {})[benchmark["fullname"]] = benchmark
                 else:
                     elsewhere.add(str(benchmark["extra_info"].get("hardware")))

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -35,6 +35,7 @@ class SavedRun:
     records: Sequence[CaseRecord]
     nodes: Sequence[Node]
     checks: Sequence[CheckResult] = ()
+    versions: Mapping[str, str] = field(default_factory=dict)  # of its software, and its commit
 
 
 class _Stats(BaseModel):
@@ -114,11 +115,21 @@ def read(path: Path) -> SavedRun:
             [entry for entry in untimed if "part" not in entry],
         )
         checks = [CheckResult(**entry) for entry in entries if "part" in entry]
-        return SavedRun(name_of(path), path, records, nodes, checks)
+        return SavedRun(name_of(path), path, records, nodes, checks, _versions(document, nodes))
     except ValidationError as error:
         raise Unreadable(f"{path} is damaged: {first_problem(error)[:200]}") from None
     except (InputError, KeyError, TypeError, AttributeError) as error:
         raise Unreadable(f"{path} is damaged: {type(error).__name__} {error}") from None
+
+
+def _versions(document: dict[str, Any], nodes: Sequence[Node]) -> dict[str, str]:
+    found = {name: str(v) for name, v in document["epochbench"].get("libraries", {}).items()}
+    for name in dict.fromkeys(name for node in nodes for name in node.software):
+        each = sorted({node.software.get(name) or "not installed" for node in nodes})
+        found[name] = " and ".join(each)
+    if (commit := document.get("commit_info") or {}).get("id"):
+        found["commit"] = str(commit["id"])[:12] + " with changes" * bool(commit.get("dirty"))
+    return found
 
 
 def _records(run: str, timed: list[Any], untimed: list[Any]) -> list[CaseRecord]:
@@ -130,7 +141,8 @@ def _records(run: str, timed: list[Any], untimed: list[Any]) -> list[CaseRecord]
     siblings = {_settings(record): record for record in records}
     for record in (CaseRecord(**entry | {"run": run}) for entry in untimed):
         sibling = None if record.work else siblings.get(_settings(record))
-        found = {"work": sibling.work, "hardware": sibling.hardware} if sibling else {}
+        shared = ("work", "hardware", "fingerprint") if sibling else ()
+        found = {name: getattr(sibling, name) for name in shared}
         records.append(record.model_copy(update=found))
     return records
 

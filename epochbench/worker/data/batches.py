@@ -1,7 +1,7 @@
 """Turns sample indices into batches on the device."""
 
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +16,8 @@ Columns = list[Tensor] | dict[str, Tensor]
 
 
 class Batches(Protocol):
+    dataset: Any  # None if it was prepared once for all ranks
+
     def read(self, indices: Tensor) -> Iterator[Any]:
         """One batch for each row of `indices`."""
 
@@ -45,8 +47,28 @@ def tensors_in(batch: Any) -> list[Tensor]:
     return []
 
 
+def every_tensor(batch: Any, depth: int = 8) -> Iterator[Tensor]:
+    """In any object too. Data sets' ids would change if `tensors_in` looked there."""
+    if isinstance(batch, Tensor):
+        yield batch
+    elif depth and not isinstance(batch, str | int | float):
+        for part in _parts(batch):
+            yield from every_tensor(part, depth - 1)
+
+
+def _parts(batch: Any) -> Iterable[Any]:
+    if isinstance(batch, list | tuple):
+        return batch
+    if isinstance(batch, Mapping):
+        return batch.values()
+    names = getattr(batch, "__dict__", None) or getattr(batch, "__slots__", ())
+    return (getattr(batch, name, None) for name in names)
+
+
 class _Prepared:
     """Indexes whole tensors, with no Python work for each sample."""
+
+    dataset = None
 
     def __init__(self, columns: Columns, accelerator: Accelerator) -> None:
         self._names = list(columns) if isinstance(columns, dict) else None
@@ -75,9 +97,9 @@ class _Prepared:
 
 
 class _WholeBatches(Dataset[Any]):
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, dataset: Any, workload: Workload) -> None:
+        self._dataset = dataset
         self._workload = workload
-        self._dataset = workload.dataset()
 
     def __getitem__(self, indices: list[int]) -> Any:
         return collated(self._dataset, indices, self._workload)
@@ -89,8 +111,9 @@ class _Loaded:
     def __init__(self, workload: Workload, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._rows: list[list[int]] = []
+        self.dataset = workload.dataset()
         self._loader = DataLoader(
-            _WholeBatches(workload),
+            _WholeBatches(self.dataset, workload),
             batch_size=None,
             sampler=self._rows,
             collate_fn=lambda batch: batch,

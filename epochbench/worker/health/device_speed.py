@@ -1,6 +1,7 @@
 """One device's pace once it is hot: the baseline's training step, over and over, with no peers."""
 
 import time
+from functools import partial
 
 from epochbench import tasks
 from epochbench.launch.heartbeat import Heartbeat, Stage
@@ -8,6 +9,7 @@ from epochbench.worker.loop import Loop
 from epochbench.worker.rank import start
 from epochbench.worker.telemetry.cores import OtherLoad
 from epochbench.worker.telemetry.sensors import Sensors
+from epochbench.worker.verify.training import CheckedTraining
 
 # Shares of the run. The rest keeps the load on for devices that started later.
 _HEATING, _MEASURED = 0.5, 0.4
@@ -15,19 +17,18 @@ _HEATING, _MEASURED = 0.5, 0.4
 
 def time_device(task: tasks.TimeDevice, heartbeat: Heartbeat) -> tasks.DeviceSpeed:
     with start(task, heartbeat) as rank:
-        rank.set_up_for_training()
-        for group in rank.strategy.optimizer.param_groups:
-            group["lr"] = 0.0  # the same arithmetic on the same values, however many steps it takes
-        loop, indices = Loop(rank), rank.sampler.warm_up()
+        loop, indices = Loop(CheckedTraining(rank)), rank.sampler.warm_up()
+        # The same arithmetic on the same values, however many steps it takes.
+        run = partial(loop.run, epoch=None)
 
         def train_until(deadline: float) -> float:
             steps: list[float] = []
             while not steps or time.monotonic() < deadline:
-                steps += loop.run(indices).step_seconds
+                steps += run(indices).step_seconds
             return sum(steps) / len(steps)
 
         heartbeat.enter(Stage.WARMING_UP)
-        loop.run(indices[:1])
+        run(indices[:1])
         rank.end_first_step()
         began = time.monotonic()
         train_until(began + _HEATING * task.seconds)

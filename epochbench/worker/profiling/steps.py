@@ -20,7 +20,7 @@ from epochbench.worker.rank import Rank, start
 def profile(task: tasks.ProfileSteps, heartbeat: Heartbeat) -> Profile:
     settings = task.profiler
     with start(task, heartbeat) as rank:
-        rank.set_up_for_training()
+        rank.set_up_for_training(rank.build_model())
         heartbeat.enter(Stage.PROFILING)
         # Two more: one to size a trace by, and one for the engine's own report.
         steps = _Steps(rank, task, WARM_UP_STEPS + settings.schedule.steps + 2)

@@ -25,7 +25,7 @@ def count(task: tasks.CountFlops, _: Heartbeat) -> Measurement:
     accelerator = accelerator_for(task.rank_info)
     accelerator.claim(case.precision)
     accelerator.stop_tuning()
-    group.become_alone()
+    group.become_alone(accelerator)
     workload = loading.load_workload(case.model.path, case.context)
     indices = Sampler(case, task.data.samples, rank=0).warm_up()[0, :1]
     if task.data.file:  # all samples have one shape, so two do as well as a batch

@@ -1,67 +1,106 @@
-"""Evidence that the ranks made one training run. Each check returns what is wrong, or None.
+"""The gradient audit: the optimizer must get the mean of the gradients that the ranks computed.
 
-Every rank must call them, and gets the same answer.
+It needs no reference, so it runs in the timed run's own processes too.
 """
 
-import torch
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
 from torch import Tensor
 
+from epochbench.engines.objective import Objective
+from epochbench.engines.strategy import ShowGradient
 from epochbench.worker.rank import Rank
+from epochbench.worker.verify.gradients import Comparison, Projection
+from epochbench.worker.verify.passes import Observer, Passes, plain_name
 
-# Replicas apply the same update, so only unlike hardware can part them, and only by rounding.
-REPLICA_TOLERANCE = 1e-5
-_ELEMENTS_PER_PARAMETER = 4096
-
-
-def rank_count(rank: Rank) -> str | None:
-    planned, found = rank.case.ranks, rank.strategy.world_size
-    agreeing = int(rank.group.sum(torch.tensor([int(found == planned)])))
-    if agreeing == planned:
-        return None
-    return (
-        f"{planned} ranks were planned, but the engine runs {found}. Likely cause: the strategy "
-        "does not join the process group, so each process trains on its own."
-    )
+UNREADABLE = (
+    "the engine's gradients cannot be read. Give the strategy a `showing_gradients`, as Zero has"
+)
 
 
-def sample_use(rank: Rank, indices: Tensor, dataset_size: int) -> str | None:
-    own = torch.bincount(indices.flatten(), minlength=dataset_size).to(torch.int32)
-    used = int(rank.group.sum(own).count_nonzero())
-    planned = len(indices) * rank.case.global_batch
-    if used == planned:
-        return None
-    return (
-        f"the ranks used {used} distinct samples where {planned} were planned. Likely cause: "
-        "every rank reads the same batch, because the strategy gives them the same rank."
-    )
+@dataclass
+class AuditedStep:
+    applied: Projection
+    loss: float = 0  # this rank's, as the workload gave it
+    scale: float = 0  # the sum of what its backward passes started from: 1, or a scaler's scale
+    difference: float | None = None  # None if nothing was applied, or it could not be read
+    fault: str | None = None
 
 
-def precision(rank: Rank) -> str | None:
-    changed = rank.accelerator.restore_precision(rank.case.precision)
-    if not rank.group.largest(bool(changed)):
-        return None
-    return (
-        "torch's precision was changed during training, so the case did not run in "
-        f"{rank.case.precision}. Remove the line that sets it from the loss or the forward pass, "
-        "and use --precision."
-    )
+class Audit(Observer):
+    def __init__(self, rank: Rank, passes: Passes, tolerance: float) -> None:
+        self._rank, self._passes, self._tolerance = rank, passes, tolerance
+        self._names = [plain_name(name) for name, _ in rank.strategy.objective.named_parameters()]
+        self._earlier: Projection | None = None
+        self._in_forward = False
 
+    @contextmanager
+    def step(
+        self, number: int, loss_scale: float = 1, show: ShowGradient | None = None
+    ) -> Iterator[AuditedStep]:
+        """Surrounds one step, and then fills in what it yielded. All ranks do this together."""
+        self._step = step = AuditedStep(Projection(self._names))
+        self._own, self._hooked = Projection(self._names), set[int]()
 
-def replicas(rank: Rank, when: str, cause: str = "gradients are not synchronised") -> str | None:
-    own = torch.cat([_evenly_spaced(weight) for _, weight in rank.strategy.weights()])
-    # A diverged run is the loss assertion's to report.
-    own = own.nan_to_num(0, 0, 0).double()
-    first = rank.group.of_rank_zero(own)
-    difference = rank.group.largest(float((own - first).norm() / first.norm().clamp_min(1e-12)))
-    if difference <= REPLICA_TOLERANCE:
-        return None
-    return (
-        f"{when}, the ranks' weights differ by {difference:.2g} of their norm, and the tolerance "
-        f"is {REPLICA_TOLERANCE:g}. Likely cause: {cause}."
-    )
+        def read(name: str, gradient: Tensor | None) -> None:
+            step.applied.replace(plain_name(name), gradient)
+            if show:
+                show(plain_name(name), gradient)
 
+        strategy = self._rank.strategy
+        with ExitStack() as self._hooks, self._passes.observed_by(self):
+            self._hook_weights()
+            with strategy.showing_gradients(read):
+                yield step
+        if step.scale:
+            step.loss /= step.scale
+            self._own.scale(loss_scale / step.scale)
+        self._judge(step, number)
 
-def _evenly_spaced(weight: Tensor) -> Tensor:
-    # An odd stride, so as not to stay in one column.
-    stride = (weight.numel() // _ELEMENTS_PER_PARAMETER) | 1
-    return weight.flatten()[::stride].to("cpu", torch.float32, copy=True)
+    def _judge(self, step: AuditedStep, number: int) -> None:
+        applied, own, group = step.applied, self._own, self._rank.group
+        is_read = applied.known.any() and own.known.any() and step.scale
+        if group.largest(not (is_read and applied.is_finite and own.is_finite)):
+            return
+        if self._earlier:  # what the optimizer once held and now lacks gets no update
+            applied.known |= self._earlier.known
+        found = Comparison(applied, own, group, self._rank.workload.clip_norm)
+        message = None
+        if (off := found.gaps > self._tolerance * found.sizes).any():
+            how_much, cause = found.describe(off, self._earlier)
+            message = (
+                f"at step {number}, the gradient that the optimizer got differs from the mean of "
+                f"the ranks' {how_much}." + f" Likely cause: {cause}." * bool(cause)
+            )
+        step.difference, step.fault, self._earlier = found.difference, group.first(message), applied
+
+    def before_forward(self, objective: Objective, batch: Any) -> None:
+        self._in_forward = True
+
+    def after_forward(self, batch: Any, loss: Tensor) -> None:
+        self._in_forward = False
+        if loss.requires_grad:
+            loss.register_hook(partial(self._backward_begins, loss.item()))
+
+    def after_gathering(self) -> None:
+        self._hook_weights()
+
+    def _backward_begins(self, loss: float, gradient: Tensor) -> None:
+        scale = gradient.item()
+        self._step.scale += scale
+        self._step.loss += loss * scale
+
+    def _hook_weights(self) -> None:
+        for name, weight in self._rank.strategy.objective.named_parameters():
+            if weight.requires_grad and id(weight) not in self._hooked:
+                self._hooked.add(id(weight))
+                self._hooks.enter_context(weight.register_hook(partial(self._add, name)))
+
+    def _add(self, name: str, gradient: Tensor | None) -> None:
+        # A loss may take gradients of its own, as a gradient penalty does.
+        if gradient is not None and not self._in_forward:
+            self._own.add(plain_name(name), gradient)

@@ -1,105 +1,79 @@
-"""Shows that a distributed step is the baseline's step. docs/equivalence.md gives the method.
+"""The check before a timed run. docs/equivalence.md gives the method.
 
-The ranks make one plain SGD step through their engine. Then the group is dissolved, and rank 0,
-now a process on its own, works out what the update should have been.
+The ranks take a few steps through their engine. Then their group is dissolved, and each of them,
+now to all appearances a process on its own, makes its share of those steps again.
 """
 
-import copy
 import gc
-from collections.abc import Sequence
-from typing import Any
-
-import torch
+import random
+from unittest.mock import patch
 
 from epochbench import tasks
-from epochbench.accelerator.torch_private import TorchDispatchMode
-from epochbench.engines.objective import Objective
 from epochbench.launch.heartbeat import Heartbeat, Stage
-from epochbench.results.result import Verification
-from epochbench.worker import group
+from epochbench.results.verification import Verification
+from epochbench.worker.group import Group
 from epochbench.worker.rank import Rank, start
-from epochbench.worker.verify import audit
-from epochbench.worker.verify.reference import LOSS_SCALE, Reference, Share, Step, Weights
+from epochbench.worker.verify import invariants
+from epochbench.worker.verify.findings import Findings
+from epochbench.worker.verify.replay import reduction, samples
+from epochbench.worker.verify.replay.recipe import Recipe
+from epochbench.worker.verify.replay.recording import Recorder, Recording
+from epochbench.worker.verify.replay.reference import Reference
+from epochbench.worker.verify.replay.steps import Replay
 
-# The fp16 scaler skips steps while it halves its way down from 2**16.
-_MOST_SKIPPED_STEPS = 48
 
-
+# NumPy's unseeded generators then follow our seed, so that the reference's draw the same.
+@patch("numpy.random.bit_generator.randbits", random.getrandbits)
 def check(task: tasks.CheckEquivalence, heartbeat: Heartbeat) -> Verification:
-    outcome = _distributed_step(task, heartbeat)
-    if isinstance(outcome, Verification):
-        return outcome
-    gc.collect()  # the engine's memory is needed for a whole model
-    group.become_alone()
-    layout = task.case.layout
-    shares = [
-        # These come through a folder that only the user can write, not through a socket.
-        torch.load(task.exchange / f"{rank}.pt", map_location="cpu", weights_only=False)
-        for rank in range(0, layout.ranks, layout.tp_size)  # one of each data-parallel rank
-    ]
-    return Reference(task, heartbeat).judge(outcome, shares)
-
-
-def _distributed_step(task: tasks.CheckEquivalence, heartbeat: Heartbeat) -> Step | Verification:
+    # Compiled code draws other random numbers. The audit of the timed run covers it.
+    task = task.model_copy(update={"case": task.case.model_copy(update={"compile": False})})
     with start(task, heartbeat) as rank:
         heartbeat.enter(Stage.CHECKING)
-        indices = rank.sampler.warm_up()[:1]
-        if wrong := audit.rank_count(rank) or audit.sample_use(rank, indices, task.data.samples):
-            return Verification(verdict="wrong", reason=wrong)
-
-        batches = list(rank.batches.read(indices[0]))
-        torch.save(Share(indices[0], batches), task.exchange / f"{rank.info.rank}.pt")
-
-        model = rank.build_model()
-        model.turn_dropout_off()
-        rank.accelerator.stop_tuning(repeatable=True)
-        communicates = _communicates(model.to(rank.accelerator.device), batches[0])
-        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        # Clipping shrinks the update, and the learning rate lifts it clear of rounding again.
-        rate = LOSS_SCALE / task.clip_norm if task.clip_norm else 1.0
-        rank.strategy.setup(model, lambda weights: torch.optim.SGD(weights, rate), task.clip_norm)
-        rank.restore_precision()
-        cause = "the ranks start from different weights"
-        if wrong := audit.replicas(rank, "before the first step", cause):
-            return Verification(verdict="wrong", reason=wrong)
-
-        before = _weights(rank)
-        after = _step_until_applied(rank, batches, before)
-        if wrong := audit.replicas(rank, "after one step"):
-            return Verification(verdict="wrong", reason=wrong)
-        if rank.info.rank > 0:
-            return Verification(verdict="not verified", reason="rank 0 gives the verdict")
-        return Step(before, after, buffers, rate, communicates)
+        group, findings = rank.group, Findings(rank.strategy.approximate)
+        recorded = _record(rank, findings, task.data.samples)
+    del rank
+    gc.collect()  # the engine's memory is needed for a whole model
+    if recorded and not _has_fault(group, findings):
+        _replay(Reference(task, group, heartbeat), *recorded, findings, task.data.samples)
+    group.barrier()
+    return findings.verification()
 
 
-def _weights(rank: Rank) -> Weights:
-    """Every rank takes part in gathering them, and rank 0 keeps them."""
-    return {
-        name: weight.to("cpu", copy=True)
-        for name, weight in rank.strategy.weights()
-        if rank.info.rank == 0
-    }
+def _record(rank: Rank, findings: Findings, size: int) -> tuple[Recording, list[bytes]] | None:
+    findings.wrong(invariants.rank_count(rank))
+    findings.wrong(invariants.sample_use(rank, rank.sampler.warm_up()[:1], size))
+    if (dataset := rank.batches.dataset) is not None and len(dataset) != size:
+        findings.wrong(
+            f"the data set has {len(dataset):,} samples on rank {rank.info.rank}, and {size:,} in "
+            "one process. Remove its own sharding."
+        )
+    if _has_fault(rank.group, findings):
+        return None
+    digests = []
+    if dataset is not None:
+        digests = samples.read(dataset, rank.workload, rank.case, size, rank.info.rank)
+    return Recorder(rank, findings).record(), digests
 
 
-def _step_until_applied(rank: Rank, batches: Sequence[Any], before: Weights) -> Weights:
-    for _ in range(_MOST_SKIPPED_STEPS if rank.case.precision == "fp16" else 1):
-        rank.step(iter(copy.deepcopy(batches)), LOSS_SCALE)
-        after = _weights(rank)
-        if rank.group.largest(any(not torch.equal(before[name], after[name]) for name in after)):
-            break
-    return after
+def _replay(
+    reference: Reference, recording: Recording, digests: list[bytes], findings: Findings, size: int
+) -> None:
+    group = reference.group
+    if digests:
+        findings.checks.append("data")
+        findings.wrong(samples.fault(reference, digests, size))
+    reference.follow(recording.steps[0])  # lazy modules have their shapes after this
+    recipe = Recipe(reference, recording, findings)
+    fits = recipe.check_parameters()
+    recipe.check_settings()
+    if group.largest(not fits) or _has_fault(group, findings):
+        return
+    Replay(reference, recording, findings).run(recipe)
+    if not _has_fault(group, findings):
+        reference.load(recording.steps[-1].after)
+        if group.rank == 0:
+            reduction.check(reference, findings, size)
 
 
-def _communicates(model: Objective, batch: Any) -> bool:
-    """Whether the model's own code uses a collective, as a contrastive loss over all ranks does."""
-    with torch.no_grad(), _WatchForCollectives() as watch:
-        model(copy.deepcopy(batch))
-    return bool(watch.seen)
-
-
-class _WatchForCollectives(TorchDispatchMode):
-    seen = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= "c10d" in func.namespace
-        return func(*args, **(kwargs or {}))
+def _has_fault(group: Group, findings: Findings) -> bool:
+    return bool(group.largest(bool(findings.fault)))

@@ -1,0 +1,182 @@
+"""Counts what every step did, the timed ones too. Nothing here waits for the device."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from epochbench.accelerator.torch_private import version_of
+from epochbench.engines.objective import Objective
+from epochbench.engines.strategy import Strategy
+from epochbench.worker.data.batches import every_tensor
+from epochbench.worker.verify.findings import Findings
+from epochbench.worker.verify.passes import Observer, Passes, plain_name
+
+SETTINGS = "lr", "weight_decay", "momentum", "dampening", "betas", "eps", "alpha", "rho", "lr_decay"
+# A scaler halves its way down from 2**16 at first. Later it overflows once in about 2,000 steps.
+_FIRST_OVERFLOWS, _LATER_OVERFLOW_SHARE = 16, 0.1
+
+
+class Counters(Observer):
+    """A workload may change its own modes and settings. So only what changes between its forward
+    passes, or between its optimizer's steps, is held against the strategy.
+    """
+
+    def __init__(self, strategy: Strategy, modes: dict[nn.Module, bool]) -> None:
+        """`modes` are the modules' before the strategy was set up."""
+        self.steps = 0
+        self.trained_share: float | None = None  # of the first step's samples
+        self._strategy, self._fault = strategy, ""
+        self._modules, self._weights = list(modes), list(strategy.objective.parameters())
+        self._modes = [*modes.values(), *(weight.requires_grad for weight in self._weights)]
+        self._smallest = min(strategy.objective.trainable(), key=Tensor.numel)
+        self._settings: dict[int, list[Any]] = {}
+        self._missed: list[int] = []
+        # These stay on the device until they are asked for.
+        self._overflows: Tensor | int = 0  # a fused optimizer skips a step there
+        self._unzeroed: Tensor | int = 0
+        self._had_state = self._saw_pass = False
+        self._last_batch: tuple[weakref.ref[Tensor], int] | None = None
+        self._unchecked: set[int] = set()
+        self._updated = self._has_state = False
+
+    @contextmanager
+    def counting(self, passes: Passes) -> Iterator[None]:
+        with (
+            passes.observed_by(self),
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+        ):
+            yield
+
+    def begin_step(self, *, sets_rates: bool) -> None:
+        self.steps += 1
+        self._offered = self._trained = 0
+        self._updated = self._has_state = False
+        for group in self._strategy.optimizer.param_groups:
+            self._unchecked.add(key := id(group))
+            if key not in self._settings:
+                self._settings[key] = list(map(group.get, SETTINGS))
+            elif sets_rates:
+                self._settings[key][0] = group.get("lr")
+
+    def offer(self, batch: Any) -> Any:
+        first = next(every_tensor(batch), None)
+        self._offered += _samples(first)
+        self._offered_tensor = id(first)
+        return batch
+
+    def end_step(self) -> None:
+        share = self._trained / max(1, self._offered)
+        if self.trained_share is None:  # a strategy may pack its batches, which the replay judges
+            self.trained_share = min(1, share)
+        if self._saw_pass and not self._trained:
+            self._found("no loss was back-propagated")
+        elif share < self.trained_share:
+            self._found(f"only {self._trained} of {self._offered} samples were trained on")
+        if not self._updated:
+            self._missed.append(self.steps)
+        elif self._had_state and not self._has_state:
+            self._found("the optimizer had lost its state")
+        self._had_state |= self._has_state
+
+    def before_forward(self, objective: Objective, batch: Any) -> None:
+        self._saw_pass = True
+        if not torch.is_grad_enabled():
+            return
+        if (modes := self._read_modes()) != self._modes:
+            self._name_change(modes)
+        if (first := next(every_tensor(batch), None)) is not None:
+            last, self._last_batch = self._last_batch, (weakref.ref(first), version_of(first))
+            is_old = last and last[0]() is first and last[1] == version_of(first)
+            if is_old and id(first) != self._offered_tensor:
+                self._found("the model was given the batch before it again")
+
+    def after_forward(self, batch: Any, loss: Tensor) -> None:
+        if loss.requires_grad:
+            self._modes = self._read_modes()
+            samples = _samples(next(every_tensor(batch), None))
+            loss.register_hook(partial(self._backward_begins, samples))
+
+    def skipped_steps(self) -> int:
+        """This waits for the device."""
+        return len(self._missed) + int(self._overflows)
+
+    def judge(self, findings: Findings, *, in_fp16: bool) -> None:
+        findings.checks.append("counters")
+        findings.wrong(self._fault)
+        # An engine that keeps something there at every step has its gradients audited.
+        if 0 < (unzeroed := int(self._unzeroed)) < self.steps - 1:
+            findings.wrong(
+                f"{unzeroed} of {self.steps} steps began with the gradient of the step before. "
+                "Likely cause: gradients are not zeroed between steps."
+            )
+        skipped = self.skipped_steps()
+        if not self._saw_pass:
+            findings.not_verified("the strategy does not call the objective, so no pass is counted")
+        elif len(self._missed) == self.steps and not in_fp16:
+            findings.not_verified("no torch optimizer took a step, so the updates are not counted")
+        elif skipped and not in_fp16:
+            first = f", first at step {self._missed[0]}" if self._missed else ""
+            findings.wrong(f"the optimizer skipped {skipped} of {self.steps} steps{first}.")
+        elif skipped > _FIRST_OVERFLOWS + _LATER_OVERFLOW_SHARE * self.steps:
+            findings.wrong(
+                f"the fp16 loss scaler skipped {skipped} of {self.steps} steps. Use bf16, or "
+                "check the scaler's settings."
+            )
+
+    def _backward_begins(self, samples: int, _: Tensor) -> None:
+        if not self._trained and (left := self._smallest.grad) is not None:
+            local = left.to_local() if isinstance(left, DTensor) else left
+            self._unzeroed = self._unzeroed + local.to_dense().any().int()
+        self._trained += samples
+
+    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._updated and (found := getattr(optimizer, "found_inf", None)) is not None:
+            self._overflows = self._overflows + (found > 0).int()
+        self._updated = True
+        self._has_state |= bool(optimizer.state)
+        if not isinstance(optimizer, self._strategy.optimizer_class or Optimizer):
+            return  # the workload's own wrapper is around it, and may have a schedule
+        for group in optimizer.param_groups:
+            if (key := id(group)) in self._unchecked:
+                self._unchecked.remove(key)
+                for name, planned in zip(SETTINGS, self._settings[key], strict=True):
+                    if (used := group.get(name)) is not planned and used != planned:
+                        self._found(f"the optimizer's {name} was {used}, and not {planned}")
+
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            self._settings[id(group)] = list(map(group.get, SETTINGS))
+
+    def _read_modes(self) -> list[bool]:
+        modes = [module.training for module in self._modules]
+        return modes + [weight.requires_grad for weight in self._weights]
+
+    def _name_change(self, modes: list[bool]) -> None:
+        objective = self._strategy.objective
+        names = {module: plain_name(name) for name, module in objective.named_modules()}
+        states = [
+            f"{names.get(module) or 'the model'} was in eval mode" for module in self._modules
+        ]
+        states += [f"{plain_name(name)} was frozen" for name, _ in objective.named_parameters()]
+        for state, before, now in zip(states, self._modes, modes, strict=False):
+            if before and not now:
+                self._found(f"{state}, which the workload did not ask for")
+
+    def _found(self, what: str) -> None:
+        self._fault = self._fault or f"at step {self.steps}, {what}."
+
+
+def _samples(first: Tensor | None) -> int:
+    return first.size(0) if first is not None and first.ndim else 1

@@ -1,0 +1,219 @@
+"""Trains a few steps through the engine, and keeps all that is needed to make them again."""
+
+import copy
+import itertools
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from epochbench.accelerator import Accelerator
+from epochbench.accelerator.torch_private import TorchDispatchMode
+from epochbench.accelerator.transfer import to_device
+from epochbench.engines.objective import Objective
+from epochbench.worker import fingerprint, loading
+from epochbench.worker.rank import Rank
+from epochbench.worker.schedule import rates_of
+from epochbench.worker.verify import invariants
+from epochbench.worker.verify.audit import AuditedStep
+from epochbench.worker.verify.findings import Findings
+from epochbench.worker.verify.passes import Observer, plain_name
+from epochbench.worker.verify.training import CheckedTraining
+
+Tensors = dict[str, Tensor]
+
+STEPS = 5
+# Large enough to trip any hidden clipping, and small enough to slip under the workload's own.
+# Powers of two add no rounding.
+_LARGE_LOSS_SCALE, _SMALL_LOSS_SCALE = 2.0**14, 2.0**-12
+# The fp16 scaler skips steps while it halves its way down from 2**16.
+_MOST_SKIPPED_STEPS = 40
+_HOST = torch.device("cpu")
+
+
+class Parameter(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trains: bool
+
+
+@dataclass
+class Pass:
+    indices: Tensor
+    batch: Any
+    seed: int
+    buffers: Tensors | None = None
+
+
+@dataclass
+class Step:
+    """Only rank 0 keeps the weights and the whole gradient."""
+
+    number: int
+    passes: list[Pass]
+    epochs_done: float | None = None
+    audit: AuditedStep | None = None
+    is_replayed: bool = False  # else it only moves the workload's own counters and generators on
+    rates: list[float] = field(default_factory=list)
+    before: Tensors = field(default_factory=dict)
+    after: Tensors = field(default_factory=dict)
+    gradient: dict[str, Tensor | None] = field(default_factory=dict)
+    drew: bytes | None = None  # the generators' state after the last pass, if that drew from them
+
+
+@dataclass
+class Recording:
+    steps: list[Step] = field(default_factory=list)
+    in_eval_mode: Step | None = None
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    groups: list[dict[str, Any]] = field(default_factory=list)  # the optimizer's settings
+    schedule: list[float] = field(default_factory=list)
+    communicates: bool = False
+    changed_module: str | None = None  # by the strategy, such as a dropout's probability
+    is_contiguous: bool = True
+    flattens: bool = False  # the optimizer is given other tensors than the parameters
+    trained_share: float = 1
+
+
+def random_state(accelerator: Accelerator) -> bytes:
+    return accelerator.random_state() + pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+class Recorder(Observer):
+    def __init__(self, rank: Rank, findings: Findings) -> None:
+        self._rank, self._findings = rank, findings
+        self._recording = Recording()
+        self._weights: Tensors = {}
+        self._rows = itertools.cycle(rank.sampler.epoch(0))
+        self._seeds = itertools.count((rank.case.seed + 1) * 1_000_003 + rank.info.rank * 10_007)
+        self._in_eval_mode = False
+
+    def record(self) -> Recording:
+        rank, findings, recording = self._rank, self._findings, self._recording
+        self._training = training = self._set_up()
+        cause = "the ranks start from different weights"
+        findings.wrong(invariants.replicas(rank, "before the first step", cause))
+        self._keep_weights()
+        with training.passes.observed_by(self):
+            # Across the schedule, whose first steps may be too small to show anything.
+            for number in range(STEPS):
+                self._step_until_applied(rank.case.epochs * number / STEPS)
+            training.stop_counting(findings)
+            recording.trained_share = training.counters.trained_share or 1
+            self._step_until_applied(None, _LARGE_LOSS_SCALE)
+            if rank.workload.clip_norm:
+                self._step_until_applied(None, _SMALL_LOSS_SCALE)
+            if rank.group.largest(recording.communicates or any(s.drew for s in recording.steps)):
+                self._in_eval_mode = True
+                with suppress(Exception):  # some models have no loss in eval mode
+                    self._step_until_applied(None)
+                    recording.in_eval_mode = recording.steps[-1]
+        return recording
+
+    def _set_up(self) -> CheckedTraining:
+        rank, recording = self._rank, self._recording
+        model = rank.build_model().to(rank.accelerator.device)
+        rank.accelerator.stop_tuning(repeatable=True)
+        first = Step(0, [])
+        with torch.no_grad(), _WatchForCollectives() as watch:
+            batch = next(self._batches(first, next(self._rows)[:1]))
+            model(batch)
+        recording.steps.append(first)
+
+        settings = {module: module.extra_repr() for module in model.modules()}
+        training = CheckedTraining(rank, model.to(_HOST))
+        shares_statistics = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        recording.communicates = bool(rank.group.largest(watch.seen or shares_statistics))
+        for name, module in model.named_modules():
+            if settings.get(module, now := module.extra_repr()) != now:
+                recording.changed_module = plain_name(name)
+        groups, own = rank.strategy.optimizer.param_groups, set(map(id, model.parameters()))
+        recording.groups = [{k: v for k, v in group.items() if k != "params"} for group in groups]
+        recording.flattens = not any(id(w) in own for group in groups for w in group["params"])
+        recording.schedule = fingerprint.sampled_schedule(rank.workload, rank.case.epochs)
+        return training
+
+    def _step_until_applied(self, epochs_done: float | None, loss_scale: float = 1) -> None:
+        for _ in range(_MOST_SKIPPED_STEPS if self._rank.case.precision == "fp16" else 1):
+            if self._step(epochs_done, loss_scale):
+                return
+
+    def _step(self, epochs_done: float | None, loss_scale: float) -> bool:
+        rank, training = self._rank, self._training
+        self._current = step = Step(training.counters.steps + 1, [], epochs_done)
+        step.before = self._weights
+
+        def keep(name: str, gradient: Tensor | None) -> None:
+            if rank.info.rank == 0 and epochs_done is not None:
+                step.gradient[name] = None if gradient is None else gradient.to(_HOST, copy=True)
+
+        with training.audited(loss_scale, keep) as step.audit:
+            training.step(self._batches(step, next(self._rows)), epochs_done, loss_scale)
+        applied = step.audit.applied
+        is_applied = not rank.group.largest(not (applied.known.any() and applied.is_finite))
+        step.is_replayed = loss_scale == 1 and (is_applied or rank.case.precision != "fp16")
+        step.rates = rates_of(rank.strategy.optimizer)
+        step.after = self._keep_weights() if epochs_done is not None else step.before
+        self._recording.steps.append(step)
+        return is_applied or rank.group.largest(_has_moved(step)) > 0
+
+    def _batches(self, step: Step, rows: Tensor) -> Iterator[Any]:
+        for indices, batch in zip(rows, self._rank.batches.read(rows), strict=True):
+            kept = to_device(copy.deepcopy(batch), _HOST)
+            self._rank.accelerator.synchronize()
+            step.passes.append(Pass(indices, kept, next(self._seeds)))
+            self._seed(step)
+            yield batch
+
+    def _seed(self, step: Step) -> None:
+        loading.seed_everything(step.passes[-1].seed)
+        self._seeded = random_state(self._rank.accelerator)
+
+    def before_forward(self, objective: Objective, batch: Any) -> None:
+        if self._in_eval_mode:
+            objective.turn_dropout_off()
+        # Only now, as DDP sends rank 0's buffers at the start of its pass.
+        if (current := self._current.passes[-1]).buffers is None:
+            buffers = objective.named_buffers()
+            current.buffers = {plain_name(n): buffer.to(_HOST, copy=True) for n, buffer in buffers}
+        if objective is self._rank.strategy.objective:  # else other threads are drawing already
+            self._seed(self._current)
+
+    def after_forward(self, batch: Any, loss: Tensor) -> None:
+        if (state := random_state(self._rank.accelerator)) != self._seeded:
+            self._current.drew = state
+
+    def _keep_weights(self) -> Tensors:
+        """Every rank takes part in gathering them. Those that have not changed are kept once."""
+        strategy, recording, kept = self._rank.strategy, self._recording, {}
+        trains = {name: w.requires_grad for name, w in strategy.objective.named_parameters()}
+        for wrapped_name, weight in strategy.weights():
+            name = plain_name(wrapped_name)
+            found = Parameter(tuple(weight.shape), weight.dtype, trains.get(wrapped_name, True))
+            recording.parameters.setdefault(name, found)
+            recording.is_contiguous &= weight.is_contiguous()
+            if self._rank.info.rank == 0:
+                now, earlier = weight.to(_HOST, copy=True), self._weights.get(name)
+                kept[name] = earlier if earlier is not None and earlier.equal(now) else now
+        self._weights = kept
+        return kept
+
+
+def _has_moved(step: Step) -> bool:
+    return any(step.before[name] is not weight for name, weight in step.after.items())
+
+
+class _WatchForCollectives(TorchDispatchMode):
+    """Sees a model's own, such as those of a contrastive loss over all ranks."""
+
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= "c10d" in func.namespace
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,121 @@
+"""Finds a loss that is not a mean over samples. The replay cannot, as it splits as the ranks do."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from epochbench.worker.data.sampling import Sampler
+from epochbench.worker.verify.findings import Findings
+from epochbench.worker.verify.replay.reference import Reference
+
+# A loss with noise of its own is measured a few times, and many times if it then looks suspect.
+_FEW_ROUNDS, _MANY_ROUNDS = 4, 32
+_SUSPECT_ERRORS, _SURE_ERRORS = 2, 6  # standard errors
+
+
+def check(reference: Reference, findings: Findings, dataset_size: int) -> None:
+    case = reference.case
+    ours, baselines = case.global_batch // case.batch_parts, case.batch // case.grad_accum
+    order = Sampler(case.baseline().with_batch(case.batch), dataset_size, 0).epoch(1).flatten()
+    probe = _Probe(reference, order)
+    try:
+        is_summed = probe.is_summed(max(case.recipe.min_batch_size, 2, ours // 4))
+        losses = probe.split(ours, baselines) if ours != baselines and not is_summed else None
+    except Exception as error:
+        if ours != baselines:
+            findings.not_verified(
+                f"the loss cannot be tested for a sum, as it raises {type(error).__name__} on "
+                "a batch of another size"
+            )
+        return
+    findings.checks.append("loss reduction")
+    advice = 'a loss, or a term of it, with reduction="sum". Use the mean'
+    if is_summed and ours != baselines:
+        findings.wrong(
+            f"the loss grows with the samples in a pass, which holds {ours} here and {baselines} "
+            f"in the baseline. Likely cause: {advice}."
+        )
+    elif is_summed:
+        findings.remarks.append(
+            "its loss is a sum over samples. That is right only while a pass holds as many as the "
+            "baseline's"
+        )
+    elif losses and "whole batch" not in findings.checks:
+        findings.loss_depends_on_split = True
+        digits = max(4, 2 - math.floor(math.log10(abs(losses[0] / losses[1] - 1))))
+        findings.remarks.append(
+            f"its loss depends on how the batch is split: {losses[0]:.{digits}g} in passes of "
+            f"{ours}, and {losses[1]:.{digits}g} in the baseline's pass of {baselines}"
+        )
+
+
+class _Probe:
+    def __init__(self, reference: Reference, order: Tensor) -> None:
+        self._reference, self._order = reference, order
+        self._rounding = min(30 * reference.tolerance.rounding, 0.02)
+        reference.model.turn_dropout_off()
+
+    def is_summed(self, samples: int) -> bool:
+        """A sum grows in step with the copies of a batch, and a mean stays as it is."""
+        first, second = self._order[torch.arange(2 * samples) % len(self._order)].chunk(2)
+
+        def measure() -> list[float]:
+            one, two, four = (
+                (self._loss(first.repeat(copies)) + self._loss(second.repeat(copies))) / 2
+                for copies in (1, 2, 4)
+            )
+            # Pairs of samples, as in a contrastive loss, grow too. But they do not simply add.
+            mixed = self._loss(torch.cat([first, second]))
+            return [four - one, four - 3 * two + 2 * one, mixed - two, one]
+
+        (growth, bend, pairing, loss), errors = self._significant(measure)
+        slack = 4 * errors + self._rounding * abs(loss) / 10
+        is_linear = abs(bend) <= 0.03 * abs(growth) + slack[1]
+        adds_up = abs(pairing) <= 0.01 * abs(growth) + slack[2]
+        is_pure = math.isclose(growth, 3 * loss, rel_tol=0.02)
+        return bool(growth and is_linear and (adds_up or is_pure))
+
+    def split(self, samples: int, whole: int) -> tuple[float, float] | None:
+        """The mean loss of a batch's parts and its loss as a whole, if the two differ."""
+
+        def measure(size: int) -> list[float]:
+            parts = [self._loss(part) for part in self._order[:size].split(samples)]
+            together = self._loss(self._order[:size])
+            return [sum(parts) / len(parts) - together, together]
+
+        # Two parts show it. Only the remark needs them all.
+        (gap, together), _ = self._significant(lambda: measure(2 * samples))
+        if gap and whole > 2 * samples:
+            gap, together = measure(whole)
+        return (together + gap, together) if gap and together else None
+
+    def _significant(self, measure: Callable[[], list[float]]) -> tuple[list[float], Tensor]:
+        """Means and their errors. The first is 0 unless it is clear of the last's noise."""
+        rounds = [measure()]
+        for count, errors_away in (
+            (2, 0),
+            (_FEW_ROUNDS, _SUSPECT_ERRORS),
+            (_MANY_ROUNDS, _SURE_ERRORS),
+        ):
+            rounds += [measure() for _ in range(count - len(rounds))]
+            table = torch.tensor(rounds, dtype=torch.float64)
+            means, errors = table.mean(0), table.std(0) / math.sqrt(count)
+            if not abs(means[0]) > errors_away * errors[0] + self._rounding * abs(means[-1]):
+                means[0] = 0
+                break
+            if not errors.any():
+                break
+        return means.tolist(), errors
+
+    @torch.no_grad()
+    def _loss(self, indices: Tensor) -> float:
+        model = self._reference.model
+        try:
+            return float(model(self._reference.fetch(indices)))
+        except Exception:
+            if model.training:
+                raise
+        model.train()  # some models have no loss in eval mode
+        return self._loss(indices)

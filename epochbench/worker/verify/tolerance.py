@@ -1,0 +1,38 @@
+"""How far rounding may move a result. It follows the coarsest type that takes part."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import nn
+
+from epochbench.plan.case import Precision
+
+_EPSILON: dict[Precision, float] = {"fp32": 2**-23, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7}
+
+
+def epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Each is a share of a norm."""
+
+    rounding: float  # of one operation in a pass
+    replay: float  # another process's gradient, from the same weights and batch
+    audit: float  # the mean of given gradients. Autocast leaves them in the weights' type
+    update: float  # an optimizer's step, from the same gradient
+
+    @classmethod
+    def of(cls, model: nn.Module, precision: Precision) -> Self:
+        """From the weights as the workload made them, whatever a strategy casts them to."""
+        weights = max(epsilon(weight.dtype) for weight in model.parameters())
+        trained = max(epsilon(w.dtype) for w in model.parameters() if w.requires_grad)
+        rounding = max(weights, _EPSILON[precision])
+        return cls(
+            rounding=rounding,
+            replay=1e-3 if rounding <= _EPSILON["fp32"] else 2e-2,
+            audit=max(2e-5, 4 * weights),
+            update=1e-3 if trained <= _EPSILON["fp32"] else 0.1,
+        )

@@ -6,7 +6,14 @@ import sys
 from epochbench.errors import unknown
 
 DEFAULT = ("step_time", "sweep", "commands", "projection", "data_memory", "scale")
-ON_REQUEST = ("gate_accuracy", "report_scale", "trace_memory", "capped_link")
+ON_REQUEST = (
+    "verdicts",
+    "check_cost",
+    "gate_accuracy",
+    "report_scale",
+    "trace_memory",
+    "capped_link",
+)
 
 if __name__ == "__main__":
     for name in set(sys.argv[1:]) - {*DEFAULT, *ON_REQUEST}:

@@ -2,12 +2,20 @@
 
 from typing import Any
 
+from lightning.fabric.plugins import DeepSpeedPrecision
 from lightning.fabric.strategies import DeepSpeedStrategy, ParallelStrategy
 
 
 def without_wrapper(model: Any) -> Any:
     """Fabric's own wrapper has no precision to apply here, and would add 1% to a short step."""
     return getattr(model, "_forward_module", model)
+
+
+class KeepingWeightTypes(DeepSpeedPrecision):
+    """Fabric's own would cast every weight to fp32, as it does under no other engine."""
+
+    def convert_module(self, module: Any) -> Any:
+        return module
 
 
 class DeepSpeedOnAnyDevice(DeepSpeedStrategy):

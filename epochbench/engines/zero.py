@@ -18,7 +18,7 @@ from epochbench.accelerator import ACCELERATORS
 from epochbench.accelerator.torch_private import builtin_linear
 from epochbench.engines import deepspeed_private, setup_code, versions, zero_config
 from epochbench.engines.deepspeed_private import LossScale, get_zero_config, see_memory_usage
-from epochbench.engines.fabric_private import DeepSpeedOnAnyDevice
+from epochbench.engines.fabric_private import DeepSpeedOnAnyDevice, KeepingWeightTypes
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, ShowGradient, Strategy
 from epochbench.errors import InputError
@@ -64,7 +64,8 @@ class Zero(Strategy):
         if self.accelerator.backend == "gloo":
             deepspeed_private.use_plain_gloo(self.case.topology.per_node)
         self._fabric_strategy = DeepSpeedOnAnyDevice(
-            config={"zero_optimization": {"stage": self.stage}}
+            config={"zero_optimization": {"stage": self.stage}},
+            precision=KeepingWeightTypes("32-true"),
         )
         return self._fabric_strategy
 

@@ -62,12 +62,11 @@ class Rank:
     def step(
         self,
         batches: Iterator[Any],
-        loss_scale: float = 1,
         phase: Callable[[str], AbstractContextManager[object]] = nullcontext,
     ) -> Tensor:
         """One optimizer step over the next `grad_accum` batches. Returns their mean loss."""
         strategy, tick, parts = self.strategy, self.heartbeat.tick, self.case.grad_accum
-        losses, weight = [], loss_scale / parts
+        losses = []
         for part in range(1, parts + 1):
             with phase("data"):
                 batch = next(batches)
@@ -77,7 +76,7 @@ class Rank:
                     loss = strategy.forward(batch)
                 tick()
                 with phase("backward"):
-                    strategy.backward(loss if weight == 1 else loss * weight)
+                    strategy.backward(loss if parts == 1 else loss / parts)
             losses.append(loss.detach())
         tick()
         with phase("optimizer"):

@@ -15,7 +15,7 @@ def assert_verdict(run, rig, folder, note):
     verdict, said = _outcome(run, rig, folder)
     note("found", verdict)
     assert verdict.replace("baseline", "verified") == run.verdict, said
-    assert re.search(run.says, said) if run.says is not None else not said
+    assert not said if run.says is None else re.search(run.says, said), said
 
 
 def _outcome(run, rig, folder):

@@ -56,7 +56,7 @@ SPLIT = r"depends on how the batch is split: [\d.]+ in passes of \d+, and [\d.]+
 # fmt: off
 WRONG = [
     # After the first step, or on some steps
-    wrong("mlp()", "NoZeroGrad ddp", r"at step 2, .* in 0.weight .* not zeroed", quick=True),
+    wrong("mlp()", "NoZeroGrad ddp", r"at step 2, .* in 2.weight .* not zeroed", quick=True),
     wrong("transformer('gpt2')", "NoZeroGrad fsdp", "not zeroed", **WEAK),
     wrong("mlp()", "SometimesNoZeroGrad ddp", "2 of 31 steps began with the gradient", quick=True),
     wrong("resnet()", "SometimesNoZeroGrad fsdp", "not zeroed", **WEAK),
@@ -75,7 +75,7 @@ WRONG = [
     wrong("resnet()", "AveragesWeights ddp", "not synchronised", **WEAK),
     wrong("mlp()", "SumsLater ddp", "at step 30, .* summed over the 2 ranks", quick=True),
     wrong("dropout()", f"SumsLater {Z2}", "summed over the 2 ranks", **WEAK),
-    wrong("mlp()", "EagerScaler ddp", "scaler skipped 31 of 31", quick=True, precision="fp16"),
+    wrong("mlp()", "EagerScaler ddp", "scaler skipped 8. of 8", quick=True, precision="fp16"),
     wrong("mlp(optimizer=FUSED)", "EagerScaler ddp", "scaler skipped", precision="fp16", **WEAK),
     wrong("mlp()", "PowerSGD ddp", "at step 3, the gradient that the optimizer got", quick=True),
     wrong("transformer('llama')", "LatePowerSGD ddp", "the gradient that the optimizer got"),
@@ -221,5 +221,15 @@ RIGHT = [
     approximate("mlp()", "Approximate AveragesWeights ddp", **WEAK),
     unsure("mlp(optimizer=SGD)", "UpdatesByHand ddp", "cannot be read|no torch", quick=True),
     unsure("own_generator(RANK)", "ddp", "seed it alike on every rank", quick=True),
+]
+
+ON_GPUS = [
+    right("dropout(schedule=cosine, clip_norm=0.3)", "dataparallel", quick=True),
+    right("mlp(model=spectral)", "dataparallel", grad_accum=2),
+    right("noisy(lambda x: random.random())", "dataparallel", ""),
+    right("transformer('llama')", Z3, precision="tf32", **WEAK),
+    wrong("mlp()", "NoZeroGrad dataparallel", "not zeroed", quick=True),
+    wrong("mlp()", "StopsTraining dataparallel", "no loss was back-propagated"),
+    wrong("mlp(loss=summed)", "dataparallel", '"sum"'),
 ]
 # fmt: on

@@ -280,7 +280,8 @@ class ShardsTheOptimizer(Optimizing):
 
 class Fuses(Optimizing):
     def make(self, usual, weights):
-        return type(made := usual(weights))(weights, **made.defaults | {"fused": True})
+        (made := usual(weights)).param_groups[0]["fused"] = True
+        return made
 
 
 class ChannelsLast(Preparing):

@@ -219,7 +219,7 @@ def without_gradients(tensor):
 
 def centred(divisor):
     def loss(model, batch):
-        dist.all_reduce(total := batch[0].mean(0))
+        dist.all_reduce(total := batch[0].mean(0) + 1)
         return classify(model, (batch[0] - total / divisor, batch[1]))
 
     return mlp(loss=loss)

@@ -39,9 +39,7 @@ class Audit(Observer):
         self._in_forward = False
 
     @contextmanager
-    def step(
-        self, number: int, loss_scale: float = 1, show: ShowGradient | None = None
-    ) -> Iterator[AuditedStep]:
+    def step(self, number: int, show: ShowGradient | None = None) -> Iterator[AuditedStep]:
         """Surrounds one step, and then fills in what it yielded. All ranks do this together."""
         self._step = step = AuditedStep(Projection(self._names))
         self._own, self._hooked = Projection(self._names), set[int]()
@@ -58,7 +56,7 @@ class Audit(Observer):
                 yield step
         if step.scale:
             step.loss /= step.scale
-            self._own.scale(loss_scale / step.scale)
+            self._own.scale(1 / step.scale)
         self._judge(step, number)
 
     def _judge(self, step: AuditedStep, number: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -39,7 +40,7 @@ class Counters(Observer):
         self._strategy, self._fault = strategy, ""
         self._modules, self._weights = list(modes), list(strategy.objective.parameters())
         self._modes = [*modes.values(), *(weight.requires_grad for weight in self._weights)]
-        self._smallest = min(strategy.objective.trainable(), key=Tensor.numel)
+        self._smallest = min(strategy.objective.trainable(), key=lambda w: is_lazy(w) or w.numel())
         self._settings: dict[int, list[Any]] = {}
         self._missed: list[int] = []
         # These stay on the device until they are asked for.

@@ -1,6 +1,6 @@
 """Watches the objective's forward and backward passes, under whatever an engine wraps it in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ def plain_name(name: str) -> str:
     """As the workload's own model has it."""
     for wrapper in _WRAPPERS:
         name = name.replace(wrapper, "")
-    return name.removeprefix("network.")
+    return name.removeprefix("network").removeprefix(".")
 
 
 class Observer:
@@ -36,29 +36,36 @@ class Passes:
     """Its hooks stay for the whole run, as compiled code would miss later ones."""
 
     def __init__(self, objective: Objective) -> None:
-        self.observers: list[Observer] = []
-        objective.register_forward_pre_hook(
-            self._hook(lambda observer, module, inputs: observer.before_forward(module, inputs[0]))
-        )
-        objective.register_forward_hook(
-            self._hook(lambda observer, _, inputs, loss: observer.after_forward(inputs[0], loss))
-        )
+        self.loss_scale = 1.0
+        self._observers: list[Observer] = []
+
+        # Closures, as a copy of the objective would take a method's whole object along.
+        def before(module: Objective, inputs: tuple[Any]) -> None:
+            for observer in self._observers:
+                observer.before_forward(module, inputs[0])
+
+        def after(_: Objective, inputs: tuple[Any], loss: Tensor) -> Tensor:
+            loss = loss if self.loss_scale == 1 else loss * self.loss_scale
+            for observer in self._observers:
+                observer.after_forward(inputs[0], loss)
+            return loss
+
+        objective.register_forward_pre_hook(torch.compiler.disable(before))
+        objective.register_forward_hook(torch.compiler.disable(after))
 
     def follow_sharding(self, objective: Objective) -> None:
-        hook = self._hook(lambda observer, *_: observer.after_gathering())
+        def gathered(*_: object) -> None:
+            for observer in self._observers:
+                observer.after_gathering()
+
         for module in objective.modules():
             if isinstance(module, FSDPModule):
-                module.register_forward_pre_hook(hook)
+                module.register_forward_pre_hook(torch.compiler.disable(gathered))
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
-        self.observers.insert(0, observer)
-        yield
-        self.observers.remove(observer)
-
-    def _hook(self, tell: Callable[..., None]) -> Any:
-        def hook(*arguments: Any) -> None:
-            for observer in self.observers:
-                tell(observer, *arguments)
-
-        return torch.compiler.disable(hook)
+        self._observers.append(observer)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)

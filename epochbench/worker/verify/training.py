@@ -34,24 +34,20 @@ class CheckedTraining:
         self._counting = ExitStack()
         self._counting.enter_context(self.counters.counting(self.passes))
 
-    def step(
-        self, batches: Iterator[Any], epochs_done: float | None, loss_scale: float = 1
-    ) -> Tensor:
+    def step(self, batches: Iterator[Any], epochs_done: float | None) -> Tensor:
         """With no place in the schedule, the learning rate is 0."""
         counters = self.counters
         counters.begin_step(
             sets_rates=self._schedule.follow(self.rank.strategy.optimizer, epochs_done)
         )
-        loss = self.rank.step(map(counters.offer, batches), loss_scale)
+        loss = self.rank.step(map(counters.offer, batches))
         counters.end_step()
         return loss
 
     @contextmanager
-    def audited(
-        self, loss_scale: float = 1, show: ShowGradient | None = None
-    ) -> Iterator[AuditedStep]:
+    def audited(self, show: ShowGradient | None = None) -> Iterator[AuditedStep]:
         """Surrounds one step."""
-        with self._audit.step(self.counters.steps + 1, loss_scale, show) as step:
+        with self._audit.step(self.counters.steps + 1, show) as step:
             yield step
         self.audits.append(step)
 

@@ -77,12 +77,11 @@ class Recipe:
         if (same := theirs.isclose(ours, rtol=1e-5, atol=0)).all():
             return
         ratios, devices = (theirs / ours)[~same], case.layout.replicas
-        most = ratios[ratios.isfinite()].max().item() if ratios.isfinite().any() else math.inf
-        follows_devices = any(math.isclose(most, x, rel_tol=0.02) for x in (devices, devices**0.5))
-        if case.batch_mode == "per-device" and follows_devices and ratios.min() >= 1:
-            self._findings.remarks.append(
-                f"its learning rate is {most:.3g} times the baseline's, on {devices} devices"
-            )
+        usual = (theirs / ours).nanmedian().item()  # a warm-up may rise to it from the baseline's
+        follows_devices = any(math.isclose(usual, x, rel_tol=0.01) for x in (devices, devices**0.5))
+        in_range = usual > 1 and ratios.min() >= 1 and ratios.max() <= 1.01 * usual
+        if case.batch_mode == "per-device" and follows_devices and in_range:
+            self._findings.remarks.append(f"its learning rate is {usual:.3g} times the baseline's")
             return
         what = "learning rate" if len(ratios.round(decimals=4).unique()) == 1 else "schedule"
         self._findings.wrong(

@@ -121,7 +121,7 @@ class Recorder(Observer):
         model = rank.build_model().to(rank.accelerator.device)
         rank.accelerator.stop_tuning(repeatable=True)
         first = Step(0, [])
-        with torch.no_grad(), _WatchForCollectives() as watch:
+        with _WatchForCollectives() as watch:
             batch = next(self._batches(first, next(self._rows)[:1]))
             model(batch)
         recording.steps.append(first)
@@ -153,8 +153,9 @@ class Recorder(Observer):
             if rank.info.rank == 0 and epochs_done is not None:
                 step.gradient[name] = None if gradient is None else gradient.to(_HOST, copy=True)
 
-        with training.audited(loss_scale, keep) as step.audit:
-            training.step(self._batches(step, next(self._rows)), epochs_done, loss_scale)
+        training.passes.loss_scale = loss_scale
+        with training.audited(keep) as step.audit:
+            training.step(self._batches(step, next(self._rows)), epochs_done)
         applied = step.audit.applied
         is_applied = not rank.group.largest(not (applied.known.any() and applied.is_finite))
         step.is_replayed = loss_scale == 1 and (is_applied or rank.case.precision != "fp16")

@@ -1,5 +1,6 @@
 """Finds a loss that is not a mean over samples. The replay cannot, as it splits as the ranks do."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -55,7 +56,8 @@ class _Probe:
     def __init__(self, reference: Reference, order: Tensor) -> None:
         self._reference, self._order = reference, order
         self._rounding = min(30 * reference.tolerance.rounding, 0.02)
-        reference.model.turn_dropout_off()
+        # Some models have no loss in eval mode, and some losses take gradients of their own.
+        self._ways = list(itertools.product([False, True], repeat=2))
 
     def is_summed(self, samples: int) -> bool:
         """A sum grows in step with the copies of a batch, and a mean stays as it is."""
@@ -109,13 +111,14 @@ class _Probe:
                 break
         return means.tolist(), errors
 
-    @torch.no_grad()
     def _loss(self, indices: Tensor) -> float:
-        model = self._reference.model
+        model, (trains, has_gradients) = self._reference.model, self._ways[0]
+        model.train() if trains else model.turn_dropout_off()
         try:
-            return float(model(self._reference.fetch(indices)))
+            with torch.set_grad_enabled(has_gradients):
+                return float(model(self._reference.fetch(indices)).detach())
         except Exception:
-            if model.training:
+            if len(self._ways) == 1:
                 raise
-        model.train()  # some models have no loss in eval mode
+        del self._ways[0]
         return self._loss(indices)

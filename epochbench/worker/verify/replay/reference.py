@@ -66,9 +66,8 @@ class Reference:
 
     def follow(self, step: Step) -> None:
         """A workload with counters or generators of its own needs every pass, in order."""
-        with torch.no_grad():
-            for _ in self._losses(step.passes):
-                pass
+        for loss in self._losses(step.passes):
+            del loss  # and with it the activations
 
     def run(self, step: Step, passes: Sequence[Pass] | None = None, *, reseed: int = 0) -> Outcome:
         """Each share runs on its own, as on its rank: one large batch would round differently."""
@@ -107,6 +106,7 @@ class Reference:
                     self._drew = state
                 self._heartbeat.tick()
                 yield loss
+                del loss
 
     @torch.no_grad()
     def _restore(self, buffers: Tensors) -> None:

@@ -44,13 +44,14 @@ def fault(reference: Reference, on_the_rank: list[bytes], size: int) -> str | No
     if is_changed:  # unless it differs each time that it is built
         loading.seed_everything(0)
         is_changed = own == alone(group.rank, workload.dataset())
+    is_any_changed = group.largest(is_changed)
     found, distinct = len({*on_the_rank, *on_the_peer}), len({*own, *peers})
     cause = "the data set depends on the rank or the number of ranks. Remove its own sharding"
-    if peer != group.rank and found < distinct * (1 if is_changed else 1 - _CHANCE_SHARE):
+    if peer != group.rank and found < distinct * (1 if is_any_changed else 1 - _CHANCE_SHARE):
         return (
             f"samples repeat: ranks {group.rank} and {peer} got {found} distinct ones, and one "
             f"process gets {distinct} for the same indices. Likely cause: "
-            f"{cause if is_changed else 'the data set ignores its index'}."
+            f"{cause if is_any_changed else 'the data set ignores its index'}."
         )
     if is_changed:
         return (

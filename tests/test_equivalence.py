@@ -120,8 +120,9 @@ def test_a_workload_that_edits_its_gradients_is_not_accused_by_the_audit(rig, tm
     extra = """
         def network():
             model = nn.Sequential(nn.Linear(16, 4))
-            model[0].bias.register_post_accumulate_grad_hook(lambda w: w.grad.mul_(3) is None or None)
+            model[0].bias.register_post_accumulate_grad_hook(triple)
             return model
+        def triple(weight): weight.grad *= 3
     """
     found = rig.train(write_model(tmp_path, "net", extra)).verification
     assert (found.verdict, found.can_audit) == ("not verified", False)

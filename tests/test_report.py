@@ -23,9 +23,10 @@ from epochbench.report import summary
 from epochbench.results.bounds import limits_file
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.case_record import CaseRecord
-from epochbench.results.result import Profile, Verification
+from epochbench.results.result import Profile
 from epochbench.results.spread import Spread, ratio_interval
 from epochbench.results.telemetry import Sensor
+from epochbench.results.verification import Verification
 
 HOSTILE = "=1+1<script>document.title='run'</script>|[x](y)$\\frac$\x1b[31m"
 
@@ -211,7 +212,7 @@ def test_the_interval_is_welchs(seed):
         (timed("ddp", "1x2", 0.8), {}, "faster", 0),
         (timed("ddp", "1x2", 1.25), {}, "slower", 1),
         (timed("ddp", "1x2", 1.25, [[0.6], [1], [1.4]]), {}, "1 of 1 cases are inconclusive", 0),
-        (timed("ddp", "1x2", 1, STEADY + [[1.5]] * 6), {}, "same", 0),
+        (timed("ddp", "1x2", 1, STEADY * 3 + [[1.5]] * 2), {}, "same", 0),
         (timed("ddp", "1x2", 1), {"final_loss": 0.6}, "final loss rose from 0.5 to 0.6", 1),
         (timed("ddp", "1x2", 1), {"peak_memory_bytes": 2**31}, "peak memory in bytes rose", 1),
     ],
@@ -271,7 +272,7 @@ def test_pinning_keeps_the_users_entries_and_replaces_its_own(tmp_path):
 
 def test_pinning_a_disturbed_run_warns():
     save("noisy", timed("single", "1x1", 1), disturbed=True)
-    assert "its pin is too loose" in cli("pin", "noisy", "--expectations=e.toml").stderr
+    assert "its pin is loose" in cli("pin", "noisy", "--expectations=e.toml").stderr
 
 
 def test_the_gates_on_real_runs(project):

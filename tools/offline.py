@@ -27,6 +27,7 @@ TESTS = {
     "engines": ["engines", "batches", "stand_in"],
     "precision": ["precision", "memory"],
     "jobs": ["jobs", "measurements"],
+    "verdicts": ["verdicts_on_gpu"],
 }
 MODELS = "mnist_rnn", "siamese_resnet", "bert_qa"
 PARTS = [*TESTS, *MODELS]

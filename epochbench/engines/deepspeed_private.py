@@ -7,7 +7,6 @@ from typing import Any
 import deepspeed
 from deepspeed.runtime.utils import see_memory_usage
 from deepspeed.runtime.zero.config import get_zero_config
-from torch import Tensor
 
 __all__ = ["get_zero_config", "see_memory_usage"]
 
@@ -20,12 +19,6 @@ def use_plain_gloo(ranks_per_node: int) -> None:
     deepspeed.ops.__compatible_ops__ = defaultdict(bool)
     # Or stage 3 would start numactl at every step, to count the devices.
     os.environ["LOCAL_SIZE"] = str(ranks_per_node)
-
-
-def whole_gradient(weight: Any) -> Tensor:
-    """Between the last backward pass and the step. All ranks call this together."""
-    gradient: Tensor = deepspeed.utils.safe_get_full_grad(weight)
-    return gradient
 
 
 class LossScale:

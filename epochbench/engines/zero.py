@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import deepspeed
 from deepspeed.profiling.flops_profiler import FlopsProfiler
+from deepspeed.utils import safe_get_full_grad
 from lightning.fabric.strategies import DeepSpeedStrategy
 from torch import Tensor
 from torch.optim import Optimizer
@@ -114,7 +115,7 @@ class Zero(Strategy):
         def gradients() -> Iterator[tuple[str, Tensor]]:
             for name, weight in self.objective.named_parameters():
                 if id(weight) in self._optimized:
-                    yield name, deepspeed_private.whole_gradient(weight) / zero.loss_scale
+                    yield name, safe_get_full_grad(weight) / zero.loss_scale
 
         def show_and_step(*arguments: Any) -> None:
             factor = 1.0

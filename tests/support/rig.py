@@ -27,7 +27,14 @@ class Rig:
     def train(self, *arguments, **settings):
         return self.runner(*arguments, **settings).train()
 
-    def runner(self, model, strategy="ddp", topology="1x2", **settings):
+    def runner(self, *arguments, **settings):
+        return CaseRunner(*self._plan(*arguments, **settings))
+
+    def fingerprint(self, model):
+        run, case = self._plan(model, "single")
+        return run.fingerprint_of(case)
+
+    def _plan(self, model, strategy="ddp", topology="1x2", **settings):
         run = self._new_run()  # with a folder and data of its own, as tests rewrite their files
         run.nodes, run.inspector = self.nodes, self._first.inspector
         given = {"preset": "quick", "threads": 1, **self._options.settings, **settings}
@@ -38,7 +45,7 @@ class Rig:
         if reason and not (case.device == "cpu" and "no hardware support" in reason):
             pytest.skip(reason)
         run.inspector.preload([case.strategy])
-        return CaseRunner(run, case)
+        return run, case
 
     def _new_run(self):
         return RunContext(self._options, job=None, name=None, display=Display(None))

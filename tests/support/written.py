@@ -103,7 +103,7 @@ def timed(strategy, topology, seconds, repeats=STEADY, case=(), **more):
     return make_result(make_case(strategy=strategy, topology=topology, **dict(case)), times, **more)
 
 
-def save(name, *results, unmeasured=(), **changes):
+def save(name, *results, unmeasured=(), around=(), libraries=(), **changes):
     """A saved run of written results, the first of which is the baseline."""
     benchmarks = [
         {
@@ -115,6 +115,7 @@ def save(name, *results, unmeasured=(), **changes):
         for result in results
     ]
     section = {"schema": 1, "unmeasured": [{"id": r.id, **r.stored()} for r in unmeasured]}
-    document = {"machine_info": {}, "benchmarks": benchmarks, "epochbench": section}
+    section["libraries"] = dict(libraries)
+    document = {"machine_info": {}, "benchmarks": benchmarks, "epochbench": section, **dict(around)}
     folder = Path(".benchmarks/any")
     return storage.save_as_next(folder, name, storage.strict_json(document))

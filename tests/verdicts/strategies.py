@@ -1,4 +1,4 @@
-"""Changes to a strategy, right and wrong. A run's strategy file mixes one into an engine's class."""
+"""Changes to a strategy, right and wrong. A run mixes them into an engine's class."""
 
 import contextlib
 import random

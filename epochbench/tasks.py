@@ -52,6 +52,9 @@ class Data(Record):
     id: str
     samples: int
     file: Path | None  # the tensors, if that is all the data set is
+    is_stream: bool = False
+    held_out: "Data | None" = None  # for the evaluation
+    why_no_held_out: str | None = None
 
 
 class TakeFingerprint(Task):
@@ -72,6 +75,7 @@ class Train(RankTask):
     entry = "epochbench.worker.loop:train"
     board: Path  # for TensorBoard's event file
     audits: bool = True
+    evaluates: bool = True
 
 
 class TryBatch(RankTask):
@@ -91,6 +95,14 @@ class ProfileSteps(RankTask):
 
 class CountFlops(RankTask):
     entry = "epochbench.worker.telemetry.flops:count"
+
+
+class FindBranches(RankTask):
+    entry = "epochbench.worker.probing:find_branches"
+
+
+class Branches(Record):
+    modules: tuple[str, ...]
 
 
 class MeasurePeak(RankTask):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -21,6 +21,7 @@ class Context:
     preset: Preset
     data: Path | None = None
     tokenizer: Path | None = None
+    hf_model: str | None = None  # what follows `hf:` in --model
 
 
 def _adam(parameters: list[nn.Parameter]) -> Optimizer:
@@ -40,15 +41,25 @@ class Workload:
 
     min_batch_size: int = 1
     epochs: int = 3
-    optimizer: Callable[[list[nn.Parameter]], Optimizer] = _adam
+    optimizer: Callable[[list[Any]], Optimizer] = _adam
+    parameter_group: Callable[[str], Mapping[str, Any] | None] | None = None
     # (epochs done, with their fraction; epochs in all) -> factor on the learning rate
     schedule: Callable[[float, int], float] | None = None
     clip_norm: float | None = None
+    after_step: Callable[[Any], object] | None = None
+    tokens: Callable[[Any], Any] | None = (
+        None  # a batch -> the targets that its loss is a mean over
+    )
+
+    eval_dataset: Callable[[], Any] | None = None
+    evaluate: Callable[[Any, Any], Mapping[str, Any]] | None = None
 
     collate: Callable[[list[Any]], Any] | None = None
     loader_workers: int = 0
+    samples: int | None = None  # in an epoch of a stream
     data_id: str | None = None
     fetch: Callable[[Path], None] | None = None
+    remark: str | None = None
 
     blocks: Callable[[Any], Iterable[nn.Module]] | None = None
     find_unused_parameters: bool = False

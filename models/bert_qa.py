@@ -12,13 +12,15 @@ from torch.utils.data import StackDataset
 from transformers import AutoTokenizer, BertConfig, BertForQuestionAnswering
 
 from epochbench import Context, InputError, Workload
-from epochbench.datasets import squad
+from epochbench.datasets import answers, squad
 
 HUB_NAME = "google-bert/bert-base-uncased"
 TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 WEIGHTS_FILE = "model.safetensors"
 
 QUESTIONS = {"quick": 192, "standard": 400, "full": 10_000}
+HELD_OUT = {"quick": 32, "standard": 400, "full": 2_000}
+WINDOWS = {"quick": (128, 32), "standard": (384, 128), "full": (384, 128)}  # length, stride
 EPOCHS = {"quick": 3, "standard": 3, "full": 5}
 WINDOWS_PER_QUESTION = 1.0144  # in SQuAD, so that generated data makes as many steps
 
@@ -74,7 +76,7 @@ def network(context: Context) -> nn.Module:
 
 def dataset(context: Context) -> StackDataset[Any]:
     count = QUESTIONS[context.preset]
-    length, stride = (128, 32) if context.preset == "quick" else (384, 128)
+    length, stride = WINDOWS[context.preset]
     if context.data:
         questions = squad.read(context.data)[:count]
         if context.preset != "quick":
@@ -85,6 +87,15 @@ def dataset(context: Context) -> StackDataset[Any]:
         vocabulary = configuration(context).vocab_size
         columns = squad.generate(windows, length=length, vocabulary=vocabulary)
     return StackDataset(**columns)  # type: ignore[arg-type]
+
+
+def held_out(context: Context) -> list[answers.Sample]:
+    count, (length, stride) = HELD_OUT[context.preset], WINDOWS[context.preset]
+    if context.data:
+        questions = squad.held_out(context.data, QUESTIONS[context.preset])[:count]
+        return answers.samples(questions, tokenizer(context), length=length, stride=stride)
+    vocabulary = configuration(context).vocab_size
+    return answers.generated(squad.generate(count, length=length, vocabulary=vocabulary, seed=1))
 
 
 def fetch(data: Path) -> None:
@@ -104,6 +115,8 @@ def workload(context: Context) -> Workload:
         # The small network starts from nothing, and would hardly move at a fine-tuning rate.
         optimizer=partial(AdamW, lr=3e-4 if context.preset == "quick" else 3e-5),
         schedule=lambda epochs_done, epochs: 1 - epochs_done / epochs,
+        eval_dataset=lambda: held_out(context),
+        evaluate=answers.evaluate,
         data_id=None if context.data else squad.GENERATED_ID,
         fetch=fetch,
         loss_rel_tolerance=0.15,  # from the spread over seeds, in docs/measurements.md

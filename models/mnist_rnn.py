@@ -33,7 +33,13 @@ class RowReader(nn.Module):
         return logits
 
 
+def evaluate(model: RowReader, batch: list[Tensor]) -> dict[str, Tensor]:
+    images, labels = batch
+    return {"accuracy": (model(mnist.normalised(images)).argmax(dim=1) == labels).double().mean()}
+
+
 def workload(context: Context) -> Workload:
+    tested = 1_000 if context.preset == "quick" else None
     return Workload(
         model=RowReader,
         dataset=lambda: TensorDataset(*mnist.load(context.data, SAMPLES[context.preset])),
@@ -43,6 +49,8 @@ def workload(context: Context) -> Workload:
         epochs=EPOCHS[context.preset],
         optimizer=partial(Adadelta, lr=0.1),
         schedule=lambda epochs_done, _: 0.7 ** int(epochs_done),
+        eval_dataset=lambda: TensorDataset(*mnist.load_test(context.data, tested)),
+        evaluate=evaluate,
         # The LSTM stays in FSDP's root, which keeps its weights whole from forward to backward.
         blocks=lambda model: [model.head],
         data_id=None if context.data else mnist.GENERATED_ID,

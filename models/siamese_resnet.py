@@ -37,9 +37,10 @@ class Siamese(nn.Module):
         return [*resnet.layer1, *resnet.layer2, *resnet.layer3, *resnet.layer4]
 
 
-def pairs(data: Path | None, count: int) -> TensorDataset:
+def pairs(data: Path | None, count: int, *, test: bool = False) -> TensorDataset:
     """Every other pair shows one class twice."""
-    images, labels = mnist.load(data, None if data else max(count, 1_000))
+    load = mnist.load_test if test else mnist.load
+    images, labels = load(data, None if data else max(count, 1_000))
     classes = [np.flatnonzero(labels.numpy() == label) for label in labels.unique().tolist()]
     if len(classes) < 2:
         raise InputError(f"the images in {data} are all of one class, and pairs need two.")
@@ -61,6 +62,11 @@ def loss(model: Siamese, batch: list[Tensor]) -> Tensor:
     return binary_cross_entropy_with_logits(model(mnist.normalised(images)), same.float())
 
 
+def evaluate(model: Siamese, batch: list[Tensor]) -> dict[str, Tensor]:
+    images, same = batch
+    return {"accuracy": ((model(mnist.normalised(images)) > 0) == same).double().mean()}
+
+
 def workload(context: Context) -> Workload:
     quick = context.preset == "quick"
     return Workload(
@@ -73,6 +79,8 @@ def workload(context: Context) -> Workload:
         # Over only a few steps, a rate of 1.0 makes the loss spike.
         optimizer=partial(Adadelta, lr=0.1 if quick else 1.0),
         schedule=lambda epochs_done, _: 0.7 ** int(epochs_done),
+        eval_dataset=lambda: pairs(context.data, 32 if quick else 5_000, test=True),
+        evaluate=evaluate,
         blocks=Siamese.stages,
         data_id=None if context.data else mnist.GENERATED_ID,
         fetch=mnist.fetch,

@@ -21,9 +21,10 @@ FAULTS = {
         def loss(model, batch):
             return cross_entropy(model(batch[0]), batch[1]) + steps
     """,
+    # Only later than the check can see.
     "astray": """
         def loss(model, batch):
-            return cross_entropy(model(batch[0]), batch[1]) + 10 * (WORLD > 1)
+            return cross_entropy(model(batch[0]), batch[1]) + 3 * (WORLD > 1 and steps > 12)
     """,
     "no_baseline": "def hook(step): assert WORLD > 1",
 }
@@ -80,9 +81,9 @@ def test_a_healthy_case_passes_beside_an_expectation_for_other_hardware(saved):
         (
             "rising-ddp",
             "wrong",
-            r"final loss is 1\d\.\d+, .* at most 2\.\d+ \(below the first step",
+            r"final loss is 1\d\.\d+, .* at most 12\.\d+ \(it began at 2\.\d+, so it has diverged",
         ),
-        ("astray-ddp", "wrong", r"final loss is 10\.\d+, .* \(the baseline's 0\.\d+, within the"),
+        ("astray-ddp", "wrong", r"final loss is 3\.\d+, .* \(the baseline's 0\.\d+, within the"),
         ("healthy-deferring", "wrong", r"outside its steps is 0\.3\d* s, .*steps must add up"),
     ],
 )

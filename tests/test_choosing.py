@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.project import cli, prose
 from support.user_files import write_model
-from support.written import make_case, make_result, save, timed
+from support.written import make_case, make_result, save, timed, with_losses
 
 from epochbench import InputError
 from epochbench.errors import CaseFailure
@@ -138,8 +138,9 @@ def test_the_search_keeps_to_the_workloads_smallest_batch():
 def test_at_the_largest_batch_the_loss_need_only_be_finite():
     expected = Expected(limits=LimitsFile())
     usual, largest = (make_result(make_case(largest_batch=way)) for way in (False, True))
-    assert 9 not in expected.progress(usual)
-    assert [loss in expected.progress(largest) for loss in (9, math.nan)] == [True, False]
+    usual, largest = (with_losses(result, final=99, closing=99) for result in (usual, largest))
+    assert 99 not in expected.progress(usual)
+    assert [loss in expected.progress(largest) for loss in (99, math.nan)] == [True, False]
 
 
 def test_a_model_that_fits_at_no_batch(rig, tmp_path):

@@ -6,7 +6,7 @@ import re
 import pytest
 from support.project import cli, prose
 from support.user_files import write_model, write_strategy
-from support.written import make_case, make_result, record_of, save, timed
+from support.written import make_case, make_result, record_of, save, timed, with_losses
 
 from epochbench import InputError
 from epochbench.report.analysis import comparison
@@ -52,7 +52,7 @@ def test_only_exact_cases_are_ranked_recommended_or_pinned(tmp_path):
 def test_a_run_shows_its_checks_and_what_it_did_not_assert(project):
     project.model("net")
     project.model(
-        "odd", "def hook(step): assert step > 1 or 'check' not in os.readlink('/proc/self/fd/1')"
+        "odd", "def hook(step): assert step > 1 or '/check' not in os.readlink('/proc/self/fd/1')"
     )
     lossy = write_strategy(project.path, "lossy", "approximate = True")
     options = "--model=net.py,odd.py", f"--strategy=ddp,{lossy}", "--batch-mode=per-device"
@@ -60,7 +60,10 @@ def test_a_run_shows_its_checks_and_what_it_did_not_assert(project):
     assert "2 failed, 3 passed" in run.stdout
     saved = project.saved("a")
     assert saved["net-ddp"]["verification_checks"][0] == "replay"
-    assert "Checks: replay, updates, loss reduction, gradient audit, counters" in run.stdout
+    assert (
+        "Checks of ddp at 1x2: replay, updates, loss reduction, gradient audit, counters"
+        in run.stdout
+    )
     assert saved["net-lossy"]["reason"] == "--require-verified: this case is approximate"
     assert (saved["odd-ddp"]["status"], saved["odd-ddp"]["speedup"] > 0) == ("failed", True)
     assert re.search(r"(?s)The check of odd-ddp\S+ raised.*Traceback.*odd.py.*in hook", run.stdout)
@@ -79,10 +82,7 @@ def test_a_run_shows_its_checks_and_what_it_did_not_assert(project):
     ],
 )
 def test_a_loss_that_did_not_fall_is_a_remark_until_it_diverges(final, closing, is_wrong, remarks):
-    result = make_result()
-    epochs = [result.epochs[0].model_copy(update={"mean_loss": final})]
-    run = result.runs[0].model_copy(update={"epochs": epochs, "closing_loss": closing})
-    result = result.model_copy(update={"runs": [run]})
+    result = with_losses(make_result(), final=final, closing=closing)
     assert (final not in Expected(limits=limits_file.LimitsFile()).progress(result)) == is_wrong
     assert sum("did not fall" in line for line in record_of(result).remarks) == remarks
 
@@ -110,7 +110,7 @@ def test_two_networks_of_one_name_share_no_ratio(tmp_path):
     save("second", fast := timed("ddp", "1x2", 1, fingerprint=OTHER))
     save("abroad", timed("single", "1x1", 2, fingerprint=OTHER, hardware="Other"))
     report = prose("report")
-    assert "no speedup: there is no one-device run of this work" in report
+    assert re.findall(r"ddp 1x2 [^a-z]* s [^a-z]* s \S+ \S+ (\S+)", report) == ["1.00"]  # not 8
     assert "not compared with the run first: the workloads differ in their network" in report
     assert "on Other is not compared: the workloads differ in their network" in report
     assert "Recommendation" not in report
@@ -132,11 +132,11 @@ def test_a_run_with_no_fingerprint_is_compared_as_before():
 
 
 def test_resuming_refuses_other_code_and_other_libraries(project):
-    (library := project.path / "lib/mylib-1.0.dist-info").mkdir(parents=True)
+    (library := project.path / "site-packages/mylib-1.0.dist-info").mkdir(parents=True)
     (library / "top_level.txt").write_text("mylib")
     texts = {
         library / "METADATA": "Name: mylib\nVersion: 1.0\n",
-        project.path / "lib/mylib.py": "",
+        library.parent / "mylib.py": "",
         project.path / "width.py": "WIDTH = 32\n",
     }
     for path, content in texts.items():
@@ -145,8 +145,9 @@ def test_resuming_refuses_other_code_and_other_libraries(project):
     network = (
         "def network(): import width; return nn.Linear(16, width.WIDTH + int(os.environ['MORE']))"
     )
+    imports = f"import sys; sys.path.append({str(library.parent)!r}); import mylib"
     strategy = write_strategy(project.path, "mine", "size = 32")
-    options = "--model", project.model("net", f"import mylib\n{network}"), "--strategy", strategy
+    options = "--model", project.model("net", f"{imports}\n{network}"), "--strategy", strategy
     options += "--benchmark-save=run", "--min-speedup=0"
     assert project.bench(*options, MORE="0").returncode == 0
 

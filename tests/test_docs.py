@@ -74,6 +74,7 @@ def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project
 
     others = {"--gres", "--gpus-per-task", "--ntasks-per-node", "--pty", "--between", "--group-by"}
     others |= {"--junitxml", "--prof", "--gpus", "--gpus-per-node", "--exclusive", "--gpu-bind"}
+    others |= {"--all-verdicts"}
     assert flags(text) - flags(suite + tools) <= others
     assert flags(own) - flags(text) <= {"--help", "--trace"}
 

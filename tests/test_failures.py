@@ -61,7 +61,7 @@ def saved(shared_project):
         ("segfaults", "crashed", r"killed by signal 11.*segfaults\.py.* in hook"),
         ("allocates", "oom", r"allocate.*allocates\.py"),
         ("hangs", "timeout", r"hangs\.py.* in hook"),
-        ("deadlocks", "timeout", r"progress for [12]?\d s.*while warming up"),
+        ("deadlocks", "timeout", r"progress for [12]?\d s.*while checking"),
         ("stopped", "timeout", r"It gave no stack"),
     ],
 )

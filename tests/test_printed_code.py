@@ -78,7 +78,7 @@ def found(rig, tmp_path_factory):
     model, script = write_model(project.path, "net", RECURRENT, RECIPE), PROLOGUE
     for name, settings in CASES.items():
         script += "torch.seed()\nseen, calls, dtypes = [], [], set()\n"
-        script += rig.runner(model, **settings)._timed_run(1, 1).setup_code  # with no check
+        script += rig.runner(model, **settings)._timed_run(1, 1, audits=False)[0].setup_code
         script += f"\njudge({name!r}, {settings.get('grad_accum', 1)})\n"
     (project.path / "own.py").write_text(script + "torch.distributed.destroy_process_group()")
     with socket.create_server(("127.0.0.1", 0)) as free:

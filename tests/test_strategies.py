@@ -104,7 +104,7 @@ def test_checkpointing_runs_each_block_twice(rig, tmp_path):
         def network(): return nn.Sequential(Counted(16, 4))
     """
     rig.train(write_model(tmp_path, "net", extra), "single", activation_checkpointing=True)
-    assert len((tmp_path / "calls").read_text()) == 2 * (5 + 2 * 8)
+    assert len((tmp_path / "calls").read_text()) == 2 * (5 + 2 * 8 + 2)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")

@@ -27,9 +27,9 @@ TESTS = {
     "engines": ["engines", "batches", "stand_in"],
     "precision": ["precision", "memory"],
     "jobs": ["jobs", "measurements"],
-    "verdicts": ["verdicts_on_gpu"],
+    "verdicts": ["verdicts_on_gpu", "workloads"],
 }
-MODELS = "mnist_rnn", "siamese_resnet", "bert_qa"
+MODELS = "mnist_rnn", "siamese_resnet", "bert_qa", "causal_lm"
 PARTS = [*TESTS, *MODELS]
 
 

@@ -37,6 +37,15 @@ def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]
                 parent._modules[name] = replacements[child]
 
 
+def initialise(module: nn.Module) -> None:
+    """By each module's own method, children first. A transformers model has one for them all."""
+    for child in module.children():
+        initialise(child)
+    getattr(module, "reset_parameters", getattr(module, "_reset_parameters", lambda: None))()
+    if init_weights := getattr(module, "_init_weights", None):
+        module.apply(init_weights)
+
+
 def version_of(tensor: Tensor) -> int:
     """It rises with each change in place."""
     return tensor._version

@@ -10,7 +10,7 @@ import typer
 
 from epochbench.errors import InputError
 
-_RESULTS = Path("results")
+_RESULTS, _DATA = Path("results"), Path("data")
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
@@ -31,23 +31,34 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 
 def fetch(
-    model: Annotated[str, typer.Argument(help="A model's name, or the path of its file.")],
-    data: Annotated[Path, typer.Option(metavar="PATH", help="What you will pass to pytest.")],
+    model: Annotated[str, typer.Argument(help="Anything that --model takes.")],
+    data: Annotated[
+        Path, typer.Option(metavar="PATH", help="What you will pass to pytest.")
+    ] = _DATA,
+    weights: Annotated[bool, typer.Option(help="For hf:NAME, get its weights too.")] = True,
 ) -> None:
     """Download what is missing of a model's data, tokenizer and weights."""
     from epochbench.plan.source import find_model
 
     source, data = find_model(model), data.expanduser().resolve()
+    if not (weights or source.hf_model):
+        raise InputError("--no-weights is for a model named hf:NAME. Remove it.")
 
+    from epochbench import Context, models
+    from epochbench.datasets import pretrained
     from epochbench.worker import loading
-    from epochbench.workload import Context
 
-    workload = loading.load_workload(source.path, Context(preset="full", data=data))
-    if workload.fetch is None:
-        raise InputError(f"{source.name} has nothing to download: its workload sets no `fetch`.")
     with loading.blaming(source.path, "downloading"):
-        workload.fetch(data)
-    print(f"{source.name} has all that it needs for --data {data}")
+        if source.hf_model:
+            pretrained.fetch(source.hf_model, weights=weights)
+        elif download := models.load(model, Context(preset="full", data=data)).fetch:
+            download(data)
+        else:
+            raise InputError(
+                f"{source.name} has nothing to download: its workload sets no `fetch`."
+            )
+    uses_data = data.exists() and not source.hf_model
+    print(f"{source.name} has all that it needs" + f" for --data {data}" * uses_data)
 
 
 def doctor(

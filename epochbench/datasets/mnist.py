@@ -19,8 +19,10 @@ CLASSES = 10
 GENERATED_ID = "generated-images-v1-seed0"
 
 _URL = "https://ossci-datasets.s3.amazonaws.com/mnist"  # where torchvision gets it
-_IMAGES, _LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
-_ITEM_SHAPES = {_IMAGES: (SIDE, SIDE), _LABELS: ()}
+_IMAGES = "train-images-idx3-ubyte"
+_Split = dict[str, tuple[int, ...]]  # each file, with the shape of an item
+_TRAINING: _Split = {_IMAGES: (SIDE, SIDE), "train-labels-idx1-ubyte": ()}
+_TEST: _Split = {name.replace("train", "t10k"): shape for name, shape in _TRAINING.items()}
 _FOLDERS = (".", "raw", "MNIST/raw", "FashionMNIST/raw")
 _LARGEST_MIB = 1024
 _MEAN, _DEVIATION = 0.1307, 0.3081  # of MNIST's training pixels
@@ -28,18 +30,24 @@ _MEAN, _DEVIATION = 0.1307, 0.3081  # of MNIST's training pixels
 
 def load(data: Path | None, samples: int | None) -> tuple[Tensor, Tensor]:
     """Images as bytes, and labels: the first `samples` from `data`, or all for None."""
-    if data is None:
-        return generate(samples or 60_000)
+    return generate(samples or 60_000) if data is None else _read(data, _TRAINING, samples)
+
+
+def load_test(data: Path | None, samples: int | None) -> tuple[Tensor, Tensor]:
+    return generate(samples or 10_000, seed=1) if data is None else _read(data, _TEST, samples)
+
+
+def _read(data: Path, split: _Split, samples: int | None) -> tuple[Tensor, Tensor]:
     folder = _folder(data)
-    paths = {name: _file(folder, name) for name in _ITEM_SHAPES}
+    paths = {name: _file(folder, name) for name in split}
     for name, path in paths.items():
         if path is None:
+            fetch_it = f", or run `epochbench fetch mnist_rnn --data {shlex.quote(str(data))}`"
             raise InputError(
-                f"{folder} has no {name} or {name}.gz. Point --data at a folder with MNIST or "
-                "Fashion-MNIST, or run "
-                f"`epochbench fetch mnist_rnn --data {shlex.quote(str(data))}`."
+                f"{folder} has no {name} or {name}.gz. Point --data at a folder with all of MNIST "
+                f"or Fashion-MNIST{fetch_it * (split is _TRAINING)}."
             )
-    images, labels = (read_idx(path, _ITEM_SHAPES[name]) for name, path in paths.items() if path)
+    images, labels = (read_idx(path, split[name]) for name, path in paths.items() if path)
     if len(images) != len(labels) or labels.max() >= CLASSES:
         raise InputError(
             f"{folder} has {len(images):,} images and {len(labels):,} labels up to "
@@ -54,16 +62,26 @@ def normalised(images: Tensor) -> Tensor:
 
 def fetch(data: Path) -> None:
     folder = _folder(data)
-    if folder == data and not any(_file(folder, name) for name in _ITEM_SHAPES):
+    if folder == data and not any(_file(folder, name) for name in _TRAINING):
         folder = data / "MNIST" / "raw"
-    for name, shape in _ITEM_SHAPES.items():
+    # Images that are already there may be Fashion-MNIST's, whose files have the same names.
+    is_mnist = not _file(folder, _IMAGES) or folder.parent.name == "MNIST"
+    _complete(folder, _TRAINING)
+    try:
+        _complete(folder, _TEST if is_mnist else {})
+    except InputError as error:
+        print(f"There will be no test accuracy: {error}")
+
+
+def _complete(folder: Path, split: _Split) -> None:
+    for name, shape in split.items():
         if path := _file(folder, name):
             read_idx(path, shape)
         else:
             download(_URL, folder / f"{name}.gz", partial(read_idx, item_shape=shape))
 
 
-def generate(samples: int) -> tuple[Tensor, Tensor]:
+def generate(samples: int, seed: int = 0) -> tuple[Tensor, Tensor]:
     """Each class is a pattern of blocks, shifted and under noise.
 
     Integer arithmetic on NumPy's frozen generator gives the same bytes on every machine.
@@ -71,6 +89,8 @@ def generate(samples: int) -> tuple[Tensor, Tensor]:
     random = np.random.RandomState(0)
     patterns = np.kron(random.randint(0, 2, (CLASSES, 7, 7)), np.full((4, 4), 160))
     shifted = np.stack([np.roll(patterns, shift, axis=2) for shift in (-1, 0, 1)]).astype(np.uint8)
+    if seed:  # other images of the same patterns
+        random.seed(seed)
     labels = random.randint(0, CLASSES, samples)
     noise = random.randint(0, 96, (samples, SIDE, SIDE), dtype=np.uint8)
     images = shifted[random.randint(0, len(shifted), samples), labels] + noise

@@ -28,6 +28,17 @@ class Question(NamedTuple):
     answer: tuple[int, int] | None  # a range of characters; None where v2.0 has no answer
 
 
+class Answered(NamedTuple):
+    question: Question
+    answers: list[str]  # every one that counts as right
+
+
+class Windows(NamedTuple):
+    columns: dict[str, Tensor]
+    questions: Tensor  # each window's, by its number
+    characters: Tensor  # each token's range in the context, or (0, 0)
+
+
 class _Answer(BaseModel):
     text: str
     answer_start: int
@@ -75,6 +86,10 @@ def fetch(data: Path) -> None:
 
 
 def read(data: Path) -> list[Question]:
+    return [question for question, _ in _read(data)]
+
+
+def _read(data: Path) -> list[Answered]:
     if (path := find(data)) is None:
         raise InputError(
             f"{data} has no SQuAD JSON for bert_qa. Run `epochbench fetch bert_qa --data "
@@ -89,14 +104,32 @@ def read(data: Path) -> list[Question]:
             f"{path} is truncated or not in SQuAD's format ({where or 'file'}: {problem['msg']})."
         ) from None
     questions = [
-        Question(entry.question.strip(), paragraph.context, _span(entry, paragraph.context, path))
+        Answered(
+            Question(entry.question.strip(), part.context, _span(entry, part.context, path)),
+            [answer.text for answer in entry.answers],
+        )
         for article in parsed.data
-        for paragraph in article.paragraphs
-        for entry in paragraph.qas
+        for part in article.paragraphs
+        for entry in part.qas
     ]
     if not questions:
         raise InputError(f"{path} holds no questions.")
     return questions
+
+
+def held_out(data: Path, trained: int) -> list[Answered]:
+    """The dev file's questions, or those on other paragraphs than the first `trained`."""
+    path = find(data) or data
+    if (dev := path.with_name(path.name.replace("train", "dev"))) != path and dev.is_file():
+        return _read(dev)
+    questions = _read(data)
+    seen = {question.context for question, _ in questions[:trained]}
+    if not (unseen := [one for one in questions if one.question.context not in seen]):
+        raise InputError(
+            f"every paragraph of {path} is trained on. Name it train-v1.1.json, and put "
+            "dev-v1.1.json beside it."
+        )
+    return unseen
 
 
 def _span(entry: _Entry, context: str, path: Path) -> tuple[int, int] | None:
@@ -114,6 +147,10 @@ def _span(entry: _Entry, context: str, path: Path) -> tuple[int, int] | None:
 def windows(
     questions: Sequence[Question], tokenizer: Any, *, length: int, stride: int
 ) -> dict[str, Tensor]:
+    return cut(questions, tokenizer, length=length, stride=stride).columns
+
+
+def cut(questions: Sequence[Question], tokenizer: Any, *, length: int, stride: int) -> Windows:
     """[CLS] question [SEP] part of the context [SEP], with parts that overlap by `stride` tokens.
 
     A window without the whole answer points at [CLS].
@@ -126,8 +163,8 @@ def windows(
         zip(texts, zip(encoded["input_ids"], encoded["offset_mapping"], strict=True), strict=True)
     )
 
-    rows = []
-    for question, question_ids in zip(questions, asked, strict=True):
+    rows, origins = [], []
+    for number, (question, question_ids) in enumerate(zip(questions, asked, strict=True)):
         kept = question_ids[: min(_LONGEST_QUESTION, (length - stride) // 2)]
         head = [tokenizer.cls_token_id, *kept, tokenizer.sep_token_id]
         ids, offsets = contexts[question.context]
@@ -137,13 +174,17 @@ def windows(
             shift = len(head) - part.start
             span = (answer[0] + shift, answer[-1] + shift) if inside else (0, 0)
             rows.append((head, [*ids[part.start : part.stop], tokenizer.sep_token_id], span))
+            origins.append((number, offsets[part.start : part.stop]))
 
     tokens = np.full((len(rows), length), tokenizer.pad_token_id)
     types, mask = np.zeros_like(tokens), np.zeros_like(tokens)
+    characters = np.zeros((*tokens.shape, 2), dtype=np.int32)
     for row, (head, tail, _) in enumerate(rows):
         end = len(head) + len(tail)
         tokens[row, :end], types[row, len(head) : end], mask[row, :end] = head + tail, 1, 1
-    return _columns(tokens, types, mask, *np.array([span for _, _, span in rows]).T)
+        characters[row, len(head) : end - 1] = np.reshape(origins[row][1], (-1, 2))
+    columns = _columns(tokens, types, mask, *np.array([span for _, _, span in rows]).T)
+    return Windows(columns, torch.tensor([n for n, _ in origins]), torch.from_numpy(characters))
 
 
 def _tokens_of(answer: tuple[int, int] | None, offsets: Sequence[tuple[int, int]]) -> list[int]:
@@ -156,9 +197,9 @@ def _parts(tokens: int, room: int, overlap: int) -> Iterator[range]:
         yield range(start, min(tokens, start + room))
 
 
-def generate(samples: int, *, length: int, vocabulary: int) -> dict[str, Tensor]:
+def generate(samples: int, *, length: int, vocabulary: int, seed: int = 0) -> dict[str, Tensor]:
     """Random tokens, in which token 1 opens the answer and token 2 closes it."""
-    random = np.random.RandomState(0)
+    random = np.random.RandomState(seed)
     tokens = random.randint(3, vocabulary, (samples, length))
     question = length // 8
     starts = random.randint(question, length - 8, samples)

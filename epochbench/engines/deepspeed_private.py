@@ -21,6 +21,14 @@ def use_plain_gloo(ranks_per_node: int) -> None:
     os.environ["LOCAL_SIZE"] = str(ranks_per_node)
 
 
+def refresh_master_copy(weight: Any) -> None:
+    """The optimizer's own, from the weight. Under stage 3 the weight must be partitioned."""
+    if (shard := getattr(weight, "ds_tensor", None)) is None:
+        deepspeed.utils.safe_set_full_fp32_param(weight, weight.detach().float())
+    else:  # that function fails on a weight whose size the ranks do not divide
+        deepspeed.utils.safe_set_local_fp32_param(weight, shard.float())
+
+
 class LossScale:
     """GradScaler's policy for fp16, applied through ZeRO's own scaling.
 

@@ -3,21 +3,27 @@
 Fabric's "fsdp" is the older FSDP and refuses CPUs. Its ModelParallelStrategy does neither.
 """
 
+import traceback
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from lightning.fabric.strategies import ModelParallelStrategy
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 
 from epochbench.accelerator import ACCELERATORS
-from epochbench.engines import setup_code, versions
+from epochbench.engines import setup_code, unused_weights, versions
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
 from epochbench.plan.case import Case
 
 
 class FSDP(Strategy):
+    _scalars: Collection[str] = ()  # the parameters that had no dimension
+    _usage: unused_weights.Usage | None = None
+
     @classmethod
     def known_fault(cls, case: Case) -> str | None:
         if ACCELERATORS[case.device].backend != "gloo":
@@ -39,9 +45,38 @@ class FSDP(Strategy):
 
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
         objective.leave_weights_in_place()
+        self._scalars = {name for name, weight in objective.named_parameters() if not weight.ndim}
+        for weight in map(objective.get_parameter, self._scalars):
+            weight.data = weight.data.reshape(1)  # FSDP shards along a first dimension
         # fully_shard moves one block at a time, so a model larger than the device still fits.
         model = self.fabric.setup_module(objective, move_to_device=False)
+        if self.workload.find_unused_parameters:
+            unused_weights.give_zero_gradients(objective)
+            self._usage = unused_weights.Usage(objective)
         return model, make_optimizer(objective.trainable())
+
+    def step(self) -> None:
+        if self._usage:
+            self._usage.drop_unused_gradients()
+        super().step()
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in super().weights():
+            yield name, weight.reshape(()) if name in self._scalars else weight
+
+    def explain(self, error: Exception) -> str | None:
+        if "mixed torch.Tensor and DTensor" not in str(error):
+            return None
+        if any("/torch/optim/" in f.filename for f in traceback.extract_tb(error.__traceback__)):
+            name = getattr(self.optimizer_class, "__name__", "")
+            return (
+                f"the optimizer {name} cannot take sharded weights, as it mixes them with plain "
+                "tensors. Use an optimizer from torch.optim, or ddp."
+            )
+        return (
+            "a sharded weight was used outside its block's forward pass, with a plain tensor. "
+            "Leave that module out of the workload's `blocks`, and keep an EMA inside the model."
+        )
 
     def _shard(self, objective: Objective, mesh: DeviceMesh) -> Objective:
         if self.replicas() is None:
@@ -57,9 +92,11 @@ class FSDP(Strategy):
             "from lightning.fabric.strategies import ModelParallelStrategy",
             "from torch.distributed.fsdp import fully_shard",
         ]
+        as_vector = "        weight.data = torch.atleast_1d(weight.data)  # FSDP takes no scalars"
         shard = [
             "",
             "def shard(network, mesh):",
+            *["    for weight in network.parameters():", as_vector] * bool(self._scalars),
             "    for module in (*map(network.get_submodule, BLOCKS), network):",
             f"        fully_shard(module, mesh={mesh})",
             "    return network",

@@ -1,13 +1,17 @@
 """A workload's network and loss as one module, which is what every engine is given."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from epochbench.accelerator import torch_private
+from epochbench.engines import building
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 from epochbench.workload import Workload
@@ -24,22 +28,50 @@ class Objective(nn.Module):
 
     def __init__(self, workload: Workload, case: Case) -> None:
         super().__init__()
-        self.network = workload.model()
-        if not isinstance(self.network, nn.Module):
-            raise InputError(f"model() returned a {type(self.network).__name__}, not an nn.Module.")
+        self.network = building.network(workload)
         self.train()  # from_pretrained leaves a model in eval mode
         self.blocks = list((workload.blocks or default_blocks)(self.network))
-        self._loss = workload.loss
+        # The mean over a step's passes, on all ranks. None leaves the loss as it is.
+        self.tokens_per_pass: Tensor | None = None
+        self._workload = workload
+        self._evaluate: Callable[[nn.Module, Any], Any] | None = None
         self._device_type = case.device
         self._dtype = AUTOCAST_DTYPES.get(case.precision)
         if case.activation_checkpointing:
             self._checkpoint_blocks()
 
-    def forward(self, batch: Any) -> Tensor:
-        if self._dtype is None:
-            return _scalar(self._loss(self.network, batch))
-        with torch.autocast(self._device_type, self._dtype):
-            return _scalar(self._loss(self.network, batch)).float()
+    def forward(self, batch: Any) -> Any:
+        with torch.autocast(self._device_type, self._dtype) if self._dtype else nullcontext():
+            if self._evaluate:
+                return self._evaluate(self.network, batch)
+            # Before the loss, which may take the labels out of the batch.
+            tokens = None if self.tokens_per_pass is None else self.tokens(batch)
+            loss = _scalar(self._workload.loss(self.network, batch))
+        loss = loss.float() if self._dtype else loss
+        if tokens is None or self.tokens_per_pass is None:
+            return loss
+        weight = tokens / self.tokens_per_pass.to(loss.device)
+        return torch.where(weight > 0, loss * weight, 0)  # a mean over no tokens is NaN
+
+    def tokens(self, batch: Any) -> Tensor | int:
+        assert self._workload.tokens
+        count = self._workload.tokens(batch)
+        if isinstance(count, Tensor) and count.numel() == 1:
+            return count.reshape(()).long()
+        if isinstance(count, Integral):
+            return int(count)
+        raise InputError(
+            f"tokens() returned {_described(count)}. It must return one count for the batch, such "
+            "as (labels != -100).sum()."
+        )
+
+    def make_optimizer(self, weights: list[nn.Parameter]) -> Optimizer:
+        return building.optimizer(self._workload, self.network, weights)
+
+    def begin_evaluation(self) -> None:
+        """From now on a pass gives the workload's `evaluate`, with the engine's hooks around it."""
+        self.eval()
+        self._evaluate = self._workload.evaluate
 
     def trainable(self) -> list[nn.Parameter]:
         return [weight for weight in self.parameters() if weight.requires_grad]
@@ -75,6 +107,9 @@ class Objective(nn.Module):
         wrapped = {block: torch_private.checkpoint_wrapper(block) for block in self.blocks}
         torch_private.replace_modules(self, wrapped)
         self.blocks = list(wrapped.values())
+        for module in self.modules():  # a recomputed block would add to a key-value cache again
+            if getattr(config := getattr(module, "config", None), "use_cache", False):
+                config.use_cache = False  # type: ignore[union-attr]
 
 
 def default_blocks(network: nn.Module) -> list[nn.Module]:
@@ -103,9 +138,13 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
 def _scalar(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(output).__name__
+        found = _described(loss if isinstance(loss, Tensor) else output)
         raise InputError(
             f"loss() returned {found}. It must return the batch's mean loss as a tensor of one "
             "element, or an output that holds it under 'loss'."
         )
     return loss.reshape(()) if loss.ndim else loss
+
+
+def _described(value: object) -> str:
+    return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

@@ -127,9 +127,11 @@ def _loop(engine: Strategy, ranked: str, step: Iterable[str]) -> Iterator[str]:
     if case.compile:
         yield "network.compile()"
     yield ""
-    for name in ("collate", "schedule"):
+    for name in ("collate", "schedule", "parameter_group", "after_step", "tokens"):
         if getattr(workload, name):
             yield f"# Add your workload's {name} here."
+    if workload.find_unused_parameters and case.strategy.name != "ddp" and case.ranks > 1:
+        yield "# Your ranks use different weights: see epochbench/engines/unused_weights.py."
     # Not Fabric's setup_dataloaders, which gives all ranks of a sharded model the same samples.
     yield f"sampler = DistributedSampler(dataset, {ranked}.world_size, {ranked}.global_rank)"
     yield f"loader = DataLoader(dataset, {case.micro_batch}, sampler=sampler, drop_last=True)"

@@ -122,6 +122,14 @@ class Strategy:
         self.scaler.update()
         self.optimizer.zero_grad()
 
+    def editing_weights(self) -> AbstractContextManager[object]:
+        """Surrounds the workload's `after_step`, which may read and change any weight."""
+        return nullcontext()
+
+    def explain(self, error: Exception) -> str | None:
+        """The cause and the fix, if this is a known way for a workload to trip the engine up."""
+        return None
+
     def synchronize(self) -> None:
         """Wait for work of the engine's own that a device synchronisation would not wait for."""
 

@@ -3,27 +3,32 @@
 import io
 import math
 import pprint
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any, ClassVar
 from unittest.mock import patch
 
 import deepspeed
+import torch
 from deepspeed.profiling.flops_profiler import FlopsProfiler
-from deepspeed.utils import safe_get_full_grad
+from deepspeed.utils import safe_get_full_grad, set_z3_leaf_module
 from lightning.fabric.strategies import DeepSpeedStrategy
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from epochbench.accelerator import ACCELERATORS
-from epochbench.accelerator.torch_private import builtin_linear
-from epochbench.engines import deepspeed_private, setup_code, versions, zero_config
+from epochbench.accelerator.torch_private import builtin_linear, version_of
+from epochbench.engines import deepspeed_private, setup_code, unused_weights, versions, zero_config
 from epochbench.engines.deepspeed_private import LossScale, get_zero_config, see_memory_usage
 from epochbench.engines.fabric_private import DeepSpeedOnAnyDevice, KeepingWeightTypes
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, ShowGradient, Strategy
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
+
+# What operators say of the empty tensor that stands for a partitioned weight.
+_EMPTY_WEIGHT = re.compile(r"\(0\)|\[0\]|size 0|'weight' must be 2-D|must be a matrix, got 1-D")
 
 
 class Zero(Strategy):
@@ -72,6 +77,10 @@ class Zero(Strategy):
 
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
         objective.leave_weights_in_place()
+        if self.workload.find_unused_parameters and self.stage == 3:
+            _gather_as_one(objective.blocks)
+        elif self.workload.find_unused_parameters:
+            unused_weights.give_zero_gradients(objective)
         parameters = sum(weight.numel() for weight in objective.parameters())
         self._fabric_strategy.config = self.config(self.case, self.clip_norm, parameters)
         self._config_code = pprint.pformat(self._fabric_strategy.config, sort_dicts=False)
@@ -98,6 +107,26 @@ class Zero(Strategy):
         self.engine.step()
         if self._loss_scale:
             self._loss_scale.update()
+
+    @contextmanager
+    def editing_weights(self) -> Iterator[None]:
+        trained = [w for w in self.objective.parameters() if id(w) in self._optimized]
+        with deepspeed.zero.GatheredParameters(list(self.objective.parameters()), modifier_rank=0):
+            versions = list(map(version_of, trained))
+            yield
+            changed = [version_of(w) != old for w, old in zip(trained, versions, strict=True)]
+        # A change through `.data` does not show. But in 16 bits, the master copy is more exact.
+        for weight, has_changed in zip(trained, changed, strict=True):
+            if has_changed or weight.dtype == torch.float32:
+                deepspeed_private.refresh_master_copy(weight)
+
+    def explain(self, error: Exception) -> str | None:
+        if self.stage < 3 or not _EMPTY_WEIGHT.search(str(error)):
+            return None
+        return (
+            "a partitioned weight was read outside its module's forward pass, where ZeRO-3 leaves "
+            "it empty. Move that code to the workload's after_step, or use deepspeed_zero2."
+        )
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.objective.named_parameters():
@@ -146,3 +175,20 @@ class Zero(Strategy):
             profiler.end_profile()
             see_memory_usage("Memory after the step", force=True)
         return {"profiler_ds.txt": output.getvalue()}
+
+
+def _gather_as_one(blocks: list[nn.Module]) -> None:
+    """Stage 3 would gather each module as it runs, which needs the same ones on every rank."""
+
+    def require_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        # DeepSpeed takes a block's gradients when that of its input is ready.
+        return tuple(
+            x.detach().requires_grad_()
+            if isinstance(x, Tensor) and x.is_floating_point() and not x.requires_grad
+            else x
+            for x in inputs
+        )
+
+    for block in (block for block in blocks if list(block.children())):
+        set_z3_leaf_module(block, True)
+        block.register_forward_pre_hook(require_gradient)

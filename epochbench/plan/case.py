@@ -14,6 +14,7 @@ from epochbench.workload import Context, Preset
 __all__ = ["BatchMode", "Case", "Device", "Precision", "Recipe"]
 
 BASELINE_STRATEGY = "single"
+ENDLESS = 2**47  # the size of a stream that has no length
 PRESET_OF_DEVICE: dict[Device, Preset] = {"cpu": "quick", "cuda": "standard"}
 BATCH_MODE_OF_PRESET: dict[Preset, BatchMode] = {
     "quick": "global",
@@ -33,6 +34,9 @@ class Recipe(Record):
     clip_norm: float | None = Field(gt=0, allow_inf_nan=False)
     loss_rel_tolerance: float = Field(ge=0)
     loss_abs_tolerance: float = Field(ge=0)
+    samples: int | None = Field(None, gt=0, lt=ENDLESS, strict=True)
+    find_unused_parameters: bool = False
+    remark: str | None = None
     takes_context: bool
     file_digest: str
 
@@ -79,7 +83,12 @@ class Case(Settings):
 
     @property
     def context(self) -> Context:
-        return Context(preset=self.preset, data=self.data, tokenizer=self.tokenizer)
+        return Context(
+            preset=self.preset,
+            data=self.data,
+            tokenizer=self.tokenizer,
+            hf_model=self.model.hf_model,
+        )
 
     @property
     def layout(self) -> Layout:

@@ -46,7 +46,8 @@ class Review(Record):
 class Inspector(Protocol):
     """Reads model and strategy files, which only a process with torch can do."""
 
-    def recipe(self, model: Source, context: Context, device: Device) -> Recipe: ...
+    def recipe(self, model: Source, context: Context, device: Device) -> Recipe | None:
+        """None if the file was refused, and the run goes on without it."""
 
     def review(self, strategy: Source, cases: Sequence[Case]) -> Review: ...
 
@@ -64,6 +65,8 @@ def build(given: Given, allocation: Allocation, inspector: Inspector) -> Matrix:
         cores = min(allocation.cores_per_rank(allocation.place(device, t)) for t in in_matrix)
         baselines = list(baselines_of(given, device, cores, inspector))
 
+        if not baselines:
+            continue
         found: Matrix = {case: obstacle(case, allocation) for case in baselines}
         for strategy in strategies:
             changes = {"strategy": strategy, "deepspeed_config": given.get("deepspeed_config")}
@@ -103,12 +106,14 @@ def _refuse_too_many(given: Given, cases_per_baseline: int) -> None:
 
 def baselines_of(given: Given, device: Device, cores: int, inspector: Inspector) -> Iterator[Case]:
     preset = given.get("preset", PRESET_OF_DEVICE[device])
-    context = Context(preset=preset, data=given.get("data"), tokenizer=given.get("tokenizer"))
+    paths = {"data": given.get("data"), "tokenizer": given.get("tokenizer")}
     if "max" in given.get("batch", ()) and given.get("batch_mode") == "global":
         raise InputError("--batch max is a batch for each device. Remove --batch-mode.")
     usual = {"preset": preset, "batch_mode": BATCH_MODE_OF_PRESET[preset], "threads": max(1, cores)}
     for model in given["model"]:
-        recipe = inspector.recipe(model, context, device)
+        context = Context(preset=preset, hf_model=model.hf_model, **paths)
+        if not (recipe := inspector.recipe(model, context, device)):
+            continue
         axes = {"epochs": [recipe.epochs], "batch": [recipe.batch_size], **_of_baselines(given)}
         axes["model"] = [model]
         for values in itertools.product(*axes.values()):

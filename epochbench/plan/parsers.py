@@ -47,10 +47,11 @@ def sources(find: Callable[[str], Source]) -> Callable[[str], list[Source]]:
     def parse(text: str) -> list[Source]:
         is_one_path = "," in text and text.endswith(".py") and Path(text).is_file()
         found = [find(text)] if is_one_path else list_of(find)(text)
-        paths: dict[str, Path] = {}
+        places: dict[str, object] = {}
         for source in found:
-            if (other := paths.setdefault(source.name, source.path)) != source.path:
-                raise InputError(f"{other} and {source.path} have the same name. Rename one.")
+            place = source.hf_model or source.path
+            if (other := places.setdefault(source.name, place)) != place:
+                raise InputError(f"{other} and {place} have the same name. Rename one.")
         return found
 
     return parse

@@ -40,8 +40,8 @@ class Setting(parse.Option):
     effect: Effect = "method"
 
 
-def _names(folder: Path) -> str:
-    return ", ".join(names_in(folder)) + ", or the path of a Python file"
+def _names(folder: Path, *more: str) -> str:
+    return ", ".join([*names_in(folder), *more, "or the path of a Python file"])
 
 
 # fmt: off
@@ -101,7 +101,8 @@ class Settings(OptionalSettings):
     """These defaults depend on the hardware or the workload, so the planner fills them in."""
 
     model: Annotated[Source, Setting(
-        "LIST", parse.sources(find_model), _names(locations.MODELS), ", ".join(DEFAULT_MODELS))]
+        "LIST", parse.sources(find_model), _names(locations.MODELS, "hf:NAME", "hf:DIR"),
+        ", ".join(DEFAULT_MODELS))]
     strategy: Annotated[Source, Setting(
         "LIST", parse.sources(find_strategy), _names(locations.STRATEGIES),
         ", ".join(["single", *DEFAULT_STRATEGIES]))]
@@ -127,7 +128,7 @@ class Settings(OptionalSettings):
     data: Annotated[Path | None, Setting(
         "PATH", parse.existing_path, "Real data for the built-in models", "generated data")] = None
     tokenizer: Annotated[Path | None, Setting(
-        "DIR", parse.existing_path, "The tokenizer and weights for bert_qa on --data",
+        "DIR", parse.existing_path, "The tokenizer for --data, and bert_qa's weights",
         "the Hugging Face cache")] = None
 # fmt: on
 

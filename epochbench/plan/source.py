@@ -1,5 +1,7 @@
 """Finds the file behind a model's or a strategy's name."""
 
+import os
+import re
 from pathlib import Path
 
 from epochbench import locations
@@ -10,9 +12,12 @@ from epochbench.record import Record
 class Source(Record):
     name: str
     path: Path
+    hf_model: str | None = None  # a name on the Hugging Face hub, or a folder's absolute path
 
 
 def find_model(text: str) -> Source:
+    if text.lower().startswith("hf:"):
+        return _from_transformers(text[len("hf:") :].strip())
     return _find("model", text, locations.MODELS)
 
 
@@ -22,6 +27,20 @@ def find_strategy(text: str) -> Source:
 
 def names_in(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.glob("[!_.]*.py"))
+
+
+def _from_transformers(text: str) -> Source:
+    if text and (given := Path(text).expanduser()).is_dir():
+        name, text = Path(os.path.normpath(given.absolute())).name, str(given.resolve())
+    elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII):
+        name = text.rpartition("/")[2]
+    else:
+        raise InputError(
+            f"hf:{text} is neither a folder nor a model's name, such as hf:distilbert/distilgpt2."
+        )
+    if name in names_in(locations.MODELS):
+        raise InputError(f"hf:{text} has the name of a built-in model. Rename its folder.")
+    return Source(name=name, path=locations.MODELS / "causal_lm.py", hf_model=text)
 
 
 def _find(what: str, text: str, folder: Path) -> Source:

@@ -10,8 +10,10 @@ from epochbench.plugin import pytest_private
 from epochbench.plugin.benchmark import recorded
 from epochbench.plugin.selection import case_of, component_of
 from epochbench.plugin.session import Session
+from epochbench.results.bounds.expected import Expected
 from epochbench.results.case_record import CaseRecord, NoTime
 from epochbench.results.check_result import CheckResult
+from epochbench.results.result import Result
 from epochbench.results.storage import benchmark_private
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
@@ -51,13 +53,19 @@ class Outcomes:
             file = f"{item.path.parent.name}/{item.path.name}"
             benchmark_private.adopt(benchmark, f"{file}::{item.name}")
         yield
-        # Here, so that it holds in a test of the user's own too.
+        # Here, so that they hold in a test of the user's own too.
         result = self._session.training.results.get(case) if (case := case_of(item)) else None
-        if result and self._session.run.options.require_verified:
-            found = result.verification
-            if found.verdict not in ("verified", "baseline"):
-                why = ": ".join(filter(None, [found.verdict, found.reason]))
-                pytest.fail(f"--require-verified: this case is {why}", pytrace=False)
+        if result:
+            self._require(result, self._session.expected(item.path.parent))
+
+    def _require(self, result: Result, expected: Expected) -> None:
+        found, is_required = result.verification, self._session.run.options.require_verified
+        if is_required and found.verdict not in ("verified", "baseline"):
+            why = ": ".join(filter(None, [found.verdict, found.reason]))
+            pytest.fail(f"--require-verified: this case is {why}", pytrace=False)
+        for name, bound in expected.evaluation(result):
+            if (value := result.evaluation.get(name)) not in bound:
+                pytest.fail(bound.explain(value), pytrace=False)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -51,6 +51,8 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._save_error:
             session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
+        elif self._session.training.selected and self._session.run.inspector.refused:
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(wrapper=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
@@ -98,6 +100,8 @@ class Summary:
         session, run, training = self._session, self._session.run, self._session.training
         yield from (f"WARNING: {warning}" for warning in run.nodes.warnings)
         yield from run.nodes.notes
+        for model, error in run.inspector.refused.items():
+            yield text.plain(f"ERROR: {model.name} has no cases: {error}")
         given, cases = run.options.settings, training.selected
         if "data" in given and (unused := {c.model.name for c in cases if c.data is None}):
             yield text.plain(f"--data was not used by {', '.join(sorted(unused))}: it has its own.")

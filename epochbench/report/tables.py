@@ -66,11 +66,24 @@ def _checks(cells: Sequence[Cell]) -> list[str]:
 
 
 def _figures(record: CaseRecord, places: Sequence[str]) -> dict[str, str | None]:
-    return {c.title: shown(record, name) for name, c in COLUMNS.items() if c.where in places}
+    figures: dict[str, str | None] = {}
+    for name, column in COLUMNS.items():
+        if column.where in places:
+            figures[column.title] = shown(record, name)
+            figures |= _evaluation(record) if name == "final_loss" else {}
+    return figures
+
+
+def _evaluation(record: CaseRecord) -> dict[str, str]:
+    taken = {column.title for column in COLUMNS.values()} | {"loss", "strategy", "topology", ""}
+    return {
+        "eval " * (name in taken) + text.plain(name): "nan" if value is None else f"{value:#.4g}"
+        for name, value in (record.evaluation or {}).items()
+    }
 
 
 def _table(cells: Sequence[Cell], rows: Sequence[dict[str, str | None]], ends: list[str]) -> Table:
-    every_title = dict.fromkeys(title for row in rows for title in row)
+    every_title = dict.fromkeys(title for row in sorted(rows, key=len)[::-1] for title in row)
     titles = [title for title in every_title if any(row.get(title) for row in rows)]
     lines = [
         [cell.strategy, str(cell.record.topology), *(row.get(t) or "-" for t in titles), end]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer
 
+from epochbench import text
 from epochbench.errors import FailureStatus
 from epochbench.plan.case import Case
 from epochbench.plan.settings import WORK_SETTINGS, OptionalSettings
@@ -20,6 +21,7 @@ from epochbench.results.spread import Spread
 NoTime = FailureStatus | Literal["skipped"]
 
 _NOTABLE_DATA_WAIT = 0.1  # of the epoch
+_TRUSTED_STEPS = 10
 _Topology = Annotated[Topology, BeforeValidator(Topology.parse), PlainSerializer(str)]
 
 
@@ -128,6 +130,17 @@ def _warnings(case: Case) -> list[str]:
     return [f"WARNING: {case.known_fault}"] if case.known_fault else []
 
 
+def _more_steps(result: Result) -> str:
+    case, samples = result.case, _TRUSTED_STEPS * result.case.global_batch
+    if case.steps and samples <= result.dataset_size:
+        return f"--steps {samples // case.batch}"
+    ways = {
+        "--preset full": case.preset != "full" and case.recipe.takes_context,
+        "--batch-mode global": case.global_batch > case.batch and not case.largest_batch,
+    }
+    return " or ".join(way for way in ways if ways[way]) or "more data or a smaller --batch"
+
+
 def _remarks(result: Result) -> Iterator[str]:
     run = result.runs[0]
     yield from (*_warnings(result.case), *result.remarks)
@@ -136,6 +149,14 @@ def _remarks(result: Result) -> Iterator[str]:
         yield f"the fp16 loss scaler skipped {run.skipped_steps} of {steps} timed steps"
     if result.lowest_late_loss >= result.starting_loss and not result.case.largest_batch:
         yield "its loss did not fall. If it should have, check the learning rate"
+    if run.evaluation.reason:
+        yield f"not evaluated: {run.evaluation.reason}"
+    is_quick = result.case.preset == "quick" and result.case.recipe.takes_context
+    if result.steps_per_epoch < _TRUSTED_STEPS and not is_quick:  # that has a caution of its own
+        yield (
+            f"an epoch has only {text.count(result.steps_per_epoch, 'step')}, which is too few to "
+            f"trust. Use {_more_steps(result)}"
+        )
     if result.batch_bound == "data":
         yield "a larger batch would fit in memory, but the data set has no more samples"
     for disturbance in result.disturbances:

@@ -83,6 +83,15 @@ def _energy(result: Result) -> Measurement:
     return telemetry.total(gpus, "energy_wh", "") if gpus else _cpu_energy(result)
 
 
+def _tokens_per_device(result: Result) -> float | None:
+    return (tokens := result.tokens_per_second) and tokens / result.case.topology.devices
+
+
+def _evaluation(result: Result) -> dict[str, float] | Measurement:
+    reason = result.runs[0].evaluation.reason or "the workload sets no `evaluate`"
+    return result.evaluation or Measurement(reason=reason)
+
+
 def _flops_per_second(result: Result) -> Measurement:
     return result.flops_per_sample.times(result.samples_per_second)
 
@@ -92,6 +101,7 @@ def _mfu(result: Result) -> Measurement | None:
     return _flops_per_second(result).times(1 / peak) if peak else None
 
 
+_NO_TOKENS = "the workload sets no `tokens`"
 _NO_PEAK = "this device's peak is not known: give --peak-tflops"
 _NO_MEMORY = "this kernel or C library cannot report a peak"
 
@@ -143,11 +153,21 @@ class Metrics(Record):
     data_wait_seconds: Annotated[float | None, Metric("in an epoch", "s", "lower")] = None
     samples_per_second: Annotated[float | None, Metric(
         "over all devices", "1/s", "higher", Column("samples/s", text.figure))] = None
+    tokens_per_second: Annotated[float | None, Metric(
+        "the targets that the workload's `tokens` counts, over all devices", "1/s", "higher",
+        Column("tokens/s", text.figure, where="on request"), why_null=_NO_TOKENS)] = None
+    tokens_per_second_per_device: Annotated[float | None, Metric(
+        "the same, over the number of devices", "1/s", "higher",
+        Column("tokens/s/device", text.figure, where="on request"), _tokens_per_device, _NO_TOKENS,
+    )] = None
 
     starting_loss: Annotated[float | None, Metric("of the first warm-up step")] = None
     epoch_losses: Annotated[list[float | None] | None, Metric("each epoch's mean loss")] = None
     final_loss: Annotated[float | None, Metric(
         "the last epoch's", "", "lower", Column("final loss", "{:#.4g}".format))] = None
+    evaluation: Annotated[dict[str, float | None] | None, Metric(
+        "each name from the workload's `evaluate`, with its mean over the held-out data",
+        read=_evaluation)] = None
 
     baseline: Annotated[str | None, Metric("the baseline's id", read=_from_baseline)] = None
     speedup: Annotated[float | None, Metric(

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from epochbench.plan.case import Case
+from epochbench.plan.case import ENDLESS, Case
 from epochbench.record import Record
 from epochbench.results import segments
 from epochbench.results.breakdown import Breakdown
@@ -34,7 +34,13 @@ class RankEpoch(Record):
     data_wait_seconds: float
     mean_loss: float
     loss_error: float = 0  # the standard error of that mean
+    tokens: int | None = None  # of all ranks
     segments: tuple[Segment, ...] = Field((), alias="stretches")
+
+
+class Evaluation(Record):
+    values: dict[str, float] = Field(default_factory=dict)
+    reason: str | None = None  # why a workload that asks for one has none
 
 
 class _Training(Record):
@@ -42,6 +48,7 @@ class _Training(Record):
     starting_loss: float
     closing_loss: float | None = None  # on the same batch, after the last epoch
     skipped_steps: int | None = None
+    evaluation: Evaluation = Evaluation()
     epochs: tuple[RankEpoch, ...]
     cpu_seconds: float
     other_load: float | None = None
@@ -74,6 +81,7 @@ class Run(_Training):
             starting_loss=_mean([report.starting_loss for report in reports]),
             closing_loss=_mean([report.closing_loss or 0 for report in reports]),
             skipped_steps=reports[0].skipped_steps,
+            evaluation=reports[0].evaluation,
             epochs=tuple(map(_over_ranks, zip(*(r.epochs for r in reports), strict=True))),
             rank_peak_memory_bytes=tuple(None if peak is None else int(peak) for peak in peaks),
             readings=readings,
@@ -144,7 +152,7 @@ class Result(Record):
         """Of the workload's whole recipe, where --steps has cut it short."""
         case = self.case
         steps = self.dataset_size // case.global_batch
-        if steps == self.steps_per_epoch or not all(self._segments):
+        if steps == self.steps_per_epoch or self.dataset_size == ENDLESS or not all(self._segments):
             return None
         return segments.project(self._segments, steps=steps, epochs=case.recipe.epochs)
 
@@ -228,6 +236,15 @@ class Result(Record):
         return self.samples_per_epoch / self.epoch_seconds
 
     @property
+    def tokens_per_second(self) -> float | None:
+        counts = [epoch.tokens for epoch in self.epochs if epoch.tokens is not None]
+        return fmean(counts) / self.epoch_seconds if counts else None
+
+    @property
+    def evaluation(self) -> dict[str, float]:
+        return self.runs[0].evaluation.values
+
+    @property
     def final_loss(self) -> float:
         return self.epoch_losses[-1]
 
@@ -264,7 +281,8 @@ class Result(Record):
 
     @property
     def remarks(self) -> tuple[str, ...]:
-        return *self.runs[0].remarks, *self.verification.remarks
+        own = filter(None, [self.case.recipe.remark])
+        return *own, *self.runs[0].remarks, *self.verification.remarks
 
     def speedup_over(self, baseline: "Baseline") -> float | None:
         if self.case.is_baseline:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -45,10 +46,27 @@ class CaseRunner:
     def train(self, repeats: int = 1, *, near: int | None = None) -> Result:
         """Each repeat has fresh processes. A search for the largest batch starts `near`."""
         timed = partial(self._train, repeats=repeats)
-        if not self._case.largest_batch:
-            return timed(self._case)
-        return largest_batch.train(
-            self._case, self._data.samples, near=near, attempt=self._try, timed=timed
+        try:
+            if not self._case.largest_batch:
+                return timed(self._case)
+            return largest_batch.train(
+                self._case, self._data.samples, near=near, attempt=self._try, timed=timed
+            )
+        except CaseFailure as failure:
+            raise self._with_cause(failure) from None
+
+    def _with_cause(self, failure: CaseFailure) -> CaseFailure:
+        """Engines abort, hang or mix gradients up when ranks skip modules, and do not say why."""
+        case, branches = self._case, None
+        if case.ranks > 1 and not case.recipe.find_unused_parameters and failure.status != "oom":
+            with suppress(CaseFailure, InputError):
+                branches = self._on_one_device(self._task(tasks.FindBranches), tasks.Branches)
+        if not (branches and branches.modules):
+            return failure
+        return CaseFailure(
+            failure.status,
+            f"the ranks use different modules, such as {branches.modules[0]}. Set the workload's "
+            f"find_unused_parameters=True. It ended with: {failure.reason.splitlines()[0]}",
         )
 
     def _try(self, case: Case) -> None:
@@ -81,19 +99,22 @@ class CaseRunner:
         )
 
     def count_flops(self) -> Measurement:
-        return self._on_one_device(self._task(tasks.CountFlops), "counting them")
+        return self._measure(self._task(tasks.CountFlops), "counting them")
 
     def measure_peak_tflops(self) -> Measurement:
-        return self._on_one_device(self._task(tasks.MeasurePeak), "measuring the GPU's peak")
+        return self._measure(self._task(tasks.MeasurePeak), "measuring the GPU's peak")
 
     def _task(self, kind: type[tasks.RankTask], **fields: Any) -> Callable[..., Task]:
         return partial(kind, case=self._case, data=self._data, **fields)
 
-    def _on_one_device(self, task: Callable[..., Task], doing: str) -> Measurement:
+    def _on_one_device(self, task: Callable[..., Task], returns: type[R]) -> R:
         case, first = self._case, self._placements[:1]
         jobs = self._nodes.jobs(first, task, case.device, threads=case.threads, alone=True)
+        return self._nodes.launcher.run(jobs, returns, self._limits)[0]
+
+    def _measure(self, task: Callable[..., Task], doing: str) -> Measurement:
         try:
-            return self._nodes.launcher.run(jobs, Measurement, self._limits)[0]
+            return self._on_one_device(task, Measurement)
         except (CaseFailure, InputError) as error:
             return Measurement(reason=f"{doing} failed ({text.plain(str(error))})")
 
@@ -123,7 +144,7 @@ class CaseRunner:
 
     def _timed_run(self, repeat: int, repeats: int, *, audits: bool) -> list[RankReport]:
         board = self._folder / ("tensorboard" + f".{repeat}" * (repeat > 1))
-        task = self._task(tasks.Train, board=board, audits=audits)
+        task = self._task(tasks.Train, board=board, audits=audits, evaluates=repeat == 1)
         label = f"repeat {repeat}/{repeats}" if repeats > 1 else ""
         return self._run(task, RankReport, "rank", label=label, limited=True)
 

@@ -16,6 +16,7 @@ TRAINING_LIBRARIES = (
     "epochbench.worker.fingerprint",
     "epochbench.worker.health.device_speed",
     "epochbench.worker.inspection",
+    "epochbench.worker.probing",
     "epochbench.worker.profiling.steps",
     "epochbench.worker.telemetry.flops",
     "epochbench.worker.telemetry.peak_flops",
@@ -26,13 +27,20 @@ TRAINING_LIBRARIES = (
 
 class Inspector:
     def __init__(self, nodes: Nodes) -> None:
+        self.refused: dict[Source, InputError] = {}
         self._nodes = nodes
         self._late_imports: dict[Source, tuple[str, ...]] = {}
 
-    def recipe(self, model: Source, context: Context, device: Device) -> Recipe:
+    def recipe(self, model: Source, context: Context, device: Device) -> Recipe | None:
         nodes, task = self._nodes, tasks.ReadModel(model=model, context=context)
         nodes.import_ahead(TRAINING_LIBRARIES)
-        reading = nodes.run_or_stop(task, tasks.ModelReading, device, doing=f"read {model.path}")
+        try:
+            reading = nodes.run_or_stop(
+                task, tasks.ModelReading, device, doing=f"read {model.path}"
+            )
+        except InputError as error:
+            self.refused[model] = error
+            return None
         self._learn(reading.libraries)
         return reading.recipe
 

@@ -45,6 +45,10 @@ class Display:
             self._next_log = now + min(now - self._began, _LONGEST_LOG_GAP_SECONDS)
             self._write(f"\n{line} ")
 
+    def say(self, message: str) -> None:
+        """A line that stays."""
+        self._write(f"\n{text.plain(message)}\n")
+
     def _write(self, output: str) -> None:
         if self._fd is not None:
             with suppress(OSError):  # a closed terminal or a full log must not cost a result

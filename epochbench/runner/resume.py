@@ -30,6 +30,7 @@ def require_same_work(stored: Result, case: Case, planned: Planned, *, repeats: 
         "threads": (stored.case.threads, case.threads),
         "--repeats": (len(stored.runs), repeats),
         "work": (stored.work, planned.work),
+        "workloads": (stored.case.recipe.remark, case.recipe.remark),
         f"work, as {case.model.path.name} has changed": (
             stored.case.recipe.file_digest,
             case.recipe.file_digest,

@@ -9,6 +9,7 @@ from epochbench.plan import matrix
 from epochbench.plan.allocation import hardware_name
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler
+from epochbench.plan.source import Source
 from epochbench.results.bounds.expected import Expected
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.fingerprint import Planned
@@ -27,6 +28,7 @@ class Training:
         self.resumed: dict[str, Result] = {}
         self.results: dict[Case, Result] = {}
         self._run = run
+        self._without_data: dict[Source, InputError] = {}
         self._flops: dict[tuple[Path, Context, int], Measurement] = {}
         self._files: dict[Path, str | None] = {}
         self._peaks: dict[tuple[str, str], Measurement] = {}
@@ -38,12 +40,19 @@ class Training:
         with run.display.activity("importing the engines, and reading the models"):
             cases = matrix.build(run.options.settings, nodes.allocation, run.inspector)
             nodes.confirm_fork()
+        if not cases:
+            raise next(iter(run.inspector.refused.values()))
         return cases
 
     def prepare(self) -> dict[str, Planned]:
         """Do all that can fail on bad input. Returns what is planned for each id."""
         run, stored, planned = self._run, self._run.journal.results(), {}
-        runnable = {c.id: c for c in self.selected if not (self.matrix[c] or self.skip_reason(c))}
+        wanted = [case for case in self.selected if not self.matrix[case]]
+        runnable = {c.id: c for c in wanted if not (self._refusal(c) or self.skip_reason(c))}
+        if wanted and all(case.model in self._without_data for case in wanted):
+            raise self._without_data[wanted[0].model]
+        for model, error in (run.inspector.refused | self._without_data).items():
+            run.display.say(f"{model.name} is left out: {error}")
         resume.require_same_cases(stored, runnable.values())
         run.inspector.preload(case.strategy for case in runnable.values())
         for case in runnable.values():
@@ -60,12 +69,16 @@ class Training:
 
     def skip_reason(self, case: Case) -> str | None:
         """What only the size of the data can tell."""
+        if self._refusal(case):
+            return None
         samples = case.samples_offered(self._run.data_for(case).samples)
         if samples < case.global_batch:
             return f"an epoch's {samples} samples do not fill a global batch of {case.global_batch}"
         return None
 
     def train(self, case: Case, profiler: Profiler) -> Result:
+        if refusal := self._refusal(case):
+            raise CaseFailure.of(refusal)
         run, measured = self._run, self.resumed.get(case.id)
         runner = CaseRunner(run, measured.case if measured else case)
         with run.display.activity(f"{case.id}: starting"):
@@ -88,6 +101,15 @@ class Training:
         if (record := self.records[wanted]).rounds:
             return self.results[wanted]
         return NoBaseline(reason=f"the baseline has no valid time ({record.status})")
+
+    def _refusal(self, case: Case) -> InputError | None:
+        """One model's bad data does not end the others' cases."""
+        if case.model not in self._without_data:
+            try:
+                self._run.data_for(case)
+            except InputError as error:
+                self._without_data[case.model] = error
+        return self._without_data.get(case.model)
 
     def _train_baseline(self, case: Case, expected: Expected) -> CaseRecord:
         try:
@@ -117,7 +139,7 @@ class Training:
         case, (peak, source) = result.case, self._peak_tflops(result, runner)
         found: dict[str, object] = {"peak_tflops": peak, "peak_tflops_source": source}
         if result.flops_per_sample == NOT_COUNTED:
-            key = case.model.path, case.context, case.batch
+            key = case.model.path, case.context, case.batch // case.grad_accum
             if key not in self._flops:
                 self._flops[key] = runner.count_flops()
             found["flops_per_sample"] = self._flops[key]

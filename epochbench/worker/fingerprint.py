@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from epochbench import tasks
+from epochbench.engines import building
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.worker import loading
@@ -24,8 +25,8 @@ def of_workload(task: tasks.TakeFingerprint, heartbeat: Heartbeat) -> Fingerprin
     heartbeat.enter(Stage.SETTING_UP)
     workload = loading.load_workload(task.model.path, task.context)
     loading.seed_everything(0)
-    weights = list(workload.model().parameters())
-    optimizer = workload.optimizer([weight for weight in weights if weight.requires_grad])
+    weights = list((network := workload.model()).parameters())
+    optimizer = building.optimizer(workload, network, [w for w in weights if w.requires_grad])
     schedules = []
     for epochs in _SCHEDULE_EPOCHS:
         with suppress(Exception):  # it may be a table, and have no entry for so many

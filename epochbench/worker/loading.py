@@ -21,14 +21,21 @@ from epochbench.engines.strategy import Strategy
 from epochbench.errors import InputError
 from epochbench.workload import Context, Workload
 
+_CALLABLES: tuple[str, ...]
 _CALLABLES = ("model", "dataset", "loss", "optimizer", "schedule", "collate", "fetch", "blocks")
+_CALLABLES += ("parameter_group", "after_step", "tokens", "eval_dataset", "evaluate")
 _IMPORTED_BEFORE: set[str] = set()  # the first file was loaded
 
 
 def seed_everything(seed: int) -> None:
+    seed_host(seed)
+    torch.manual_seed(seed)
+
+
+def seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 @contextmanager
@@ -39,13 +46,16 @@ def blaming(path: Path, doing: str) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if frame.filename == str(path)]
-        where = f", line {own[-1].lineno}," if own else ""
-        source = f"\n    {own[-1].line}" if own else ""
+        frame = last_frame_in(path, error)
+        where, source = (f", line {frame.lineno},", f"\n    {frame.line}") if frame else ("", "")
         raise InputError(
             f"{path}{where} raised {type(error).__name__} while {doing}: {error}{source}"
         ) from error
+
+
+def last_frame_in(path: Path, error: BaseException) -> traceback.FrameSummary | None:
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((frame for frame in frames if frame.filename == str(path)), None)
 
 
 def load_workload(path: Path, context: Context) -> Workload:
@@ -67,6 +77,8 @@ def workload_of(module: ModuleType, context: Context) -> Workload:
         value = getattr(workload, field.name)
         if field.name in _CALLABLES and value is not field.default:
             _require_function(path, field.name, value)
+    if bool(workload.eval_dataset) != bool(workload.evaluate):
+        raise InputError(f"{path} sets only one of eval_dataset and evaluate. Set both.")
     return workload
 
 

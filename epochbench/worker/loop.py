@@ -4,7 +4,7 @@ import itertools
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +19,8 @@ from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.record import Record
 from epochbench.results import segments
-from epochbench.results.result import RankEpoch, RankReport
-from epochbench.worker import loading
+from epochbench.results.result import Evaluation, RankEpoch, RankReport
+from epochbench.worker import evaluation, loading
 from epochbench.worker.rank import Rank, start
 from epochbench.worker.telemetry import tensorboard
 from epochbench.worker.telemetry.cores import OtherLoad
@@ -52,33 +52,27 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
         startup_seconds = heartbeat.age_seconds
 
         findings.wrong(invariants.rank_count(rank))
-        epochs, skipped_before = [], loop.training.counters.skipped_steps()
         sensors = Sensors(rank.info.gpu_uuids, cpu_packages=rank.info.local_rank == 0)
         load = OtherLoad(rank.info.cores, rank.info.threads + case.recipe.loader_workers)
-        for number in range(1, case.epochs + 1):
-            order = rank.sampler.epoch(number)
-            heartbeat.enter(Stage.TRAINING, epoch=number, steps=len(order))
-            epochs.append(loop.run(order, number, [load.window(), sensors.window()]))
-            findings.wrong(invariants.sample_use(rank, order, task.data.samples))
-        skipped = loop.training.counters.skipped_steps() - skipped_before
+        epochs, skipped = _timed_epochs(loop, task.data, [load.window, sensors.window], findings)
 
         heartbeat.enter(Stage.FINISHING)
         readings = memory.readings()  # before the checks gather whole weights
         findings.wrong(invariants.precision(rank))
+        held_out = task.data.held_out if task.evaluates else None
+        batch_norm = evaluation.running_statistics(rank) if held_out else []
         closing = loop.untimed(indices[:_AUDITED_STEPS], None, audits=task.audits)
         loop.training.judge(findings, audits=task.audits)
-        if 2 * skipped > (steps := case.epochs * len(order)):
-            findings.not_verified(
-                f"the fp16 loss scaler skipped {skipped} of {steps} timed steps while it found "
-                "its scale. Train for more steps"
-            )
-
         is_wrong = rank.group.largest(bool(findings.fault))
+        evaluated = Evaluation(reason=task.data.why_no_held_out)
+        if held_out and not is_wrong:
+            evaluated = evaluation.evaluate(rank, held_out, batch_norm)
         return RankReport(
             startup_seconds=startup_seconds,
             starting_loss=starting_loss,
             closing_loss=closing[0],
             skipped_steps=skipped,
+            evaluation=evaluated,
             epochs=tuple(epoch.summary() for epoch in epochs),
             readings={**readings},
             remarks=tuple(dict.fromkeys(rank.remarks)),
@@ -86,7 +80,7 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
             other_load=load.share(),
             sensors=sensors.summaries(),
             board_error=None if is_wrong else _write_board(rank, epochs, task.board),
-            setup_code=_setup_code(rank),
+            setup_code=None if task.data.is_stream else _setup_code(rank),
             has_batch_norm=rank.strategy.objective.has_batch_norm(),
             files=digests,
             modules=tuple(name for name in sys.modules if "." not in name and not rank.info.rank),
@@ -113,6 +107,26 @@ def _first_steps(rank: Rank, memory: MemoryMeter) -> tuple["Loop", float]:
     return loop, first.losses[0].item()
 
 
+def _timed_epochs(
+    loop: "Loop", data: tasks.Data, watches: Sequence[Callable[[], _Watch]], findings: Findings
+) -> tuple[list["Steps"], int]:
+    """Also returns how many of their steps the fp16 scaler skipped."""
+    rank, counters = loop.training.rank, loop.training.counters
+    epochs, skipped_before = [], counters.skipped_steps()
+    for number in range(1, rank.case.epochs + 1):
+        order = rank.sampler.epoch(number)
+        rank.heartbeat.enter(Stage.TRAINING, epoch=number, steps=len(order))
+        epochs.append(loop.run(order, number, [watch() for watch in watches]))
+        findings.wrong(invariants.sample_use(rank, order, data.samples))
+    skipped = counters.skipped_steps() - skipped_before
+    if 2 * skipped > (steps := len(epochs) * len(order)):
+        findings.not_verified(
+            f"the fp16 loss scaler skipped {skipped} of {steps} timed steps while it found its "
+            "scale. Train for more steps"
+        )
+    return epochs, skipped
+
+
 def _setup_code(rank: Rank) -> str | None:
     # A user's strategy would inherit the code of the class that it changes.
     is_built_in = rank.case.strategy.path.parent == locations.STRATEGIES
@@ -128,6 +142,7 @@ class Steps:
     learning_rates: list[float]
     data_wait_seconds: float
     losses: Tensor
+    tokens: int | None
 
     def summary(self) -> RankEpoch:
         return RankEpoch(
@@ -137,6 +152,7 @@ class Steps:
             data_wait_seconds=self.data_wait_seconds,
             mean_loss=self.losses.double().mean().item(),
             loss_error=self.losses.double().std(correction=0).item() / len(self.losses) ** 0.5,
+            tokens=self.tokens,
             segments=segments.of_steps(self.step_seconds),
         )
 
@@ -176,7 +192,7 @@ class Loop:
         rank, accelerator, count = self._rank, self._rank.accelerator, len(indices)
         rates: list[Any] = []
         losses = torch.empty(count, dtype=torch.float32, device=accelerator.device)
-        batches = self._timed(rank.batches.read(indices.flatten(0, 1)))
+        batches = rank.weighted(self._timed(rank.batches.read(indices.flatten(0, 1))))
         clock = accelerator.step_clock()
 
         accelerator.synchronize()
@@ -197,15 +213,17 @@ class Loop:
             seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
 
         rates = [float(rate or 0) for rate in rates]  # only now, as it may be on the device
-        return Steps(wall, seconds, cpu, clock.intervals(), rates, self._data_wait, losses.cpu())
+        times = wall, seconds, cpu, clock.intervals()
+        return Steps(*times, rates, self._data_wait, losses.cpu(), rank.tokens.total())
 
     def untimed(self, indices: Tensor, epochs_done: float | None, *, audits: bool) -> list[float]:
         """Returns the losses. With no place in the schedule, the weights stay as they are."""
-        batches, losses = self._rank.batches.read(indices.flatten(0, 1)), []
+        rank, losses = self._rank, []
+        batches = rank.weighted(rank.batches.read(indices.flatten(0, 1)))
         for _ in indices:
             with self.training.audited() if audits else nullcontext():
                 losses.append(self.training.step(batches, epochs_done).item())
-            self._rank.heartbeat.finish_step()
+            rank.heartbeat.finish_step()
         return losses
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:

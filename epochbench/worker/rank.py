@@ -1,5 +1,6 @@
 """What the timed run, the check and the profile share: a rank's set-up, and one training step."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ from epochbench import tasks
 from epochbench.accelerator import Accelerator, accelerator_for
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import Strategy
+from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.plan.case import Case
 from epochbench.plan.layout import RankInfo
 from epochbench.worker import group, loading
 from epochbench.worker.data.batches import Batches, open_batches
 from epochbench.worker.data.sampling import Sampler
+from epochbench.worker.data.streams import Stream
+from epochbench.worker.data.tokens import TokenCounter
 from epochbench.workload import Workload
 
 
@@ -32,6 +36,7 @@ class Rank:
     strategy: Strategy
     batches: Batches
     sampler: Sampler
+    tokens: TokenCounter
     remarks: list[str]  # for the user, on how the case ran
 
     def build_model(self) -> Objective:
@@ -45,7 +50,7 @@ class Rank:
 
     def set_up_for_training(self, model: Objective) -> None:
         self.remarks.extend(_remarks_on(model, self.info))
-        self.strategy.setup(model, self.workload.optimizer, self.workload.clip_norm)
+        self.strategy.setup(model, model.make_optimizer, self.workload.clip_norm)
         self.restore_precision()
         if self.case.compile:
             model.network.compile()
@@ -58,6 +63,11 @@ class Rank:
         """Kernels are tuned in the first step alone, or each new shape would hold up an epoch."""
         self.accelerator.stop_tuning()
         self.restore_precision()
+
+    def weighted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The batches for `step` must come through this."""
+        objective = self.strategy.objective
+        return self.tokens.weighting(objective, batches) if self.workload.tokens else batches
 
     def step(
         self,
@@ -82,6 +92,11 @@ class Rank:
         with phase("optimizer"):
             strategy.step()
         return losses[0] if parts == 1 else torch.stack(losses).mean()
+
+    def after_step(self) -> None:
+        if self.workload.after_step:
+            with torch.no_grad(), self.strategy.editing_weights():
+                self.workload.after_step(self.strategy.objective.network)
 
 
 def _restore_precision(accelerator: Accelerator, case: Case) -> list[str]:
@@ -113,7 +128,11 @@ def start(task: tasks.RankTask, heartbeat: Heartbeat) -> Iterator[Rank]:
         heartbeat.enter(Stage.LOADING_DATA)
         workload = loading.load_workload(case.model.path, case.context)
         loading.seed_everything(0)
-        batches = open_batches(task.data, workload, accelerator)
+        batches: Batches = (
+            Stream(workload, case, accelerator, peers)
+            if task.data.is_stream
+            else open_batches(task.data, workload.dataset, workload, accelerator)
+        )
 
         heartbeat.enter(Stage.SETTING_UP)
         engine = loading.load_strategy(case.strategy.path)
@@ -122,8 +141,21 @@ def start(task: tasks.RankTask, heartbeat: Heartbeat) -> Iterator[Rank]:
         remarks = _restore_precision(accelerator, case)
         strategy.start()
         # The engine's own idea of its rank picks the samples, so that the audit can catch it out.
-        sampler = Sampler(case, task.data.samples, strategy.rank)
-        yield Rank(
-            case, info, accelerator, heartbeat, peers, workload, strategy, batches, sampler, remarks
-        )
+        sampler = Sampler(case, task.data.samples, strategy.rank, is_stream=task.data.is_stream)
+        parts = workload, strategy, batches, sampler, TokenCounter(case, accelerator.device)
+        with _explained_by(strategy):
+            yield Rank(case, info, accelerator, heartbeat, peers, *parts, remarks)
         strategy.close()
+
+
+@contextmanager
+def _explained_by(strategy: Strategy) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        if not (cause := strategy.explain(error)):
+            raise
+        traceback.print_exception(error)  # for the rank's log
+        frame = loading.last_frame_in(path := strategy.case.model.path, error)
+        where = f"{path.name}, line {frame.lineno}: " if frame else ""
+        raise InputError(where + cause) from error

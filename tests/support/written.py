@@ -119,3 +119,9 @@ def save(name, *results, unmeasured=(), around=(), libraries=(), **changes):
     document = {"machine_info": {}, "benchmarks": benchmarks, "epochbench": section, **dict(around)}
     folder = Path(".benchmarks/any")
     return storage.save_as_next(folder, name, storage.strict_json(document))
+
+
+def with_losses(result, *, final, closing):
+    epochs = [result.epochs[0].model_copy(update={"mean_loss": final})]
+    run = result.runs[0].model_copy(update={"epochs": epochs, "closing_loss": closing})
+    return result.model_copy(update={"runs": [run]})

@@ -78,6 +78,13 @@ class Expected:
             return NOT_ASSERTED
         return Bound(figure="final loss", most=found[0], source=found[1])
 
+    def evaluation(self, result: Result) -> Iterator[tuple[str, Bound]]:
+        where = result.hardware, result.case.id, result.work, result.fingerprint
+        for name, (least, source) in self.limits.find_all("min_evaluation", *where).items():
+            yield name, Bound(figure=name, least=least, source=source)
+        for name, (most, source) in self.limits.find_all("max_evaluation", *where).items():
+            yield name, Bound(figure=name, most=most, source=source)
+
     def speedup(self, result: Result, baseline: Baseline) -> Bound:
         if not self.timed or result.case.is_baseline or result.oversubscribed:
             return NOT_ASSERTED

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, ValidationError
 
@@ -17,9 +17,11 @@ from epochbench.results.check_result import Component
 from epochbench.results.fingerprint import Fingerprint
 
 Limit = Literal[
-    "max_epoch_seconds", "min_speedup", "max_final_loss", "max_step_seconds", "min_gb_per_second"
-]
-TRAINING_LIMITS: Sequence[Limit] = "max_epoch_seconds", "min_speedup", "max_final_loss"
+    "max_epoch_seconds", "min_speedup", "max_final_loss", "min_evaluation", "max_evaluation",
+    "max_step_seconds", "min_gb_per_second",
+]  # fmt: skip
+TRAINING_LIMITS: Sequence[Limit] = get_args(Limit)[:-2]
+_Number = Annotated[float, Field(allow_inf_nan=False, strict=True)]
 
 LARGEST_MIB = 1
 
@@ -30,6 +32,8 @@ class _Entry(Record):
     max_epoch_seconds: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     min_speedup: float | None = Field(None, ge=0, allow_inf_nan=False, strict=True)
     max_final_loss: float | None = Field(None, allow_inf_nan=False, strict=True)
+    min_evaluation: dict[str, _Number] | None = Field(None, min_length=1)
+    max_evaluation: dict[str, _Number] | None = Field(None, min_length=1)
     max_step_seconds: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     min_gb_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     work: str | None = None
@@ -66,11 +70,19 @@ class LimitsFile:
         workload: Fingerprint | None = None,
     ) -> tuple[float, str] | None:
         """The value in the last entry that covers this case, and where it stands."""
-        for number, entry in reversed(list(enumerate(self.entries, start=1))):
+        return self.find_all(limit, hardware, case_id, work, workload).get(limit)
+
+    def find_all(
+        self, limit: Limit, hardware: str, case_id: str, work: str, workload: Fingerprint | None
+    ) -> dict[str, tuple[float, str]]:
+        """The same for each name, where the limit is a table."""
+        found = {}
+        for number, entry in enumerate(self.entries, start=1):
             value = getattr(entry, limit)
             if value is not None and entry.covers(hardware, case_id, work, workload):
-                return value, f"entry {number} of {self.path}, for {entry.hardware}"
-        return None
+                for name, bound in (value if isinstance(value, dict) else {limit: value}).items():
+                    found[name] = bound, f"entry {number} of {self.path}, for {entry.hardware}"
+        return found
 
     def why_none(
         self,

@@ -1,7 +1,9 @@
 """Turns sample indices into batches on the device."""
 
+import hashlib
+import itertools
 import mmap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from epochbench.accelerator import Accelerator, torch_private
 from epochbench.tasks import Data
+from epochbench.worker.data.sampling import STREAM_EPOCH
 from epochbench.workload import Workload
 
 Columns = list[Tensor] | dict[str, Tensor]
@@ -22,11 +25,31 @@ class Batches(Protocol):
         """One batch for each row of `indices`."""
 
 
-def open_batches(data: Data, workload: Workload, accelerator: Accelerator) -> Batches:
+def open_batches(
+    data: Data, build: Callable[[], Any] | None, workload: Workload, accelerator: Accelerator
+) -> Batches:
+    """Of a stream it keeps all that it has read, so that is for a few batches only."""
     if data.file:
         # Mapped, so that the ranks of a node share one copy.
         return _Prepared(torch.load(data.file, mmap=True, weights_only=True), accelerator)
-    return _Loaded(workload, accelerator)
+    assert build
+    return _Loaded(Head(build()) if data.is_stream else build(), workload, accelerator)
+
+
+def loader(
+    whole_batches: Dataset[Any], workers: int, accelerator: Accelerator, **options: Any
+) -> DataLoader[Any]:
+    """Its workers last for the whole case."""
+    return DataLoader(
+        whole_batches,
+        batch_size=None,
+        collate_fn=lambda batch: batch,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        multiprocessing_context="fork" if workers else None,
+        pin_memory=accelerator.has_streams,
+        **options,
+    )
 
 
 def collated(dataset: Any, indices: list[int], workload: Workload) -> Any:
@@ -54,6 +77,12 @@ def every_tensor(batch: Any, depth: int = 8) -> Iterator[Tensor]:
     elif depth and not isinstance(batch, str | int | float):
         for part in _parts(batch):
             yield from every_tensor(part, depth - 1)
+
+
+def digest_of(tensors: Iterable[Tensor]) -> bytes:
+    dense = (tensor.detach().cpu().to_dense().flatten().clone() for tensor in tensors)
+    parts = (tensor.view(torch.uint8).numpy().tobytes() for tensor in dense)
+    return hashlib.sha256(b"".join(parts)).digest()[:8]
 
 
 def _parts(batch: Any) -> Iterable[Any]:
@@ -105,23 +134,30 @@ class _WholeBatches(Dataset[Any]):
         return collated(self._dataset, indices, self._workload)
 
 
-class _Loaded:
-    """Any other data set, through a DataLoader whose workers last for the whole case."""
+class Head:
+    """A stream's first samples by their position, as one process reads them."""
 
-    def __init__(self, workload: Workload, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
+    def __init__(self, stream: Iterable[Any]) -> None:
+        self._stream = iter(stream)
+        self._samples: list[Any] = []
+
+    def read(self, count: int) -> list[Any]:
+        self._samples += itertools.islice(self._stream, max(0, count - len(self._samples)))
+        return self._samples
+
+    def __getitem__(self, index: int) -> Any:
+        return self.read((position := index % STREAM_EPOCH) + 1)[position]
+
+
+class _Loaded:
+    """Any other data set, through a DataLoader."""
+
+    def __init__(self, dataset: Any, workload: Workload, accelerator: Accelerator) -> None:
+        self.dataset, self._accelerator = dataset, accelerator
         self._rows: list[list[int]] = []
-        self.dataset = workload.dataset()
-        self._loader = DataLoader(
-            _WholeBatches(self.dataset, workload),
-            batch_size=None,
-            sampler=self._rows,
-            collate_fn=lambda batch: batch,
-            num_workers=workload.loader_workers,
-            persistent_workers=workload.loader_workers > 0,
-            multiprocessing_context="fork" if workload.loader_workers else None,
-            pin_memory=accelerator.has_streams,
-        )
+        workers = 0 if isinstance(dataset, Head) else workload.loader_workers
+        whole = _WholeBatches(dataset, workload)
+        self._loader = loader(whole, workers, accelerator, sampler=self._rows)
 
     def read(self, indices: Tensor) -> Iterator[Any]:
         self._rows[:] = indices.tolist()

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch.utils.data import IterableDataset, StackDataset, TensorDataset
 from epochbench import tasks
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat, Stage
+from epochbench.plan.case import ENDLESS
 from epochbench.worker import loading
 from epochbench.worker.data import batches
 from epochbench.worker.data.batches import Columns
@@ -25,18 +28,64 @@ def prepare(task: tasks.PrepareData, heartbeat: Heartbeat) -> tasks.Data:
     workload = loading.load_workload(path, task.case.context)
     with loading.blaming(path, "building its data set"):
         loading.seed_everything(0)
-        dataset = workload.dataset()
-        samples = _size(dataset, path)
-        columns = _columns(dataset, workload)
-        spread = range(0, samples, max(1, samples // _SAMPLES_IN_FINGERPRINT))
-        evidence = columns or [batches.collated(dataset, [i], workload) for i in spread]
+        if isinstance(dataset := workload.dataset(), IterableDataset | Iterator):
+            data = _of_stream(dataset, workload, task)
+        elif workload.samples:
+            raise InputError(
+                f"{path}: `samples` is for a stream. To cut this data set, use --steps."
+            )
+        else:
+            data = _of_indexed(dataset, workload, task.file, f"{path}: dataset()")
+    found: dict[str, object] = {"id": workload.data_id or data.id}
+    if workload.eval_dataset:
+        heartbeat.tick()
+        try:
+            with loading.blaming(path, "building its eval_dataset"):
+                loading.seed_everything(0)
+                held_out, file = workload.eval_dataset(), task.file.with_suffix(".eval")
+                found["held_out"] = _of_indexed(held_out, workload, file, f"{path}: eval_dataset()")
+        except InputError as error:  # the times do not need it
+            found["why_no_held_out"] = str(error)
+    return data.model_copy(update=found)
+
+
+def _of_indexed(dataset: Any, workload: Workload, file: Path, what: str) -> tasks.Data:
+    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexable or isinstance(dataset, IterableDataset):
+        found = "an IterableDataset" if isinstance(dataset, IterableDataset) else "an object"
+        raise InputError(
+            f"{what} returned {found} (class {type(dataset).__name__}). Give a map-style data set, "
+            "with __len__ and __getitem__."
+        )
+    if not (samples := len(dataset)):
+        raise InputError(f"{what} returned no samples.")
+    columns = _columns(dataset, workload)
+    spread = range(0, samples, max(1, samples // _SAMPLES_IN_FINGERPRINT))
+    evidence = columns or [batches.collated(dataset, [i], workload) for i in spread]
     if columns:
-        _store(columns, task.file)
+        _store(columns, file)
     return tasks.Data(
-        id=workload.data_id or fingerprint(evidence, samples),
-        samples=samples,
-        file=task.file if columns else None,
+        id=fingerprint(evidence, samples), samples=samples, file=file if columns else None
     )
+
+
+def _of_stream(stream: Any, workload: Workload, task: tasks.PrepareData) -> tasks.Data:
+    path, samples = task.case.model.path, workload.samples
+    with suppress(TypeError):
+        samples = samples or len(stream)
+    if not (samples or task.case.steps):
+        raise InputError(
+            f"{path}: dataset() returned a stream (class {type(stream).__name__}) with no length. "
+            "Give --steps, or set the workload's `samples`."
+        )
+    head = batches.Head(stream)
+    if not (first := len(head.read(_SAMPLES_IN_FINGERPRINT))):
+        raise InputError(f"{path}: dataset() returned a stream with no samples.")
+    evidence, samples = (
+        [batches.collated(head, [i], workload) for i in range(first)],
+        samples or ENDLESS,
+    )
+    return tasks.Data(id=fingerprint(evidence, samples), samples=samples, file=None, is_stream=True)
 
 
 def fingerprint(data: Any, samples: int) -> str:
@@ -50,17 +99,6 @@ def fingerprint(data: Any, samples: int) -> str:
         else:
             digest.update(tensor.cpu().contiguous().numpy().data)
     return digest.hexdigest()[:12]
-
-
-def _size(dataset: Any, path: Path) -> int:
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not indexable or isinstance(dataset, IterableDataset):
-        found = "an IterableDataset" if isinstance(dataset, IterableDataset) else "an object"
-        raise InputError(
-            f"{path}: dataset() returned {found} (class {type(dataset).__name__}). It must be a "
-            "map-style data set, with __len__ and __getitem__."
-        )
-    return len(dataset)
 
 
 def _columns(dataset: Any, workload: Workload) -> Columns | None:

@@ -79,12 +79,13 @@ class _Steps:
         self._taken = 0
         epochs = math.ceil(count / len(rank.sampler.epoch(1)))
         indices = torch.cat([rank.sampler.epoch(number + 1) for number in range(epochs)])
-        self._batches = rank.batches.read(indices[:count].flatten(0, 1))
+        self._batches = rank.weighted(rank.batches.read(indices[:count].flatten(0, 1)))
 
     def take(self) -> None:
         self._taken += 1
         with self._label("train_step"):
             self._rank.step(self._batches, phase=self._phase)
+            self._rank.after_step()
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

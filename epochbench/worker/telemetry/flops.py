@@ -2,44 +2,43 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from epochbench import tasks
-from epochbench.accelerator import accelerator_for, torch_private
-from epochbench.engines.objective import Objective
+from epochbench.accelerator import torch_private
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.results.telemetry import Measurement
-from epochbench.worker import group, loading
-from epochbench.worker.data.batches import open_batches
-from epochbench.worker.data.sampling import Sampler
+from epochbench.worker.data.batches import every_tensor
+from epochbench.worker.probing import model_and_batches
 
 Shape = Sequence[int]
 
 
-def count(task: tasks.CountFlops, _: Heartbeat) -> Measurement:
+def count(task: tasks.CountFlops, heartbeat: Heartbeat) -> Measurement:
     # Recomputed activations are work that the model does not need.
-    case = task.case.baseline().model_copy(update={"activation_checkpointing": False})
-    accelerator = accelerator_for(task.rank_info)
-    accelerator.claim(case.precision)
-    accelerator.stop_tuning()
-    group.become_alone(accelerator)
-    workload = loading.load_workload(case.model.path, case.context)
-    indices = Sampler(case, task.data.samples, rank=0).warm_up()[0, :1]
+    case = task.case.baseline().with_batch(task.case.batch)
+    case = case.model_copy(update={"activation_checkpointing": False})
     if task.data.file:  # all samples have one shape, so two do as well as a batch
-        indices = indices[:, :2]
-    batch = next(open_batches(task.data, workload, accelerator).read(indices))
-    model = Objective(workload, case).to(accelerator.device)
+        case = case.with_batch(min(2, case.micro_batch) * case.grad_accum)
+    model, batches = model_and_batches(task, case, heartbeat)
     model.turn_dropout_off()
-    with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED_BY_TORCH) as counter:
-        model(batch).backward()
-    if not (flops := counter.get_total_flops()):
+    by_shapes: dict[tuple[Shape, ...], int] = {}
+    counts = []
+    for batch in batches:
+        if (shapes := tuple(tensor.shape for tensor in every_tensor(batch))) not in by_shapes:
+            with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED_BY_TORCH) as counter:
+                model(batch).backward()
+            by_shapes[shapes] = counter.get_total_flops()
+        counts.append(by_shapes[shapes])
+    if not any(counts):
         return Measurement(
             reason="the model has no matrix product, convolution or attention to count"
         )
-    return Measurement(value=flops / indices.numel())
+    return Measurement(value=fmean(counts) / case.micro_batch)
 
 
 def _recurrent(inputs: Shape, weights: Sequence[Shape]) -> int:

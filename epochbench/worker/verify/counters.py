@@ -91,12 +91,18 @@ class Counters(Observer):
             self._found("the optimizer had lost its state")
         self._had_state |= self._has_state
 
+    @contextmanager
+    def accepting_changes(self) -> Iterator[None]:
+        """Surrounds code of the workload's own that runs outside its passes."""
+        self._check_modes()
+        yield
+        self._modes = self._read_modes()
+
     def before_forward(self, objective: Objective, batch: Any) -> None:
         self._saw_pass = True
         if not torch.is_grad_enabled():
             return
-        if (modes := self._read_modes()) != self._modes:
-            self._name_change(modes)
+        self._check_modes()
         if (first := next(every_tensor(batch), None)) is not None:
             last, self._last_batch = self._last_batch, (weakref.ref(first), version_of(first))
             is_old = last and last[0]() is first and last[1] == version_of(first)
@@ -164,7 +170,9 @@ class Counters(Observer):
         modes = [module.training for module in self._modules]
         return modes + [weight.requires_grad for weight in self._weights]
 
-    def _name_change(self, modes: list[bool]) -> None:
+    def _check_modes(self) -> None:
+        if (modes := self._read_modes()) == self._modes:
+            return
         objective = self._strategy.objective
         names = {module: plain_name(name) for name, module in objective.named_modules()}
         states = [

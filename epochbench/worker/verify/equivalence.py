@@ -11,6 +11,7 @@ from unittest.mock import patch
 from epochbench import tasks
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.results.verification import Verification
+from epochbench.worker.data.streams import Stream
 from epochbench.worker.group import Group
 from epochbench.worker.rank import Rank, start
 from epochbench.worker.verify import invariants
@@ -34,7 +35,7 @@ def check(task: tasks.CheckEquivalence, heartbeat: Heartbeat) -> Verification:
     del rank
     gc.collect()  # the engine's memory is needed for a whole model
     if recorded and not _has_fault(group, findings):
-        _replay(Reference(task, group, heartbeat), *recorded, findings, task.data.samples)
+        _replay(Reference(task, group, heartbeat), *recorded, findings)
     group.barrier()
     return findings.verification()
 
@@ -50,18 +51,21 @@ def _record(rank: Rank, findings: Findings, size: int) -> tuple[Recording, list[
     if _has_fault(rank.group, findings):
         return None
     digests = []
-    if dataset is not None:
+    if isinstance(rank.batches, Stream):
+        digests = samples.read_stream(rank.batches, rank.case, size, rank.heartbeat)
+    elif dataset is not None:
         digests = samples.read(dataset, rank.workload, rank.case, size, rank.info.rank)
     return Recorder(rank, findings).record(), digests
 
 
 def _replay(
-    reference: Reference, recording: Recording, digests: list[bytes], findings: Findings, size: int
+    reference: Reference, recording: Recording, digests: list[bytes], findings: Findings
 ) -> None:
     group = reference.group
     if digests:
         findings.checks.append("data")
-        findings.wrong(samples.fault(reference, digests, size))
+        fault = samples.overlap if reference.data.is_stream else samples.fault
+        findings.wrong(fault(reference, digests))
     reference.follow(recording.steps[0])  # lazy modules have their shapes after this
     recipe = Recipe(reference, recording, findings)
     fits = recipe.check_parameters()
@@ -72,7 +76,7 @@ def _replay(
     if not _has_fault(group, findings):
         reference.load(recording.steps[-1].after)
         if group.rank == 0:
-            reduction.check(reference, findings, size)
+            reduction.check(reference, findings)
 
 
 def _has_fault(group: Group, findings: Findings) -> bool:

@@ -6,6 +6,7 @@ Every rank must call them, and gets the same answer.
 import torch
 from torch import Tensor
 
+from epochbench.worker.data.streams import Stream
 from epochbench.worker.rank import Rank
 from epochbench.worker.verify import tolerance
 from epochbench.worker.verify.passes import plain_name
@@ -27,6 +28,8 @@ def rank_count(rank: Rank) -> str | None:
 
 
 def sample_use(rank: Rank, indices: Tensor, dataset_size: int) -> str | None:
+    if isinstance(rank.batches, Stream):  # it has no indices. Its samples are compared instead
+        return None
     own = torch.bincount(indices.flatten(), minlength=dataset_size).to(torch.int32)
     used = int(rank.group.sum(own).count_nonzero())
     planned = len(indices) * rank.case.global_batch

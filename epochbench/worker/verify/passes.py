@@ -8,17 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from epochbench.engines.building import unwrapped
 from epochbench.engines.objective import Objective
-
-# What torch.compile and checkpointing put into a parameter's name.
-_WRAPPERS = "_orig_mod.", "_checkpoint_wrapped_module."
 
 
 def plain_name(name: str) -> str:
     """As the workload's own model has it."""
-    for wrapper in _WRAPPERS:
-        name = name.replace(wrapper, "")
-    return name.removeprefix("network").removeprefix(".")
+    return unwrapped(name).removeprefix("network").removeprefix(".")
 
 
 class Observer:

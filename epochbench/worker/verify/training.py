@@ -35,13 +35,16 @@ class CheckedTraining:
         self._counting.enter_context(self.counters.counting(self.passes))
 
     def step(self, batches: Iterator[Any], epochs_done: float | None) -> Tensor:
-        """With no place in the schedule, the learning rate is 0."""
+        """With no place in the schedule, the learning rate is 0 and `after_step` is left out."""
         counters = self.counters
         counters.begin_step(
             sets_rates=self._schedule.follow(self.rank.strategy.optimizer, epochs_done)
         )
         loss = self.rank.step(map(counters.offer, batches))
         counters.end_step()
+        if self.rank.workload.after_step and epochs_done is not None:
+            with counters.accepting_changes():
+                self.rank.after_step()
         return loss
 
     @contextmanager

@@ -18,7 +18,7 @@ from epochbench.worker.verify.replay.reference import Reference
 class Recipe:
     def __init__(self, reference: Reference, recording: Recording, findings: Findings) -> None:
         self._reference, self._recording, self._findings = reference, recording, findings
-        self._optimizer = reference.workload.optimizer(reference.model.trainable())
+        self._optimizer = reference.model.make_optimizer(reference.model.trainable())
         self._schedule = Schedule(self._optimizer, reference.workload, reference.case.epochs)
         self._has_same_groups = len(self._optimizer.param_groups) == len(recording.groups)
 
@@ -104,6 +104,10 @@ class Recipe:
         for name, weight in weights.items():
             if name in step.gradient:
                 gradient = step.gradient[name]
+                if gradient is not None and weight.grad is None and not gradient.any():
+                    self._check_unused(step, name, findings)
+                if gradient is not None and not weight.ndim:  # FSDP makes it a vector
+                    gradient = gradient.reshape(())
                 weight.grad = None if gradient is None else gradient.to(weight)
         self._schedule.follow(self._optimizer, step.epochs_done)
         if self._has_same_groups:  # they have been checked, and may be scaled by the devices
@@ -117,12 +121,23 @@ class Recipe:
                 "the optimizer draws random numbers, so no update can be repeated"
             )
             return
+        reference.after_step(step)
         findings.checks.append("updates")
         # A frozen weight that a model changes for itself may follow what it hears from its peers.
         for name, weight in (
             weights if self._recording.communicates else reference.weights
         ).items():
             self._compare(step, name, weight.detach().cpu(), findings, is_unread=name in unread)
+
+    def _check_unused(self, step: Step, name: str, findings: Findings) -> None:
+        """One that is never used has no part in the loss, however it decays."""
+        gradients = (other.gradient.get(name) for other in self._recording.steps)
+        is_ever_used = any(gradient is not None and gradient.any() for gradient in gradients)
+        if is_ever_used and step.after[name] is not step.before[name]:
+            findings.not_verified(
+                f"at step {step.number} no rank used {name}, and the optimizer still moved it, as "
+                "the engine gives it a gradient of 0. The baseline's would not. Use ddp or fsdp"
+            )
 
     def _compare(
         self, step: Step, name: str, expected: Tensor, findings: Findings, *, is_unread: bool

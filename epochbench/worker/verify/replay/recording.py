@@ -122,8 +122,8 @@ class Recorder(Observer):
         rank.accelerator.stop_tuning(repeatable=True)
         first = Step(0, [])
         with _WatchForCollectives() as watch:
-            batch = next(self._batches(first, next(self._rows)[:1]))
-            model(batch)
+            rows = next(self._rows)[:1]
+            model(next(self._kept(first, rows, rank.batches.read(rows))))
         recording.steps.append(first)
 
         settings = {module: module.extra_repr() for module in model.modules()}
@@ -155,7 +155,8 @@ class Recorder(Observer):
 
         training.passes.loss_scale = loss_scale
         with training.audited(keep) as step.audit:
-            training.step(self._batches(step, next(self._rows)), epochs_done)
+            batches = rank.weighted(rank.batches.read(rows := next(self._rows)))
+            training.step(self._kept(step, rows, batches), epochs_done)
         applied = step.audit.applied
         is_applied = not rank.group.largest(not (applied.known.any() and applied.is_finite))
         step.is_replayed = loss_scale == 1 and (is_applied or rank.case.precision != "fp16")
@@ -164,8 +165,8 @@ class Recorder(Observer):
         self._recording.steps.append(step)
         return is_applied or rank.group.largest(_has_moved(step)) > 0
 
-    def _batches(self, step: Step, rows: Tensor) -> Iterator[Any]:
-        for indices, batch in zip(rows, self._rank.batches.read(rows), strict=True):
+    def _kept(self, step: Step, rows: Tensor, batches: Iterator[Any]) -> Iterator[Any]:
+        for indices, batch in zip(rows, batches, strict=True):
             kept = to_device(copy.deepcopy(batch), _HOST)
             self._rank.accelerator.synchronize()
             step.passes.append(Pass(indices, kept, next(self._seeds)))

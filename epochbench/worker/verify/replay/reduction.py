@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -12,14 +13,14 @@ from epochbench.worker.verify.findings import Findings
 from epochbench.worker.verify.replay.reference import Reference
 
 # A loss with noise of its own is measured a few times, and many times if it then looks suspect.
-_FEW_ROUNDS, _MANY_ROUNDS = 4, 32
-_SUSPECT_ERRORS, _SURE_ERRORS = 2, 6  # standard errors
+_ROUNDS = {1: 0, 2: 0, 4: 2, 32: 6}  # each with the standard errors that it must be off by
 
 
-def check(reference: Reference, findings: Findings, dataset_size: int) -> None:
-    case = reference.case
+def check(reference: Reference, findings: Findings) -> None:
+    case, data = reference.case, reference.data
     ours, baselines = case.global_batch // case.batch_parts, case.batch // case.grad_accum
-    order = Sampler(case.baseline().with_batch(case.batch), dataset_size, 0).epoch(1).flatten()
+    baseline = case.baseline().with_batch(case.batch)
+    order = Sampler(baseline, data.samples, 0, is_stream=data.is_stream).epoch(1).flatten()
     probe = _Probe(reference, order)
     try:
         is_summed = probe.is_summed(max(case.recipe.min_batch_size, 2, ours // 4))
@@ -49,6 +50,8 @@ def check(reference: Reference, findings: Findings, dataset_size: int) -> None:
         findings.remarks.append(
             f"its loss depends on how the batch is split: {losses[0]:.{digits}g} in passes of "
             f"{ours}, and {losses[1]:.{digits}g} in the baseline's pass of {baselines}"
+            + ". Check what `tokens` counts"
+            * bool(reference.workload.tokens)
         )
 
 
@@ -83,9 +86,9 @@ class _Probe:
         """The mean loss of a batch's parts and its loss as a whole, if the two differ."""
 
         def measure(size: int) -> list[float]:
-            parts = [self._loss(part) for part in self._order[:size].split(samples)]
-            together = self._loss(self._order[:size])
-            return [sum(parts) / len(parts) - together, together]
+            parts, together = self._order[:size].split(samples), self._loss(self._order[:size])
+            counted = [(self._loss(part), n) for part in parts if (n := self._tokens(part))]
+            return [fmean(*zip(*counted, strict=True)) - together, together] if counted else [0, 0]
 
         # Two parts show it. Only the remark needs them all.
         (gap, together), _ = self._significant(lambda: measure(2 * samples))
@@ -95,21 +98,28 @@ class _Probe:
 
     def _significant(self, measure: Callable[[], list[float]]) -> tuple[list[float], Tensor]:
         """Means and their errors. The first is 0 unless it is clear of the last's noise."""
-        rounds = [measure()]
-        for count, errors_away in (
-            (2, 0),
-            (_FEW_ROUNDS, _SUSPECT_ERRORS),
-            (_MANY_ROUNDS, _SURE_ERRORS),
-        ):
+        rounds: list[list[float]] = []
+        for count, errors_away in _ROUNDS.items():
             rounds += [measure() for _ in range(count - len(rounds))]
             table = torch.tensor(rounds, dtype=torch.float64)
-            means, errors = table.mean(0), table.std(0) / math.sqrt(count)
+            means, errors = (
+                table.mean(0),
+                table.std(0, correction=int(count > 1)) / math.sqrt(count),
+            )
             if not abs(means[0]) > errors_away * errors[0] + self._rounding * abs(means[-1]):
                 means[0] = 0
                 break
-            if not errors.any():
+            if count > 1 and not errors.any():
                 break
         return means.tolist(), errors
+
+    def _tokens(self, indices: Tensor) -> int:
+        reference = self._reference
+        return (
+            int(reference.model.tokens(reference.fetch(indices)))
+            if reference.workload.tokens
+            else 1
+        )
 
     def _loss(self, indices: Tensor) -> float:
         model, (trains, has_gradients) = self._reference.model, self._ways[0]

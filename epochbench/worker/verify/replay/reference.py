@@ -33,14 +33,15 @@ class Outcome:
 
 class Reference:
     def __init__(self, task: tasks.RankTask, group: Group, heartbeat: Heartbeat) -> None:
-        self.case, self.group, self._heartbeat = task.case, group, heartbeat
+        self.case, self.group, self.heartbeat = task.case, group, heartbeat
+        self.data = task.data
         self.accelerator = accelerator = accelerator_for(task.rank_info)
         become_alone(accelerator)
         # Read anew, in case a file looks at the world's size as it is imported.
         loading.forget_own_modules()
         self.workload = loading.load_workload(self.case.model.path, self.case.context)
         loading.seed_everything(0)
-        self.batches = open_batches(task.data, self.workload, accelerator)
+        self.batches = open_batches(task.data, self.workload.dataset, self.workload, accelerator)
         loading.seed_everything(self.case.seed)
         self.model = Objective(self.workload, self.case).to(accelerator.device)
         accelerator.restore_precision(self.case.precision)
@@ -68,19 +69,28 @@ class Reference:
         """A workload with counters or generators of its own needs every pass, in order."""
         for loss in self._losses(step.passes):
             del loss  # and with it the activations
+        self.after_step(step)
+
+    @torch.no_grad()
+    def after_step(self, step: Step) -> None:
+        if self.workload.after_step and step.epochs_done is not None:
+            self.workload.after_step(self.model.network)
 
     def run(self, step: Step, passes: Sequence[Pass] | None = None, *, reseed: int = 0) -> Outcome:
         """Each share runs on its own, as on its rank: one large batch would round differently."""
         assert step.audit
-        own, shares = step.passes if passes is None else passes, self.case.layout.devices_per_rank
+        own = step.passes if passes is None else passes
+        shares = self.case.layout.devices_per_rank if passes is None else 1
         # The scaler's, so that the same values underflow. cuDNN's LSTM is in fp16 under bf16 too.
         scale = 2.0 ** round(math.log2(step.audit.scale)) if step.audit.scale > 0 else 1
         self.model.zero_grad()
         total, self._drew = 0.0, None
-        for loss in self._losses(own, reseed, shares if passes is None else 1):
-            share = loss / (len(own) * (shares if passes is None else 1))
+        self._count_tokens(own, shares)
+        for loss in self._losses(own, reseed, shares):
+            share = loss / (len(own) * shares)
             (share * scale).backward()
             total += share.item()
+        self.model.tokens_per_pass = None
         gradient = Projection(step.audit.applied.names)
         for name, weight in self.weights.items():
             if weight.grad is not None:
@@ -89,8 +99,16 @@ class Reference:
         return Outcome(gradient, total, self._drew)
 
     def fetch(self, indices: Tensor) -> Any:
-        self._heartbeat.tick()
+        self.heartbeat.tick()
         return next(self.batches.read(indices.unsqueeze(0)))
+
+    def _count_tokens(self, passes: Sequence[Pass], shares: int) -> None:
+        if self.workload.tokens:
+            device = self.accelerator.device
+            batches = (to_device(copy.deepcopy(one.batch), device) for one in passes)
+            own = sum(int(self.model.tokens(batch)) for batch in batches), len(passes) * shares
+            tokens, count = self.group.sum(torch.tensor(own))
+            self.model.tokens_per_pass = (tokens / count).to(device)
 
     def _losses(self, passes: Sequence[Pass], reseed: int = 0, shares: int = 1) -> Iterator[Tensor]:
         for one in passes:
@@ -104,7 +122,7 @@ class Reference:
                 loss = self.model(batch)
                 if (state := random_state(self.accelerator)) != seeded:
                     self._drew = state
-                self._heartbeat.tick()
+                self.heartbeat.tick()
                 yield loss
                 del loss
 

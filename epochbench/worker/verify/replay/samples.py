@@ -1,19 +1,22 @@
 """Shows that a data set which each rank builds for itself is the baseline's."""
 
-import hashlib
+import math
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from epochbench.launch.heartbeat import Heartbeat
 from epochbench.plan.case import Case
 from epochbench.worker import loading
-from epochbench.worker.data.batches import collated, every_tensor
+from epochbench.worker.data.batches import collated, digest_of, every_tensor
 from epochbench.worker.data.sampling import Sampler
+from epochbench.worker.data.streams import Reader, Stream
 from epochbench.worker.verify.replay.reference import Reference
 from epochbench.workload import Workload
 
 _SAMPLES_A_RANK = 128
+_SAMPLES_OF_A_STREAM = 8192  # over all ranks
+_DUPLICATE_SHARE = 0.005
 # A data set that draws its samples at random repeats a few more in one reading than in another.
 _CHANCE_SHARE = 0.1
 
@@ -30,14 +33,50 @@ def read(dataset: Any, workload: Workload, case: Case, size: int, rank: int) -> 
     ]
 
 
-def fault(reference: Reference, on_the_rank: list[bytes], size: int) -> str | None:
+def read_stream(stream: Stream, case: Case, size: int, heartbeat: Heartbeat) -> list[bytes]:
+    batches = case.steps_per_epoch(size) * case.grad_accum
+    most = max(1, _SAMPLES_OF_A_STREAM // (case.layout.dp_size * case.micro_batch))
+    return _ticking(stream.digests(min(batches, most)), heartbeat)
+
+
+def overlap(reference: Reference, on_the_rank: list[bytes]) -> str | None:
+    """The ranks' parts of a stream must hold as many distinct samples as one process reads."""
+    case, workload = reference.case, reference.workload
+    parts = reference.group.gather(on_the_rank)[:: case.layout.tp_size]
+    if reference.group.rank:
+        return None
+    together = [digest for part in parts for digest in part]
+    loading.seed_everything(0)
+    batches = islice(Reader(workload.dataset(), workload, case), len(together) // case.micro_batch)
+    alone = _ticking(batches, reference.heartbeat)
+    found, repeats = len(set(together)), len(alone) - len(set(alone))
+    # Other parts of real data hold other duplicates.
+    chance = 4 * math.sqrt(repeats + 1) + _DUPLICATE_SHARE * len(alone)
+    if found >= len(alone) - repeats - chance:
+        return None
+    return (
+        f"samples repeat: the ranks read {len(together):,} from the stream, of which {found:,} are "
+        f"distinct, and one process gets {len(alone) - repeats:,}. Likely cause: the stream's own "
+        "shards overlap, or each rank shuffles all of it. Remove its own sharding and seeding."
+    )
+
+
+def _ticking(batches: Iterable[list[str]], heartbeat: Heartbeat) -> list[bytes]:
+    digests: list[bytes] = []
+    for batch in batches:
+        digests += map(str.encode, batch)
+        heartbeat.tick()
+    return digests
+
+
+def fault(reference: Reference, on_the_rank: list[bytes]) -> str | None:
     """Each rank reads its own samples again, and its neighbour's, as one process."""
     group, case, workload = reference.group, reference.case, reference.workload
     peer = (group.rank + case.layout.tp_size) % group.size
     on_the_peer = group.gather(on_the_rank)[peer]
 
     def alone(rank: int, dataset: Any = reference.batches.dataset) -> list[bytes]:
-        return read(dataset, workload, case, size, rank)
+        return read(dataset, workload, case, reference.data.samples, rank)
 
     own, peers = alone(group.rank), alone(peer)
     is_changed = own != on_the_rank and own == alone(group.rank)
@@ -65,10 +104,5 @@ def _digests(batch: Any, samples: int) -> list[bytes]:
     """One for the whole batch, if its tensors have no row for each sample."""
     tensors = [tensor.detach().cpu().to_dense() for tensor in every_tensor(batch)]
     if by_sample := [tensor for tensor in tensors if tensor.shape[:1] == (samples,)]:
-        return [_digest(list(rows)) for rows in zip(*by_sample, strict=True)]
-    return [_digest(tensors)]
-
-
-def _digest(tensors: list[Tensor]) -> bytes:
-    parts = (t.flatten().clone().view(torch.uint8).numpy().tobytes() for t in tensors)
-    return hashlib.sha256(b"".join(parts)).digest()[:8]
+        return [digest_of(rows) for rows in zip(*by_sample, strict=True)]
+    return [digest_of(tensors)]

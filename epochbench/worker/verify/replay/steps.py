@@ -61,6 +61,8 @@ class Replay:
                 return
             if self._group.rank == 0:
                 recipe.check_update(step, updates)
+            else:
+                reference.after_step(step)
         self._judge_audits(replayed)
         if readable := [one for one in replayed if self._is_read(one.step)]:
             self._judge(readable)
@@ -128,8 +130,11 @@ class Replay:
         one = in_shares = self._compare(step, partial(reference.run, step))
         findings.checks.append("replay in eval mode")
         if self._recording.communicates and one.is_off:
+            if not (as_one_batch := self._as_one_batch(step)):
+                findings.not_verified("the model communicates, and its batches cannot be joined")
+                return
             findings.checks.append("whole batch")
-            one = self._compare(step, self._as_one_batch(step))
+            one = self._compare(step, as_one_batch)
             one.loss_is_off = False  # it may be scaled, to make up for a gather without gradients
         if findings.approximate or not (one.is_off and self._beyond_noise(one).is_off):
             self._accept([one])
@@ -184,7 +189,7 @@ class Replay:
         both_drew = bool(drew and one.outcome.drew) and not recording.changed_module
         return bool(self._group.largest(both_drew and (differs or recording.communicates)))
 
-    def _as_one_batch(self, step: Step) -> Callable[..., Outcome]:
+    def _as_one_batch(self, step: Step) -> Callable[..., Outcome] | None:
         """Rank 0 takes all the ranks' samples through each pass."""
         reference, group, passes = self._reference, self._group, []
         for own in step.passes:
@@ -193,9 +198,11 @@ class Replay:
             shares = group.gather(tensors)
             if group.rank == 0:
                 batch = _joined(own.batch, shares, len(own.indices))
-                if batch is None:
+                if batch is None and not reference.data.is_stream:
                     batch = to_device(reference.fetch(indices), torch.device("cpu"))
                 passes.append(replace(own, batch=batch))
+        if group.largest(any(one.batch is None for one in passes)):
+            return None
 
         def run(reseed: int = 0) -> Outcome:
             outcome = reference.run(step, passes, reseed=reseed)

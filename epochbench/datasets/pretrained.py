@@ -1,0 +1,49 @@
+"""A transformers model's files, in a folder or in the Hugging Face cache."""
+
+import shlex
+from pathlib import Path
+
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+from epochbench.errors import InputError
+
+_SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "*.model"]
+_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # the first that it has
+_TOKENIZERS = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
+
+
+def find(name: str) -> Path | None:
+    if Path(name).is_absolute():
+        return Path(name) if Path(name, "config.json").is_file() else None
+    found = try_to_load_from_cache(name, "config.json")
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def folder(name: str) -> Path:
+    if found := find(name):
+        return found
+    if Path(name).is_absolute():
+        raise InputError(f"{name} has no config.json. Save the model with save_pretrained.")
+    raise InputError(
+        f"{name} has not been downloaded. On a machine with internet access, run "
+        f"`epochbench fetch {shlex.quote(f'hf:{name}')}`."
+    )
+
+
+def has_weights(name: str) -> bool:
+    found = find(name)
+    return bool(found and any(any(found.glob(pattern)) for pattern in _WEIGHTS))
+
+
+def has_tokenizer(files: Path) -> bool:
+    return any((files / name).is_file() for name in _TOKENIZERS)
+
+
+def fetch(name: str, *, weights: bool = True) -> None:
+    if not Path(name).is_absolute():
+        for pattern in _WEIGHTS:
+            wanted = [*_SMALL_FILES, *[pattern] * weights]
+            snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])
+            if has_weights(name) or not weights:
+                break
+    folder(name)

@@ -1,0 +1,38 @@
+"""Weights each pass's loss by its share of the step's tokens."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epochbench.engines.objective import Objective
+from epochbench.plan.case import Case
+
+
+class TokenCounter:
+    """The counts stay on the device, so no step waits for it."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self._case, self._device = case, device
+        self._total: Tensor | None = None
+
+    def weighting(self, objective: Objective, batches: Iterator[Any]) -> Iterator[Any]:
+        """Reads a step's batches ahead, as its first pass needs the count of all."""
+        case, zero = self._case, torch.zeros((), dtype=torch.int64, device=self._device)
+        self._total = zero
+        while parts := list(itertools.islice(batches, case.grad_accum)):
+            total = zero + sum(map(objective.tokens, parts))
+            if case.layout.dp_size > 1:
+                dist.all_reduce(total)
+                total //= case.layout.tp_size
+            self._total = self._total + total
+            objective.tokens_per_pass = total / case.batch_parts
+            while parts:
+                yield parts.pop(0)
+
+    def total(self) -> int | None:
+        """Of all ranks, in the last `weighting`. This waits for the device."""
+        return None if self._total is None else int(self._total)

@@ -1,0 +1,89 @@
+"""Evaluates the trained model over all ranks, each sample once."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from epochbench import tasks
+from epochbench.accelerator import torch_private
+from epochbench.errors import InputError
+from epochbench.results.result import Evaluation
+from epochbench.worker import loading
+from epochbench.worker.data.batches import open_batches
+from epochbench.worker.rank import Rank
+
+_GEOMETRIC = "perplexity"  # the exponential of a mean
+
+
+def running_statistics(rank: Rank) -> list[tuple[Tensor, Tensor]]:
+    """Batch norm's buffers, each with rank 0's values: those that a checkpoint would hold."""
+    modules = rank.strategy.objective.modules()
+    norms = (module for module in modules if isinstance(module, torch_private.BatchNorm))
+    buffers = (buffer for norm in norms for buffer in norm.buffers())
+    return [(buffer, rank.group.of_rank_zero(buffer.cpu())) for buffer in buffers]
+
+
+@torch.no_grad()
+def evaluate(rank: Rank, data: tasks.Data, statistics: list[tuple[Tensor, Tensor]]) -> Evaluation:
+    """The last thing that a rank does with its model, so that a fault here costs no time."""
+    for buffer, values in statistics:
+        buffer.copy_(values)
+    rank.strategy.objective.begin_evaluation()
+    terms, problem = [], None
+    try:
+        with loading.blaming(rank.case.model.path, "evaluating"):
+            terms = list(_terms(rank, data))
+    except InputError as error:
+        problem = str(error)
+    if problem := rank.group.first(problem):
+        return Evaluation(reason=problem)
+    totals: defaultdict[str, float] = defaultdict(float)
+    counts: defaultdict[str, float] = defaultdict(float)
+    for name, total, count in itertools.chain(
+        *rank.group.gather(terms)[:: rank.case.layout.tp_size]
+    ):
+        totals[name] += total
+        counts[name] += count
+    means = {name: total / counts[name] for name, total in totals.items()}
+    if _GEOMETRIC in means:
+        means[_GEOMETRIC] = math.exp(means[_GEOMETRIC])
+    return Evaluation(values=means)
+
+
+def _terms(rank: Rank, data: tasks.Data) -> Iterator[tuple[str, float, float]]:
+    """Each batch's total and count, for each name."""
+    case, workload, ranks = rank.case, rank.workload, rank.case.layout.dp_size
+    loading.seed_everything(0)
+    source = open_batches(data, workload.eval_dataset, workload, rank.accelerator)
+    rows = torch.arange(data.samples).split(case.global_batch // case.batch_parts)
+    own = rows[case.layout.dp_rank(rank.info.rank) :: ranks]
+    # A sharded model needs every rank in every pass, so some take one that does not count.
+    padded = [*own, *rows[:1] * (math.ceil(len(rows) / ranks) - len(own))]
+    batches = (
+        batch
+        for _, alike in itertools.groupby(padded, len)
+        for batch in source.read(torch.stack(list(alike)))
+    )
+    for number, batch in enumerate(batches):
+        found = rank.strategy.objective(batch)
+        rank.heartbeat.tick()
+        if number < len(own):
+            yield from _weighted(found, len(own[number]))
+
+
+def _weighted(found: Any, samples: int) -> Iterator[tuple[str, float, float]]:
+    advice = 'It must return each name\'s mean over the batch, such as {"accuracy": 0.9}.'
+    if not (isinstance(found, Mapping) and found):
+        raise InputError(f"evaluate() returned a {type(found).__name__} with no names. {advice}")
+    for name, value in found.items():
+        try:
+            mean, count = map(float, value if isinstance(value, tuple) else (value, samples))
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"evaluate() gave no single number for {name}. {advice}") from None
+        if count:
+            yield str(name), (math.log(mean) if name == _GEOMETRIC else mean) * count, count

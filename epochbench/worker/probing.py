@@ -1,0 +1,54 @@
+"""Runs a few batches through the model in one process, to learn what its passes do."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from epochbench import tasks
+from epochbench.accelerator import accelerator_for
+from epochbench.engines.objective import Objective
+from epochbench.launch.heartbeat import Heartbeat
+from epochbench.plan.case import Case
+from epochbench.worker import group, loading
+from epochbench.worker.data.batches import open_batches
+from epochbench.worker.data.sampling import Sampler
+from epochbench.worker.verify.passes import plain_name
+
+_BATCHES = 8
+
+
+def model_and_batches(
+    task: tasks.RankTask, case: Case, heartbeat: Heartbeat
+) -> tuple[Objective, Iterator[Any]]:
+    accelerator, data = accelerator_for(task.rank_info), task.data
+    accelerator.claim(case.precision)
+    accelerator.stop_tuning()
+    group.become_alone(accelerator)
+    workload = loading.load_workload(case.model.path, case.context)
+    indices = Sampler(case, data.samples, 0, is_stream=data.is_stream).epoch(0).flatten(0, 1)
+    loading.seed_everything(0)
+    source = open_batches(data, workload.dataset, workload, accelerator)
+
+    def batches() -> Iterator[Any]:
+        for batch in source.read(indices[:_BATCHES]):
+            yield batch
+            heartbeat.tick()
+
+    loading.seed_everything(case.seed)
+    return Objective(workload, case).to(accelerator.device), batches()
+
+
+def find_branches(task: tasks.FindBranches, heartbeat: Heartbeat) -> tasks.Branches:
+    """The modules with weights that run for some batches and not for others."""
+    model, batches = model_and_batches(task, task.case, heartbeat)
+    ran: list[set[str]] = []
+    for name, module in model.named_modules():
+        if any(weight.requires_grad for weight in module.parameters(recurse=False)):
+            module.register_forward_pre_hook(lambda *_, name=name: ran[-1].add(name))
+    for batch in batches:
+        ran.append(set())
+        with torch.no_grad():
+            model(batch)
+    sometimes = set.union(*ran) - set.intersection(*ran)
+    return tasks.Branches(modules=tuple(sorted(map(plain_name, sometimes))))

@@ -1,0 +1,134 @@
+"""Predicts the next token with a Llama of the preset's size, or with any `--model hf:NAME`."""
+
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import transformers
+from torch import Tensor, nn
+from torch.optim import AdamW
+from torch.utils.data import StackDataset
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from epochbench import Context, InputError, Workload
+from epochbench.datasets import corpus, pretrained
+
+Batch = dict[str, Tensor]
+
+
+class Size(NamedTuple):
+    length: int
+    batch: int
+    sequences: int
+    held_out: int
+    epochs: int
+
+
+SIZES = {
+    "quick": Size(length=64, batch=8, sequences=128, held_out=32, epochs=3),
+    "standard": Size(length=1_024, batch=2, sequences=320, held_out=32, epochs=1),
+    "full": Size(length=2_048, batch=1, sequences=4_096, held_out=128, epochs=1),
+}
+SHAPE = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
+HEADS = "num_attention_heads", "num_key_value_heads"
+SHAPES = {
+    "quick": (256, 64, 128, 2, 4, 2),
+    "standard": (49_152, 576, 1_536, 30, 9, 3),  # SmolLM2-135M's
+    "full": (32_000, 2_048, 5_632, 22, 32, 4),  # TinyLlama-1.1B's
+}
+
+
+@cache
+def tokenizer(context: Context) -> Any:
+    folder = context.tokenizer or (context.hf_model and pretrained.folder(context.hf_model))
+    if folder and not pretrained.has_tokenizer(folder):
+        raise InputError(f"{folder} has no tokenizer. Name a folder that has one with --tokenizer.")
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if folder else None
+
+
+def configuration(context: Context) -> Any:
+    if context.hf_model:
+        config = AutoConfig.from_pretrained(
+            pretrained.folder(context.hf_model), trust_remote_code=False
+        )
+        # An encoder such as BERT has a causal head too, but it would see the tokens to come.
+        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or (
+            is_encoder and not getattr(config, "is_decoder", False)
+        ):
+            raise InputError(
+                f"{context.hf_model} ({config.model_type}) is not a causal language model. "
+                "Write a model file for it."
+            )
+        return config
+    shape: dict[str, Any] = dict(zip((*SHAPE, *HEADS), SHAPES[context.preset], strict=True))
+    if context.data and context.tokenizer:
+        shape["vocab_size"] = max(shape["vocab_size"], len(tokenizer(context)))
+    length, is_tied = SIZES[context.preset].length, context.preset != "full"
+    return LlamaConfig(**shape, max_position_embeddings=length, tie_word_embeddings=is_tied)
+
+
+def network(context: Context) -> nn.Module:
+    config = configuration(context)
+    config.use_cache = False
+    if context.hf_model and pretrained.has_weights(context.hf_model):
+        folder = pretrained.folder(context.hf_model)
+        made: nn.Module = AutoModelForCausalLM.from_pretrained(folder, config=config)
+    else:
+        made = AutoModelForCausalLM.from_config(config)
+    return made.float()  # whatever it was saved in, --precision decides
+
+
+@cache
+def sequences(context: Context) -> tuple[Batch, Batch]:
+    """Those to train on, and those held out."""
+    size, config = SIZES[context.preset], configuration(context).get_text_config()
+    length = min(size.length, getattr(config, "max_position_embeddings", size.length))
+    rows, vocabulary = size.sequences + size.held_out, config.vocab_size
+    if context.data:
+        ids = corpus.pack(context.data, tokenizer(context), length=length, rows=rows)
+        if ids.max() >= vocabulary:
+            raise InputError(f"the tokenizer has more tokens than the model's {vocabulary:,}.")
+        whole = {"input_ids": ids, "labels": ids}
+    else:
+        is_ragged = context.preset == "quick"
+        whole = corpus.generate(rows, length=length, vocabulary=vocabulary, is_ragged=is_ragged)
+    trained = max(1, len(whole["labels"]) * size.sequences // rows)
+    return {k: v[:trained] for k, v in whole.items()}, {k: v[trained:] for k, v in whole.items()}
+
+
+def targets(batch: Batch) -> Tensor:
+    return (batch["labels"][:, 1:] != corpus.IGNORED).sum()  # nothing predicts the first token
+
+
+def evaluate(model: nn.Module, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    return {"perplexity": (model(**batch).loss.double().exp(), targets(batch))}
+
+
+def workload(context: Context) -> Workload:
+    size, name = SIZES[context.preset], context.hf_model
+    rate = 3e-3 if context.preset == "quick" and not name else 3e-4
+    if name and pretrained.has_weights(name):
+        rate, remark = 2e-5, "it starts from its pretrained weights"
+    elif name:
+        remark = "it is built from its config with random weights, as none are on disk"
+    else:
+        is_in_bytes = context.data and not context.tokenizer
+        remark = "each byte of the text is a token. For others, give --tokenizer" * bool(
+            is_in_bytes
+        )
+    return Workload(
+        model=lambda: network(context),
+        dataset=lambda: StackDataset(**sequences(context)[0]),  # type: ignore[arg-type]
+        loss=lambda model, batch: model(**batch),
+        tokens=targets,
+        batch_size=size.batch,
+        epochs=size.epochs,
+        optimizer=partial(AdamW, lr=rate),
+        schedule=lambda epochs_done, epochs: 1 - epochs_done / epochs,
+        clip_norm=1.0,
+        eval_dataset=lambda: StackDataset(**sequences(context)[1]),  # type: ignore[arg-type]
+        evaluate=evaluate,
+        data_id=None if context.data else corpus.GENERATED_ID,
+        fetch=lambda _: pretrained.fetch(name) if name else None,
+        remark=remark or None,
+    )

@@ -1,0 +1,190 @@
+"""causal_lm, --model hf:NAME, text as data, and a loss that is a mean over tokens."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from support.machine import ROOT
+from support.rig import losses
+
+from epochbench import Context, InputError, models
+from epochbench.datasets import corpus
+from epochbench.engines import building
+from epochbench.errors import CaseFailure
+from epochbench.plan.source import find_model
+
+TINY = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def changed(folder, fields):
+    (path := folder / "changed.py").write_text(
+        "import dataclasses, torch\nfrom epochbench import models\n"
+        "def workload(context):\n    base = models.load('causal_lm', context)\n"
+        f"    return dataclasses.replace(base, {fields})"
+    )
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def alone(rig):
+    return rig.train("causal_lm", "single", epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "parts"),
+    [("single", 4), ("ddp", 1), ("ddp", 2), ("fsdp", 2), ("deepspeed_zero3", 2)],
+)
+def test_unequal_lengths_train_as_in_one_process(rig, alone, strategy, parts):
+    result = rig.train("causal_lm", strategy, epochs=1, grad_accum=parts)
+    assert result.verification.verdict in ("verified", "baseline")
+    assert not result.remarks
+    assert losses(result) == pytest.approx(losses(alone), abs=1e-4)
+    assert result.evaluation == pytest.approx(alone.evaluation, rel=1e-4)
+    labels = models.load("causal_lm", result.case.context).dataset().datasets["labels"]
+    tokens = result.tokens_per_second * result.epoch_seconds
+    assert tokens == pytest.approx(int((labels >= 0).sum()) - len(labels))
+
+
+@pytest.mark.parametrize("tokens", ["None", "lambda batch: batch['labels'].numel()"])
+def test_without_the_right_count_they_do_not(rig, alone, tmp_path, tokens):
+    result = rig.train(changed(tmp_path, f"tokens={tokens}"), epochs=1, grad_accum=2)
+    assert abs(result.final_loss - alone.final_loss) > 1e-3
+    assert result.verification.loss_depends_on_split
+
+
+def test_a_share_with_no_tokens_counts_for_nothing(rig, tmp_path):
+    columns = "base.dataset().datasets"
+    blank = f"{columns}['labels'].where(torch.arange(128)[:, None] % 2 == 0, -100)"
+    dataset = f"torch.utils.data.StackDataset(input_ids={columns}['input_ids'], labels={blank})"
+    model = changed(tmp_path, f"dataset=lambda: {dataset}")
+    whole, parts = rig.train(model, "single", steps=4), rig.train(model, steps=4, grad_accum=4)
+    assert losses(parts) == pytest.approx(losses(whole), abs=1e-4)
+
+
+def test_a_count_that_is_no_number_is_refused(rig, tmp_path):
+    with pytest.raises(CaseFailure, match=r"tokens\(\) returned shape \(8, 64\)"):
+        rig.train(changed(tmp_path, "tokens=lambda batch: batch['labels']"), "single")
+
+
+def test_flops_count_attention_and_leave_out_frozen_weights(rig, tmp_path):
+    length, width, layers = 64, 64, 2
+    weights = layers * (3 * width * width + 3 * width * 128) + 256 * width
+    attention = layers * 14 * length * length * width
+    found = rig.runner("causal_lm", "single").count_flops().value
+    assert found == pytest.approx(6 * weights * length + attention, rel=0.01)
+    head_only = (
+        "model=lambda: [m := base.model().requires_grad_(False), m.model.norm.requires_grad_()][0]"
+    )
+    found = rig.runner(changed(tmp_path, head_only), "single").count_flops().value
+    backward = 2 * 256 * width * length
+    assert found == pytest.approx(2 * weights * length + attention * 2 / 7 + backward, rel=0.01)
+
+
+@pytest.mark.parametrize(("preset", "millions"), [("standard", 135), ("full", 1100)])
+def test_the_presets_sizes(preset, millions):
+    with torch.device("meta"):
+        network = models.load("causal_lm", Context(preset=preset)).model()
+    assert round(network.num_parameters() / 1e6) == millions
+
+
+@pytest.mark.parametrize(
+    ("kind", "strategy"), [("llama", "fsdp"), ("gpt2", "deepspeed_zero3"), ("mixtral", "ddp")]
+)
+def test_a_stock_model_trains_from_its_config_under_checkpointing(rig, tmp_path, kind, strategy):
+    shape = {**TINY, "num_key_value_heads": 2, "intermediate_size": 32}
+    transformers.AutoConfig.for_model(kind, **shape).save_pretrained(tmp_path / kind)
+    as_it_comes = "model=lambda: __import__('transformers').AutoModelForCausalLM.from_config("
+    as_it_comes += f"__import__('transformers').AutoConfig.from_pretrained('{tmp_path / kind}'))"
+    model = changed(tmp_path, f"{as_it_comes}, find_unused_parameters={kind == 'mixtral'}")
+    result = rig.train(model, strategy, steps=2, epochs=1, activation_checkpointing=True)
+    assert result.verification.verdict == "verified"
+
+
+def test_a_folder_gives_its_weights_if_it_has_them_and_says_so(tmp_path):
+    context, folder = Context(preset="quick"), tmp_path / "my model"
+    saved = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**TINY))
+    saved.config.save_pretrained(folder)
+    assert "from its config with random weights" in models.load(f"hf:{folder}", context).remark
+    saved.bfloat16().save_pretrained(folder)
+    workload = models.load(f"hf:{folder}/", context)
+    assert "pretrained weights" in workload.remark
+    assert workload.model().lm_head.weight.equal(saved.lm_head.weight.float())
+    assert find_model(f"HF: {folder}/").name == "my model"
+
+
+def test_a_transformers_model_on_the_meta_device_is_initialised():
+    def network():
+        with torch.device("meta"):
+            return workload.model()
+
+    workload = models.load("causal_lm", Context(preset="quick"))
+    made = building.network(type(workload)(**{**vars(workload), "model": network}))
+    assert made.lm_head.weight is made.model.embed_tokens.weight
+    assert made.lm_head.weight.std().item() == pytest.approx(0.02, rel=0.05)
+    assert made.model.rotary_emb.inv_freq.equal(workload.model().model.rotary_emb.inv_freq)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("hf:", "neither a folder nor a model's name"),
+        ("hf:./absent/model", "neither a folder nor a model's name"),
+        ("hf:nobody/absent", "not been downloaded.*`epochbench fetch hf:nobody/absent`"),
+        ("hf:.", "has no config.json"),
+        ("hf:bert", r"\(bert\) is not a causal language model"),
+    ],
+)
+def test_a_model_that_cannot_be_had(tmp_path, in_empty_folder, name, message):
+    transformers.BertConfig().save_pretrained(tmp_path / "bert")
+    with pytest.raises(InputError, match=message):
+        models.load(name, Context(preset="quick")).dataset()
+
+
+def test_lora_on_pretrained_weights_and_real_text(project):
+    assert project.run("epochbench", "fetch", "examples/lora.py").returncode == 0
+    options = "--model=examples/lora.py", "--strategy=ddp", "--steps=2", "--batch=2", "--epochs=1"
+    (project.path / "text.txt").write_text((ROOT / "README.md").read_text()[:1500])
+    run = project.bench(*options, "--data=text.txt", "--peak-tflops=0.1", "--benchmark-save=a")
+    assert re.search(
+        r"tokens/s +tokens/s/device +final loss +perplexity .*memory.* MFU", run.stdout
+    )
+    assert "it starts from its pretrained weights" in run.stdout
+    found = project.saved("a")["lora-ddp"]
+    assert found["verification"] == "verified"
+    assert found["starting_loss"] < 6  # 10.8 from random weights
+    assert found["tokens_per_second"] == pytest.approx(63 * found["samples_per_second"])
+    assert found["tokens_per_second"] == pytest.approx(2 * found["tokens_per_second_per_device"])
+
+
+@given(documents=st.lists(st.text(min_size=1), min_size=4), length=st.integers(1, 8))
+def test_packing_loses_nothing_but_the_last_part_of_a_row(tmp_path_factory, documents, length):
+    path = tmp_path_factory.getbasetemp() / "documents.JSONL"
+    lines = (json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in documents)
+    path.write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
+    whole = "".join(f"{text}\n" for text in documents).encode()
+    packed = corpus.pack(path, None, length=length, rows=10**6)
+    assert bytes(packed.flatten().tolist()) == whole[: len(whole) // length * length]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"short", "has 5 tokens, and one sequence needs 64"),
+        ("a.txt", "caf\xe9 ".encode("cp1252") * 99, "line 1, is not UTF-8"),
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n{"prompt": "b"}',
+            r"line 2, is not an object .*Field required",
+        ),
+        ("a.jsonl", b'{"text": "a', "line 1, is not an object .*Invalid JSON"),
+        ("a.csv", b"", "holds no .txt or .jsonl file"),
+    ],
+)
+def test_bad_text_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        corpus.pack(tmp_path, None, length=64, rows=9)

@@ -89,8 +89,21 @@ class ProfileSteps(RankTask):
     under_nsys: bool
 
     @property
+    def traces(self) -> bool:
+        settings = self.profiler
+        return settings.trace and settings.covers(self.rank_info.rank) and not self.under_nsys
+
+    @property
     def writes_summary(self) -> bool:
         return self.rank_info.rank == min(self.profiler.ranks or [0])
+
+
+class TimeScript(Train):
+    entry = "epochbench.worker.script.run:time_script"
+
+
+class ProfileScript(ProfileSteps):
+    entry = "epochbench.worker.script.run:profile_script"
 
 
 class CountFlops(RankTask):

@@ -9,6 +9,7 @@ DEFAULT = ("step_time", "sweep", "commands", "projection", "data_memory", "scale
 ON_REQUEST = (
     "verdicts",
     "check_cost",
+    "script_cost",
     "gate_accuracy",
     "report_scale",
     "trace_memory",

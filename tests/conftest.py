@@ -49,6 +49,8 @@ def pytest_collection_modifyitems(items):
     longest = (
         "failures",
         "verdicts",
+        "script_engines",
+        "language_models",
         "main_job",
         "strategies",
         "docs",

@@ -44,7 +44,8 @@ def test_a_pages_commands_run_in_order(project, page):
             # Two real runs on a busy machine differ, in time and in resident memory.
             is_ours = words[:2] == ["epochbench", "compare"]
             words += ["--threshold=1000", "--memory-threshold=1000"] * is_ours
-            assert project.run(*words, PYTEST_ADDOPTS=SMALL).returncode == 0, command
+            small = "" if "--script" in words else SMALL
+            assert project.run(*words, PYTEST_ADDOPTS=small).returncode == 0, command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -74,7 +75,7 @@ def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project
 
     others = {"--gres", "--gpus-per-task", "--ntasks-per-node", "--pty", "--between", "--group-by"}
     others |= {"--junitxml", "--prof", "--gpus", "--gpus-per-node", "--exclusive", "--gpu-bind"}
-    others |= {"--all-verdicts"}
+    others |= {"--all-verdicts", "--lr"}
     assert flags(text) - flags(suite + tools) <= others
     assert flags(own) - flags(text) <= {"--help", "--trace"}
 

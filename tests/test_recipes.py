@@ -81,7 +81,7 @@ READS_AHEAD = "def loss(model, batch): return model(batch[0] + model[0].weight[0
 FACTORED = "optimizer=lambda w: __import__('transformers').Adafactor(w)"
 EMPTY = """
 def network(): return nn.Sequential(nn.Linear(16, 8192), nn.Linear(8192, 4))
-def loss(model, batch): return (model[0].weight + torch.ones(16)).mean() + model(batch[0]).mean()
+def loss(model, batch): return (next(model.parameters()) + torch.ones(16)).mean()
 """
 
 

@@ -32,6 +32,16 @@ BENCH = (
 )
 
 
+def test_a_script_runs_across_two_nodes(cluster):
+    script = "--script=examples/train_ddp.py --batch-size=8", "--steps=10", "--topology=2x1,2x2"
+    options = "--device=cpu", "--min-speedup=0", "--benchmark-save=script"
+    assert "3 passed" in cluster.await_job(cluster.submit("slurm/nodes.sbatch", *script, *options))
+    saved = cluster.saved("script")
+    assert hosts_by_topology(saved, "script") == {"2x1": BOTH, "2x2": BOTH}
+    four = saved["train_ddp-script-cpu-2x2"]
+    assert (four["verification"], four["global_batch"]) == ("verified", 32)
+
+
 def test_one_sbatch_fills_the_whole_table(cluster):
     strategies = ["ddp", "fsdp", "hsdp", "deepspeed_zero2", "deepspeed_zero3", "horovod"]
     options = "--strategy", ",".join(strategies), "--benchmark-save=table"

@@ -27,6 +27,7 @@ TESTS = {
     "engines": ["engines", "batches", "stand_in"],
     "precision": ["precision", "memory"],
     "jobs": ["jobs", "measurements"],
+    "scripts": ["scripts"],
     "verdicts": ["verdicts_on_gpu", "workloads"],
 }
 MODELS = "mnist_rnn", "siamese_resnet", "bert_qa", "causal_lm"

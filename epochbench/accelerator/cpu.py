@@ -26,8 +26,8 @@ class Cpu(Accelerator):
     def device(self) -> torch.device:
         return torch.device("cpu")
 
-    def claim(self, precision: Precision) -> None:
-        super().claim(precision)
+    def claim_cores(self) -> None:
+        super().claim_cores()
         # Else gloo's socket thread preempts the thread whose lock it needs, and spins for a whole
         # time slice. That adds milliseconds to a collective, at random.
         with suppress(OSError):

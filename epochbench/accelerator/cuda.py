@@ -25,6 +25,7 @@ class Cuda(Accelerator):
     profiler_activities = ProfilerActivity.CPU, ProfilerActivity.CUDA
     link_test_bytes = 2**28
     precision_switches = switches.ON_CUDA
+    waiting_calls = ((torch.cuda, "synchronize"),)
 
     @property
     def device(self) -> torch.device:
@@ -52,7 +53,7 @@ class Cuda(Accelerator):
             torch.cuda.synchronize(gpu)
 
     def step_clock(self) -> StepClock:
-        return _EventClock()
+        return _EventClock(self.device)
 
     def random_state(self) -> bytes:
         states = torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.rank_info.gpus)
@@ -110,12 +111,13 @@ class _AlsoUsedOn(TorchFunctionMode):
 class _EventClock:
     """Reads its events after the epoch, so that the loop never waits for the GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device  # a script need not make it the current one
         self._marks: list[torch.cuda.Event] = []
 
     def mark(self) -> None:
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(self._device))
         self._marks.append(event)
 
     def intervals(self) -> list[float]:

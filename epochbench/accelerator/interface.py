@@ -42,6 +42,7 @@ class Accelerator(ABC):
     profiler_activities: ClassVar[tuple[ProfilerActivity, ...]]
     link_test_bytes: ClassVar[int]  # a transfer large enough to fill a link
     precision_switches: ClassVar[Mapping[str, switches.Reader]]
+    waiting_calls: ClassVar[tuple[tuple[object, str], ...]] = ()  # besides a tensor's own methods
 
     def __init__(self, rank_info: RankInfo) -> None:
         self.rank_info = rank_info
@@ -52,12 +53,18 @@ class Accelerator(ABC):
 
     def claim(self, precision: Precision) -> None:
         """Take this rank's cores and device, before any other use of torch."""
+        self.claim_cores()
+        switches.set_precision(precision)
+
+    def claim_cores(self) -> None:
         cores, threads = self.rank_info.cores, self.rank_info.threads
         if cores:
             os.sched_setaffinity(0, cores)  # threads inherit this, and none has started
         os.environ["OMP_NUM_THREADS"] = str(threads)  # or Fabric picks its own number
         torch.set_num_threads(threads)
-        switches.set_precision(precision)
+
+    def uses_tf32(self) -> bool:
+        return self.has_streams and self.precision_switches["matrix products"]() == "tf32"
 
     def restore_precision(self, precision: Precision) -> list[str]:
         """Undo what other code did to torch's switches. Returns what that had changed here."""

@@ -7,13 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.tensor import DTensor
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 __all__ = ["BatchNorm", "Convolution", "TorchDispatchMode", "checkpoint_wrapper"]
-__all__ += ["tree_leaves", "tree_map_only"]
+__all__ += ["LoaderIterator", "tree_leaves", "tree_map_only"]
 
 LAZY_IMPORTS = "torch._dynamo", "torch.utils.serialization.config"  # slow, and at first use
 
@@ -44,6 +46,22 @@ def initialise(module: nn.Module) -> None:
     getattr(module, "reset_parameters", getattr(module, "_reset_parameters", lambda: None))()
     if init_weights := getattr(module, "_init_weights", None):
         module.apply(init_weights)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All ranks call this together."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def is_flat_parameter(weight: Tensor) -> bool:
+    """Whether the older FSDP has flattened it."""
+    return hasattr(weight, "_fsdp_flattened") or hasattr(weight, "_is_flat_param")
+
+
+def is_pickling(keywords: Mapping[str, object]) -> bool:
+    """Whether a call of torch.save is the one that pickles a tensor."""
+    return keywords.get("_use_new_zipfile_serialization") is False
 
 
 def version_of(tensor: Tensor) -> int:

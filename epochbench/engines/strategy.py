@@ -9,11 +9,11 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.fabric.strategies import Strategy as FabricStrategy
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from epochbench.accelerator import accelerator_for
+from epochbench.accelerator.torch_private import whole
 from epochbench.engines import fabric_private
 from epochbench.engines.objective import Objective
 from epochbench.plan.case import Case
@@ -136,7 +136,7 @@ class Strategy:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each of the objective's parameters, whole. All ranks call this together."""
         for name, parameter in self.objective.named_parameters():
-            yield name, _whole(parameter)
+            yield name, whole(parameter)
 
     @contextmanager
     def showing_gradients(self, show: ShowGradient) -> Iterator[None]:
@@ -152,7 +152,7 @@ class Strategy:
                 weight for group in optimizer.param_groups for weight in group["params"]
             ):
                 if name := names.get(id(weight)):
-                    gradient = None if weight.grad is None else _whole(weight.grad)
+                    gradient = None if weight.grad is None else whole(weight.grad)
                     show(name, gradient if gradient is None or scale is None else gradient / scale)
                 # An engine's wrapper may still reduce a gradient. The workload's class does not.
                 if type(optimizer) is self.optimizer_class:
@@ -171,11 +171,6 @@ class Strategy:
 
     def close(self) -> None:
         pass
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 class _RankEnvironment(TorchElasticEnvironment):

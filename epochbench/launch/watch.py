@@ -30,6 +30,7 @@ class Job:
     environment: dict[str, str]
     log: Path | None = None
     wrapper: tuple[str, ...] = ()
+    cold: bool = False  # a new interpreter, whatever the other jobs get
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Watch:
                 task=job.task.model_dump_json(),
                 environment=job.environment,
                 log=job.log,
-                cold=cold,
+                cold=cold or job.cold,
                 wrapper=job.wrapper,
             )
             self._cluster.send(job.agent, order)

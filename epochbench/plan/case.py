@@ -14,6 +14,8 @@ from epochbench.workload import Context, Preset
 __all__ = ["BatchMode", "Case", "Device", "Precision", "Recipe"]
 
 BASELINE_STRATEGY = "single"
+WARM_UP_STEPS = 5
+SCRIPT_CLOSING_STEPS = 2  # for the audit after the timed ones
 ENDLESS = 2**47  # the size of a stream that has no length
 PRESET_OF_DEVICE: dict[Device, Preset] = {"cpu": "quick", "cuda": "standard"}
 BATCH_MODE_OF_PRESET: dict[Preset, BatchMode] = {
@@ -54,6 +56,8 @@ class Case(Settings):
     @property
     def id(self) -> str:
         head = [self.model.name, self.strategy.name, self.device, str(self.topology)]
+        if self.model.script:  # it has epochs and a batch of its own
+            return "-".join([*head, *self.labels("work", "method")])
         return "-".join([*head, f"e{self.epochs}", self.preset, *self.variations])
 
     @property
@@ -71,6 +75,8 @@ class Case(Settings):
 
     def work(self, data_id: str, dataset_size: int) -> str:
         """Equal for two cases exactly when their times can be compared, on any hardware."""
+        if self.model.script:
+            return f"{self.model.name} script {data_id} steps={self.steps}"
         batch, samples = str(self.batch), str(self.samples_offered(dataset_size))
         if self.largest_batch:  # each case has a batch of its own, which is what is being compared
             batch, samples = "max", f"{self.steps}batches" if self.steps else samples
@@ -117,9 +123,15 @@ class Case(Settings):
     def is_baseline(self) -> bool:
         return self.strategy.name == BASELINE_STRATEGY
 
+    @property
+    def steps_of_script(self) -> int:
+        return WARM_UP_STEPS + (self.steps or 0) + SCRIPT_CLOSING_STEPS
+
     def settings(self) -> dict[str, Any]:
         """As plain values, for storing."""
         plain = "device", "epochs", "preset", "batch", "batch_mode", "global_batch", "threads"
+        # Only running a script tells these.
+        unknown = "preset", "batch", "batch_mode", "global_batch", "precision"
         return {
             "model": self.model.name,
             "strategy": self.strategy.name,
@@ -127,6 +139,7 @@ class Case(Settings):
             "clip_norm": self.recipe.clip_norm,
             "follows_preset": self.recipe.takes_context,
             **{name: getattr(self, name) for name in (*plain, "largest_batch", *OPTIONAL)},
+            **dict.fromkeys(unknown if self.model.script else ()),
         }
 
     def baseline(self) -> Self:

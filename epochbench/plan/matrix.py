@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self
 
-from epochbench import text
+from epochbench import files, text
 from epochbench.errors import InputError
 from epochbench.files import MIB
 from epochbench.plan.allocation import Allocation, NoRoom, hardware_name
@@ -24,6 +24,19 @@ from epochbench.record import Record
 from epochbench.workload import Context
 
 MOST_CASES = 10_000
+
+_SCRIPT_STEPS = 50
+# A case needs these, and a script has no use for them. Its timed steps are its one epoch.
+_SCRIPT_SETTINGS: dict[str, Any] = {
+    "epochs": 1,
+    "batch": 1,
+    "batch_mode": "global",
+    "preset": "full",
+}
+_SCRIPT_RECIPE: dict[str, Any] = {
+    "batch_size": 1, "epochs": 1, "loader_workers": 0, "clip_norm": None, "takes_context": False,
+    "loss_rel_tolerance": 0, "loss_abs_tolerance": 0,
+}  # fmt: skip
 
 Given = Mapping[str, Any]  # the settings on the command line. A list is an axis
 Matrix = dict[Case, str | None]
@@ -77,6 +90,22 @@ def build(given: Given, allocation: Allocation, inspector: Inspector) -> Matrix:
             found |= _reviewed(proposed, inspector.review(strategy, proposed), allocation)
         position = {baseline: index for index, baseline in enumerate(baselines)}
         matrix |= sorted(found.items(), key=lambda entry: position[entry[0].baseline()])
+    return matrix
+
+
+def of_scripts(scripts: Sequence[Source], given: Given, allocation: Allocation) -> Matrix:
+    """The same script at 1x1 is each one's baseline."""
+    matrix: Matrix = {}
+    for device in allocation.devices(given.get("device")):
+        topologies = _topologies(given.get("topology", ()), allocation, device)
+        cores = min(allocation.cores_per_rank(allocation.place(device, t)) for t in topologies)
+        chosen = {"threads": max(1, cores), "steps": _SCRIPT_STEPS, **given, "device": device}
+        for script, topology in itertools.product(scripts, topologies):
+            strategy = Source(name="script", path=script.path)
+            recipe = Recipe(**_SCRIPT_RECIPE, file_digest=files.digest(script.path) or "")
+            own = {"model": script, "strategy": strategy, "topology": topology, "recipe": recipe}
+            case = Case(**_SCRIPT_SETTINGS | chosen | own)
+            matrix |= dict.fromkeys([case.baseline(), *[case] * (topology != ONE_DEVICE)])
     return matrix
 
 

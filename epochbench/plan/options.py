@@ -10,11 +10,19 @@ from epochbench.errors import InputError
 from epochbench.plan import parsers as parse
 from epochbench.plan.parsers import Option
 from epochbench.plan.profiler import Profiler
+from epochbench.plan.script import parse as parse_scripts
 from epochbench.plan.settings import OPTIONAL, Settings
+from epochbench.plan.source import Source
 from epochbench.record import Record, declared
 
 
 # fmt: off
+class _Scripts(Record):
+    script: Annotated[list[Source] | None, Option(
+        "COMMAND", parse_scripts, 'Time and check a script as it is: "train.py --lr 3e-4". '
+        "Give it again for another", repeats=True)] = None
+
+
 class _Assertions(Record):
     min_speedup: Annotated[float | None, Option(
         "X", parse.amount, "Fail a case whose speedup is lower")] = None
@@ -57,7 +65,7 @@ class _Running(Record):
 # fmt: on
 
 
-class Options(_Assertions, _Acceptance, _Running):
+class Options(_Scripts, _Assertions, _Acceptance, _Running):
     settings: dict[str, Any] = Field(default_factory=dict)  # those that were given
     profiler: Profiler = Profiler()
 
@@ -70,11 +78,18 @@ class Options(_Assertions, _Acceptance, _Running):
                 if (value := read_one(model, name, typed)) is not None:
                     given[name] = value
         settings = {name: given.pop(name) for name in Settings.model_fields if name in given}
+        if "script" in given and (stray := sorted(settings.keys() - _OF_SCRIPTS)):
+            raise InputError(
+                f"--{stray[0].replace('_', '-')} cannot be used with --script, as a script chooses "
+                "that itself. Remove it, or pass the script its own option inside the quotes."
+            )
         profiling = {name: given.pop(name) for name in Profiler.model_fields if name in given}
         return cls(settings=settings, profiler=Profiler.from_options(profiling), **given)
 
 
+_OF_SCRIPTS = {"device", "topology", "threads", "steps", "memory_limit"}  # the settings that apply
 GROUPS: dict[str, type[Record]] = {
+    "a script of your own": _Scripts,
     "the cases (a comma LIST adds an axis)": Settings,
     "what is asserted": _Assertions,
     "accepting a cluster (bench/test_devices.py, bench/test_links.py)": _Acceptance,

@@ -26,6 +26,7 @@ class Option:
     help: str
     default: str | None = None  # in words, where the field's own default does not say it
     flags: tuple[str, ...] = ()  # by default, the field's name
+    repeats: bool = False  # `parse` then gets a list
 
     def flags_for(self, field: str) -> tuple[str, ...]:
         return self.flags or (f"--{field.replace('_', '-')}",)

@@ -53,8 +53,9 @@ class OptionalSettings(Record):
         "fp32, tf32, bf16 or fp16. A case is skipped if the hardware lacks it", effect="work",
     )] = "fp32"
     steps: Annotated[int | None, Setting(
-        "N", parse.count, "Cut an epoch to the samples of N baseline steps, and project the rest",
-        "the whole data set", label="steps", effect="work",
+        "N", parse.count, "Cut an epoch to the samples of N baseline steps, and project the rest. "
+        "Of a script, time N steps", "the whole data set, or 50 of a script",
+        label="steps", effect="work",
     )] = None
     grad_accum: Annotated[int, Setting(
         "LIST", list_of(parse.count), "Take each step's batch in this many parts", label="accum",

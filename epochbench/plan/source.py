@@ -9,10 +9,19 @@ from epochbench.errors import InputError, unknown
 from epochbench.record import Record
 
 
+class Command(Record):
+    """What would follow torchrun's own options."""
+
+    target: str
+    arguments: tuple[str, ...]
+    is_module: bool
+
+
 class Source(Record):
     name: str
     path: Path
     hf_model: str | None = None  # a name on the Hugging Face hub, or a folder's absolute path
+    script: Command | None = None
 
 
 def find_model(text: str) -> Source:

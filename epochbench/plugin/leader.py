@@ -1,5 +1,6 @@
 """Makes this pytest process the leader of a run, or under srun perhaps one of its agents."""
 
+import itertools
 import os
 import signal
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ def add_options(parser: pytest.Parser) -> None:
         group = parser.getgroup(f"epochbench: {title}")
         for flags, option, default in options_of(model):
             takes: Any = {"metavar": option.metavar} if option.metavar else {"action": "store_true"}
+            takes |= {"action": "append", "nargs": "?"} if option.repeats else {}
             advice = f"{option.help}." + f" Default: {default}." * bool(default)
             group.addoption(
                 *flags, dest=f"epochbench{flags[0]}", default=None, help=advice, **takes
@@ -58,7 +60,13 @@ def lead(config: pytest.Config) -> Iterator[None]:
 
 
 def _typed(config: pytest.Config, flag: str) -> object:
-    return config.getoption(f"epochbench{flag}")
+    value = config.getoption(f"epochbench{flag}")
+    if isinstance(value, list) and None in value:
+        # argparse has taken `--script "-m module"` for a bare flag and pytest's own -m.
+        pairs = itertools.pairwise(config.invocation_params.args)
+        lost = (word for before, word in pairs if before == flag and word.startswith("-m "))
+        value, config.option.markexpr = [one or next(lost, "") for one in value], ""
+    return value
 
 
 def _session(config: pytest.Config, job: slurm.Job | None) -> Session:

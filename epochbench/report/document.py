@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from epochbench import text
-from epochbench.plan.settings import SCALING
 from epochbench.report import checks, recommendation, tables
 from epochbench.report.analysis import scaling
 from epochbench.report.analysis.scaling import UNRANKED, Cell, Race, Section
@@ -77,8 +76,10 @@ def _section(section: Section, namesake: Section) -> Iterator[Block]:
 def _context(section: Section) -> Iterator[str]:
     records = [cell.record for cell in section.cells]
     yield f"Work: {section.work} {section.method}".strip() + "."
+    if records[0].script:
+        yield f"Script: {records[0].script}. An epoch here is its timed steps."
     yield f"Runs: {', '.join(dict.fromkeys(cell.record.run for cell in section.cells))}."
-    if scaling_kind := SCALING.get(records[0].batch_mode or ""):
+    if scaling_kind := tables.scaling(section.cells):
         yield f"This is {scaling_kind}."
     if len(section.every_cell) > len(section.cells):
         yield "Where a case ran more than once, this is the latest."

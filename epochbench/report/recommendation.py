@@ -32,7 +32,7 @@ def blocks(sections: Sequence[Section]) -> Iterator[Block]:
     known: dict[tuple[object, ...], Fingerprint] = {}
     for section in sorted(sections, key=lambda section: not section.fingerprint):
         record = (section.valid or section.cells)[0].record
-        if not record.imported:
+        if not (record.imported or record.script):
             task = record.model, record.preset, record.precision, record.memory_limit, record.device
             key = *task, record.hardware, record.data
             if section.fingerprint:

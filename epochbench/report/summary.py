@@ -7,7 +7,7 @@ from epochbench import text
 from epochbench.plan.case import Case
 from epochbench.plan.settings import SCALING
 from epochbench.report import tables
-from epochbench.report.analysis.scaling import Cell
+from epochbench.report.analysis.scaling import Cell, speedup
 from epochbench.report.output import formats
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.result import Result
@@ -24,6 +24,7 @@ def lines(records: Mapping[Case, CaseRecord]) -> Iterator[str]:
     for baseline, cells in by_baseline.items():
         yield _title(baseline, cells)
         yield formats.terminal(list(tables.blocks(cells, in_report=False)), wrap=False)
+    yield from _versions(records.values())
     yield from _cautions([record for record in records.values() if record.rounds])
 
 
@@ -37,8 +38,23 @@ def _title(case: Case, cells: Sequence[Cell]) -> str:
         *["real data"] * (case.data is not None),
         *case.phrases("work", "method").values(),
     ]
+    if case.model.script:
+        settings = [f"epochs of {case.steps} steps", *filter(None, [tables.scaling(cells)])]
     where = " / ".join(hardware) or case.device
     return text.plain(f"{case.model.name} on {where}: {', '.join(settings)}")
+
+
+def _versions(records: Iterable[CaseRecord]) -> Iterator[str]:
+    """Sets each script against the first. That they do the same work is the user's word."""
+    firsts: dict[object, CaseRecord] = {}
+    for record in (record for record in records if record.script and record.rounds):
+        first = firsts.setdefault((record.device, record.topology), record)
+        if first is not record and not (first.caveat or record.caveat):
+            yield text.plain(
+                f"At {record.topology}, {record.model} takes {speedup(record, first):.2f} times "
+                f"the samples per second of {first.model}. The two are not checked against each "
+                "other."
+            )
 
 
 def _cautions(timed: Sequence[CaseRecord]) -> Iterator[str]:

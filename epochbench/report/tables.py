@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from epochbench import text
+from epochbench.plan.settings import SCALING
 from epochbench.report.analysis.scaling import UNRANKED, Cell
 from epochbench.report.blocks import Block, Points, Table
 from epochbench.results.case_record import CaseRecord
@@ -25,6 +26,12 @@ def verdict(cell: Cell) -> str:
         return record.status
     marks = (mark for mark in cell.marks if mark not in UNRANKED)
     return ", ".join(filter(None, [record.verification, *marks]))
+
+
+def scaling(cells: Sequence[Cell]) -> str:
+    """Strong or weak. A script's baseline is neither, and the script may be both."""
+    modes = dict.fromkeys(cell.record.batch_mode for cell in cells)
+    return " and ".join(SCALING[mode] for mode in modes if mode in SCALING)
 
 
 def blocks(cells: Sequence[Cell], *, in_report: bool) -> Iterator[Block]:

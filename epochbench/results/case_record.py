@@ -75,6 +75,10 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
             reasons["speedup"] = reasons["efficiency"] = baseline.reason
         rounds = [epoch.seconds for epoch in result.epochs]
         values |= {"work": result.work, "rounds": rounds, "null_reasons": reasons}
+        if seen := result.script:
+            devices = 1 if seen.batch_mode == "global" else result.case.topology.devices
+            values |= {"batch": seen.global_batch // devices, "global_batch": seen.global_batch}
+            values |= {"batch_mode": seen.batch_mode, "precision": seen.precision}
         return cls._of_case(result.case, "passed", None, _remarks(result), **values)
 
     @classmethod
@@ -162,7 +166,17 @@ def _remarks(result: Result) -> Iterator[str]:
     for disturbance in result.disturbances:
         yield f"WARNING: {disturbance}, so this time is too long. Repeat it on a quiet machine"
     if (share := result.data_wait_seconds / result.epoch_seconds) > _NOTABLE_DATA_WAIT:
-        yield f"waited for data for {share:.0%} of each epoch"
+        if seen := result.script:
+            yield (
+                f"{seen.data_line}it waited for data for {share:.0%} of its time. Give the "
+                "DataLoader more num_workers"
+            )
+        else:
+            yield f"waited for data for {share:.0%} of each epoch"
+    if (seen := result.script) and (seen.evaluation_seconds or seen.checkpoint_seconds):
+        pauses = {"evaluation": seen.evaluation_seconds, "checkpoints": seen.checkpoint_seconds}
+        listed = " and ".join(f"{text.duration(s)} of {what}" for what, s in pauses.items() if s)
+        yield f"{listed} fell between its steps. That is no part of their time"
     if run.board_error:
         yield f"no TensorBoard log: {run.board_error}"
     if throttled := {why for sensor in run.sensors for why in sensor.throttling or ()}:

@@ -4,6 +4,7 @@ The saved field, its reason for being null, CSV, the tables' columns and the tab
 all follow from here. `make docs` rewrites that table.
 """
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -50,6 +51,16 @@ def _from_baseline(_: Result) -> None:
 
 def _projected(name: str) -> Callable[[Result], object]:
     return lambda result: getattr(result.projection, name, None)
+
+
+def _of_script(name: str) -> Callable[[Result], object]:
+    return lambda result: getattr(result.script, name, None)
+
+
+def _command(result: Result) -> str | None:
+    if not (script := result.case.model.script):
+        return None
+    return shlex.join([*["-m"] * script.is_module, script.target, *script.arguments])
 
 
 def _from_profile(read: Callable[[Breakdown], object]) -> Callable[[Result], object]:
@@ -114,6 +125,10 @@ class Metrics(Record):
         "the data's name or fingerprint", read=attrgetter("data_id"))] = None
     hosts: Annotated[tuple[str, ...] | None, Metric("where it ran")] = None
     hardware: Annotated[str | None, Metric("the GPU's name, or the CPU's with the threads")] = None
+    script: Annotated[str | None, Metric("the command after `--script`", read=_command)] = None
+    engine: Annotated[str | None, Metric(
+        "what that script trains with", "", "", Column("engine", str, where="on request"),
+        _of_script("engine"))] = None
     oversubscribed: Annotated[bool, Metric("whether it had more threads than cores")] = False
     other_load: Annotated[float | None, Metric(
         "the share of a rank's cores that other processes took", better="lower",
@@ -137,9 +152,7 @@ class Metrics(Record):
         "digests of the workload's `network`, `trained_parameters`, `optimizer` and `schedule`",
         why_null="the model could not be built on its own")] = None
 
-    samples_offered: Annotated[int | None, Metric(
-        "an epoch's samples", read=lambda r: r.case.samples_offered(r.dataset_size),
-    )] = None
+    samples_offered: Annotated[int | None, Metric("an epoch's samples")] = None
     samples_per_epoch: Annotated[Positive | None, Metric("the same, in whole batches")] = None
     steps_per_epoch: Annotated[int | None, Metric("optimizer steps")] = None
     total_seconds: Annotated[Seconds | None, Metric(
@@ -182,6 +195,11 @@ class Metrics(Record):
     startup_seconds: Annotated[float | None, Metric(
         "from launch to the end of the warm-up", "s", "lower", Column("start-up", text.duration),
     )] = None
+    evaluation_seconds: Annotated[float | None, Metric(
+        "a script's evaluations between its timed steps, which are no part of their time", "s",
+        read=_of_script("evaluation_seconds"))] = None
+    checkpoint_seconds: Annotated[float | None, Metric(
+        "the same for its checkpoints", "s", read=_of_script("checkpoint_seconds"))] = None
     check_seconds: Annotated[float | None, Metric("the equivalence check", "s", "lower")] = None
 
     peak_memory_bytes: Annotated[int | None, Metric(

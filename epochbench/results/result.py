@@ -13,6 +13,7 @@ from epochbench.record import Record
 from epochbench.results import segments
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.fingerprint import Fingerprint
+from epochbench.results.script import Observation
 from epochbench.results.segments import Projection, Segment
 from epochbench.results.spread import Spread, ratio_interval
 from epochbench.results.telemetry import (
@@ -49,6 +50,7 @@ class _Training(Record):
     closing_loss: float | None = None  # on the same batch, after the last epoch
     skipped_steps: int | None = None
     evaluation: Evaluation = Evaluation()
+    script: Observation | None = None
     epochs: tuple[RankEpoch, ...]
     cpu_seconds: float
     other_load: float | None = None
@@ -82,6 +84,7 @@ class Run(_Training):
             closing_loss=_mean([report.closing_loss or 0 for report in reports]),
             skipped_steps=reports[0].skipped_steps,
             evaluation=reports[0].evaluation,
+            script=reports[0].script,
             epochs=tuple(map(_over_ranks, zip(*(r.epochs for r in reports), strict=True))),
             rank_peak_memory_bytes=tuple(None if peak is None else int(peak) for peak in peaks),
             readings=readings,
@@ -222,7 +225,19 @@ class Result(Record):
 
     @property
     def samples_per_epoch(self) -> int:
+        if seen := [run.script.samples for run in self.runs if run.script]:
+            return round(fmean(seen))
         return self.steps_per_epoch * self.case.global_batch
+
+    @property
+    def samples_offered(self) -> int:
+        return (
+            self.samples_per_epoch if self.script else self.case.samples_offered(self.dataset_size)
+        )
+
+    @property
+    def script(self) -> Observation | None:
+        return self.runs[0].script
 
     @property
     def batch_bound(self) -> Literal["memory", "data"] | None:

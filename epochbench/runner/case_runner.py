@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from epochbench import files, tasks, text
 from epochbench.errors import CaseFailure, InputError
+from epochbench.launch.heartbeat import Progress
 from epochbench.launch.messages import Task
-from epochbench.launch.watch import Limits
+from epochbench.launch.watch import Job, Limits
 from epochbench.plan.allocation import hardware_name, memory_per_device
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler, nsys_command
@@ -32,7 +33,7 @@ class CaseRunner:
     def __init__(self, run: RunContext, case: Case) -> None:
         self._nodes, self._case, self._data = run.nodes, case, run.data_for(case)
         self._folder = run.journal.case_folder(case)
-        self._on_progress = CaseProgress(case, run.display)
+        self._on_progress: Callable[[str, Progress], None] = CaseProgress(case, run.display)
         self._placements = run.nodes.place(case.device, case.topology, one_process=case.one_process)
         self._limits = Limits(run.options.hang_timeout, run.options.case_timeout, time.monotonic())
         self._memory_limit = case.memory_limit
@@ -125,19 +126,19 @@ class CaseRunner:
         folder = folder or self._folder / "profile"
         if not any(map(profiler.covers, range(case.ranks))):
             return Profile(unavailable=f"--prof-ranks names none of its {case.ranks} ranks")
-        task = self._task(tasks.ProfileSteps, profiler=profiler, folder=folder)
+        task = partial(self._task, tasks.ProfileSteps, profiler=profiler, folder=folder)
         found = []
         try:
             with files.writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
             if profiler.trace or profiler.memory_debug:
-                found = self._run(partial(task, under_nsys=False), Profile, "profile")
+                found = self._run(task(under_nsys=False), Profile, "profile")
             if (extra := profiler.nsys) is not None:  # apart, as only one profiler can hold CUPTI
                 wrappers = {
                     rank: nsys_command(extra, folder / f"nsys_rank{rank}")
                     for rank in filter(profiler.covers, range(case.ranks))
                 }
-                self._run(partial(task, under_nsys=True), Profile, "nsys", wrappers)
+                self._run(task(under_nsys=True), Profile, "nsys", wrappers)
         except (CaseFailure, InputError) as error:
             return Profile(folder=folder, error=f"profiling failed: {error}")
         return Profile.of_ranks(found, folder)
@@ -192,9 +193,14 @@ class CaseRunner:
             jobs[rank] = replace(jobs[rank], wrapper=wrapper)
         on_progress = partial(self._on_progress, label)
         try:
-            return self._nodes.launcher.run(jobs, returns, self._limits, on_progress)
+            return self._nodes.launcher.run(
+                [*map(self._adjusted, jobs)], returns, self._limits, on_progress
+            )
         except InputError as error:
             raise CaseFailure.of(error) from None
+
+    def _adjusted(self, job: Job) -> Job:
+        return job
 
 
 def _unless_wrong(parts: Sequence[Verification]) -> Verification:

@@ -9,7 +9,8 @@ from epochbench import tasks
 from epochbench.errors import CaseFailure, InputError
 from epochbench.launch import slurm
 from epochbench.launch.launcher import Launcher
-from epochbench.plan.case import Case
+from epochbench.plan import script
+from epochbench.plan.case import ENDLESS, Case
 from epochbench.plan.options import Options
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.storage.journal import Journal
@@ -56,6 +57,10 @@ class RunContext:
         return journal
 
     def data_for(self, case: Case) -> tasks.Data:
+        if case.model.script:  # its arguments choose its data
+            return tasks.Data(
+                id=f"arguments={script.digest(case.model)}", samples=ENDLESS, file=None
+            )
         key, name = (case.model.path, case.context), case.model.name
         if key not in self._data:
             file = self.journal.scratch / f"data{len(self._data)}.pt"
@@ -72,6 +77,8 @@ class RunContext:
 
     def fingerprint_of(self, case: Case) -> Fingerprint | None:
         """None if the model cannot be built here. Its cases will say why."""
+        if case.model.script:
+            return None
         key = case.model.path, case.context
         if key not in self._fingerprints:
             self._fingerprints[key] = None

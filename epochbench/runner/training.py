@@ -18,6 +18,7 @@ from epochbench.results.telemetry import Measurement, PeakSource, peak_tflops
 from epochbench.runner import resume
 from epochbench.runner.case_runner import CaseRunner
 from epochbench.runner.context import RunContext
+from epochbench.runner.script_runner import OUT, ScriptRunner
 from epochbench.workload import Context
 
 
@@ -37,6 +38,8 @@ class Training:
     def matrix(self) -> matrix.Matrix:
         run, nodes = self._run, self._run.nodes
         nodes.launcher.require_all()
+        if run.options.script:
+            return matrix.of_scripts(run.options.script, run.options.settings, nodes.allocation)
         with run.display.activity("importing the engines, and reading the models"):
             cases = matrix.build(run.options.settings, nodes.allocation, run.inspector)
             nodes.confirm_fork()
@@ -65,6 +68,12 @@ class Training:
             resume.require_same_work(result, case, planned[case.id], repeats=run.options.repeats)
             trained = case.with_batch(result.case.batch)
             self.resumed[case.id] = result.model_copy(update={"case": trained})
+        if run.options.script and runnable:
+            steps = next(iter(runnable.values())).steps_of_script
+            run.display.say(
+                f"Each case runs a script as it is, for {steps} steps, and what it "
+                f"writes until then is written. {OUT} in its arguments stands for a fresh folder."
+            )
         return planned
 
     def skip_reason(self, case: Case) -> str | None:
@@ -80,11 +89,15 @@ class Training:
         if refusal := self._refusal(case):
             raise CaseFailure.of(refusal)
         run, measured = self._run, self.resumed.get(case.id)
-        runner = CaseRunner(run, measured.case if measured else case)
+        if case.model.script:
+            runner: CaseRunner = ScriptRunner(run, case, self.results.get(case.baseline()))
+        else:
+            runner = CaseRunner(run, measured.case if measured else case)
         with run.display.activity(f"{case.id}: starting"):
             if not measured:
                 measured = runner.train(run.options.repeats, near=self._last_batch_like(case))
-                measured = measured.model_copy(update={"fingerprint": run.fingerprint_of(case)})
+                found = measured.script.fingerprint if measured.script else run.fingerprint_of(case)
+                measured = measured.model_copy(update={"fingerprint": found})
                 self._require_same_files(measured)
                 run.journal.store(measured)  # now, so that a signal during the rest cannot lose it
             result = self.results[case] = self._completed(measured, runner, profiler)
@@ -155,7 +168,9 @@ class Training:
             return given, "given"
         if result.peak_tflops:  # it was resumed
             return result.peak_tflops, result.peak_tflops_source
-        if len(runner.gpu_names) != 1:  # a CPU has no peak, and nor has a mix of cards
+        if (
+            len(runner.gpu_names) != 1 or result.script
+        ):  # a CPU has no peak, and nor has a mix of cards
             return None, None
         if published := peak_tflops(*key):
             return published, "published"

@@ -32,10 +32,10 @@ def of_workload(task: tasks.TakeFingerprint, heartbeat: Heartbeat) -> Fingerprin
         with suppress(Exception):  # it may be a table, and have no entry for so many
             schedules.append(sampled_schedule(workload, epochs))
     return Fingerprint(
-        network=_digest([None if is_lazy(weight) else tuple(weight.shape) for weight in weights]),
-        trained_parameters=_digest([i for i, w in enumerate(weights) if not w.requires_grad]),
-        optimizer=_digest([_settings(optimizer, weights), _rounded(workload.clip_norm)]),
-        schedule=_digest(_rounded(schedules)),
+        network=digest([None if is_lazy(weight) else tuple(weight.shape) for weight in weights]),
+        trained_parameters=digest([i for i, w in enumerate(weights) if not w.requires_grad]),
+        optimizer=digest([_settings(optimizer, weights), _rounded(workload.clip_norm)]),
+        schedule=digest(_rounded(schedules)),
     )
 
 
@@ -70,5 +70,5 @@ def _rounded(value: Any) -> object:
     return value if isinstance(value, str) else None
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

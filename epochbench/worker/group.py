@@ -81,6 +81,12 @@ def joined(accelerator: Accelerator) -> Iterator[Group]:
     dist.destroy_process_group()
 
 
+def beside_a_script(accelerator: Accelerator) -> Group:
+    """The script makes the default group itself, through the same store."""
+    _export(info := accelerator.rank_info, accelerator.device)
+    return Group(_store(info), info)
+
+
 def become_alone(accelerator: Accelerator) -> None:
     """Look to a model's code like the baseline's process: rank 0 of 1."""
     alone = {"rank": 0, "ranks": 1, "local_rank": 0, "address": network.LOOPBACK}
@@ -115,7 +121,7 @@ def _store(info: RankInfo) -> dist.Store:
 
 def _listener(info: RankInfo) -> int:
     if LISTENER_VARIABLE in os.environ:
-        return int(os.environ[LISTENER_VARIABLE])
+        return int(os.environ.pop(LISTENER_VARIABLE))
     return socket.create_server((info.address, info.port)).detach()  # under a wrapper
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import os
 import random
 import re
 import sys
@@ -12,14 +11,17 @@ from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from epochbench import files, locations
-from epochbench.engines.strategy import Strategy
 from epochbench.errors import InputError
 from epochbench.workload import Context, Workload
+
+if TYPE_CHECKING:
+    from epochbench.engines.strategy import Strategy
 
 _CALLABLES: tuple[str, ...]
 _CALLABLES = ("model", "dataset", "loss", "optimizer", "schedule", "collate", "fetch", "blocks")
@@ -91,14 +93,8 @@ def _require_function(path: Path, name: str, value: object) -> None:
 
 def own_modules() -> dict[str, Path]:
     """The user's modules that files loaded here have imported: neither installed, nor ours."""
-    others = Path(os.__file__).parent, locations.ENGINES.parent
     found = {name: file_of(sys.modules[name]) for name in sys.modules.keys() - _IMPORTED_BEFORE}
-    paths = {name: Path(file) for name, file in found.items() if "-packages/" not in file}
-    return {
-        name: path
-        for name, path in paths.items()
-        if path.is_absolute() and not any(map(path.is_relative_to, others))
-    }
+    return {name: Path(file) for name, file in found.items() if locations.is_users(file)}
 
 
 def forget_own_modules() -> None:
@@ -112,7 +108,9 @@ def file_of(module: object) -> str:
     return str(getattr(module, "__dict__", {}).get("__file__"))
 
 
-def load_strategy(path: Path) -> type[Strategy]:
+def load_strategy(path: Path) -> type["Strategy"]:
+    from epochbench.engines.strategy import Strategy  # and with it Fabric, which a script is spared
+
     strategy = getattr(load(path), "strategy", None)
     if not (isinstance(strategy, type) and issubclass(strategy, Strategy)):
         raise InputError(

@@ -1,13 +1,9 @@
 """The one training loop, and the clock around it."""
 
-import itertools
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +11,12 @@ from torch import Tensor
 
 from epochbench import files, locations, tasks
 from epochbench.accelerator.interface import MemoryMeter
-from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.record import Record
-from epochbench.results import segments
-from epochbench.results.result import Evaluation, RankEpoch, RankReport
+from epochbench.results.result import Evaluation, RankReport
 from epochbench.worker import evaluation, loading
 from epochbench.worker.rank import Rank, start
+from epochbench.worker.steps import Steps
 from epochbench.worker.telemetry import tensorboard
 from epochbench.worker.telemetry.cores import OtherLoad
 from epochbench.worker.telemetry.sensors import Sensors
@@ -79,7 +74,9 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
             cpu_seconds=sum(epoch.cpu_seconds for epoch in epochs),
             other_load=load.share(),
             sensors=sensors.summaries(),
-            board_error=None if is_wrong else _write_board(rank, epochs, task.board),
+            board_error=None
+            if is_wrong
+            else tensorboard.write_epochs(task.board, case, epochs, rank.group),
             setup_code=None if task.data.is_stream else _setup_code(rank),
             has_batch_norm=rank.strategy.objective.has_batch_norm(),
             files=digests,
@@ -109,7 +106,7 @@ def _first_steps(rank: Rank, memory: MemoryMeter) -> tuple["Loop", float]:
 
 def _timed_epochs(
     loop: "Loop", data: tasks.Data, watches: Sequence[Callable[[], _Watch]], findings: Findings
-) -> tuple[list["Steps"], int]:
+) -> tuple[list[Steps], int]:
     """Also returns how many of their steps the fp16 scaler skipped."""
     rank, counters = loop.training.rank, loop.training.counters
     epochs, skipped_before = [], counters.skipped_steps()
@@ -131,50 +128,6 @@ def _setup_code(rank: Rank) -> str | None:
     # A user's strategy would inherit the code of the class that it changes.
     is_built_in = rank.case.strategy.path.parent == locations.STRATEGIES
     return rank.strategy.setup_code() if is_built_in and rank.info.rank == 0 else None
-
-
-@dataclass(frozen=True)
-class Steps:
-    began: float  # wall-clock
-    seconds: float
-    cpu_seconds: float
-    step_seconds: list[float]
-    learning_rates: list[float]
-    data_wait_seconds: float
-    losses: Tensor
-    tokens: int | None
-
-    def summary(self) -> RankEpoch:
-        return RankEpoch(
-            seconds=self.seconds,
-            sum_of_steps_seconds=sum(self.step_seconds),
-            median_step_seconds=statistics.median(self.step_seconds),
-            data_wait_seconds=self.data_wait_seconds,
-            mean_loss=self.losses.double().mean().item(),
-            loss_error=self.losses.double().std(correction=0).item() / len(self.losses) ** 0.5,
-            tokens=self.tokens,
-            segments=segments.of_steps(self.step_seconds),
-        )
-
-
-def _write_board(rank: Rank, epochs: list[Steps], folder: Path) -> str | None:
-    """Returns why it could not, which must not cost the case its time."""
-    records: list[tensorboard.StepRecord] = []
-    total_seconds = 0.0
-    for epoch in epochs:
-        losses = rank.group.sum(epoch.losses) / rank.info.ranks
-        total_seconds += rank.group.largest(epoch.seconds)
-        ends = (epoch.began + elapsed for elapsed in itertools.accumulate(epoch.step_seconds))
-        records += map(
-            tensorboard.StepRecord, ends, losses.tolist(), epoch.step_seconds, epoch.learning_rates
-        )
-    if rank.info.rank == 0:
-        totals = {"total_seconds": total_seconds, "final_loss": losses.mean().item()}
-        try:
-            tensorboard.write(folder, rank.case, records, totals)
-        except InputError as error:
-            return str(error)
-    return None
 
 
 class Loop:

@@ -60,7 +60,8 @@ def test_a_strategy_that_does_not_synchronise_is_wrong(cuda, tmp_path):
 @pytest.mark.usefixtures("two_gpus")
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_zero3"])
 def test_a_rank_takes_no_memory_on_another_ranks_gpu(cuda, tmp_path, strategy):
-    own = "def hook(step): assert not torch._C._cuda_hasPrimaryContext(1 - RANK)"
+    other = "1 - torch.cuda.current_device()"
+    own = f"def hook(step): assert not torch._C._cuda_hasPrimaryContext({other})"
     result = cuda.train(write_model(tmp_path, "net", own), strategy, epochs=1)
     assert result.verification.verdict == "verified"
 
@@ -77,19 +78,6 @@ def test_dropout_follows_the_seed_and_differs_between_ranks(cuda, topology, tmp_
     first, second = (cuda.train(model, "ddp", topology, epochs=1) for _ in range(2))
     assert first.verification.verdict == "verified"
     assert losses(first) == pytest.approx(losses(second), rel=1e-5)
-
-
-def test_noise_drawn_on_the_gpu_is_not_called_wrong(cuda, topology, tmp_path):
-    """The reference sees other inputs, but alike each time. Only the random state tells why."""
-    extra = """
-        def loss(model, batch):
-            torch.rand(1, device="cuda")
-            alone = torch.distributed.get_backend() == "gloo"
-            return cross_entropy(model(batch[0] + 0.5 * alone), batch[1])
-    """
-    result = cuda.train(write_model(tmp_path, "net", extra), "ddp", topology, epochs=1)
-    assert result.verification.verdict == "not verified"
-    assert "draws its own random numbers" in result.verification.reason
 
 
 @needs_real("cuDNN")

@@ -38,7 +38,8 @@ def test_cudnn_tunes_in_the_first_step_and_never_in_an_epoch_or_the_check(
 ):
     watch = (
         "def loss(model, batch):\n"
-        "    assert torch.backends.cudnn.benchmark == (model.training and steps == 1)\n"
+        "    is_timed_run = '/rank' in os.readlink('/proc/self/fd/1')\n"
+        "    assert torch.backends.cudnn.benchmark == (is_timed_run and steps == 1)\n"
         "    return cross_entropy(model(batch[0]), batch[1])"
     )
     model = write_model(tmp_path, "net", CONVOLUTIONAL + own_setting + watch)

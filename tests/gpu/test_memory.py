@@ -5,6 +5,7 @@ from support.user_files import write_model
 from support.written import record_of
 
 from epochbench.errors import CaseFailure
+from epochbench.results.result import Run
 
 pytestmark = pytest.mark.gpu
 
@@ -54,7 +55,7 @@ def test_a_case_fits_in_what_it_reports(cuda, topology, tmp_path, strategy):
 
     def run(limit):  # without the check, which is held to no limit
         runner = cuda.runner(model, strategy, topology, epochs=1, steps=1, memory_limit=limit)
-        return runner._timed_run(1, 1)
+        return Run.of_ranks(runner._timed_run(1, 1, audits=False))
 
     peak = max(run(None).rank_peak_memory_bytes)
     assert max(run(peak).rank_peak_memory_bytes) <= peak
@@ -64,7 +65,7 @@ def test_a_case_fits_in_what_it_reports(cuda, topology, tmp_path, strategy):
 
 def test_headroom_counts_reserved_memory_and_the_context(cuda, card, tmp_path):
     """The first tensor's block is kept, and is too small for the second."""
-    grows = "def hook(step): step in (3, 4) and torch.empty(step * 2**26, device='cuda')"
+    grows = "def hook(step): step in (6, 8) and torch.empty(step * 2**25, device='cuda')"
     model = write_model(tmp_path, "net", grows)
     whole = cuda.train(model, "single", epochs=1)
     assert GIB <= record_of(whole).peak_allocated_bytes < 1.75 * GIB <= whole.peak_memory_bytes

@@ -2,13 +2,14 @@
 
 import pytest
 
-from epochbench.plan import matrix
+from epochbench.plan import matrix, script
 from epochbench.plan.options import Options
 from epochbench.plan.source import find_model, find_strategy
 from epochbench.plan.topology import Topology
 from epochbench.runner.case_runner import CaseRunner
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import Display
+from epochbench.runner.script_runner import ScriptRunner
 
 
 def losses(result):
@@ -30,6 +31,15 @@ class Rig:
     def runner(self, *arguments, **settings):
         return CaseRunner(*self._plan(*arguments, **settings))
 
+    def script(self, command, topology, baseline=None, hang_timeout=60, **settings):
+        run = self._new_run(hang_timeout=hang_timeout)
+        run.nodes = self.nodes
+        given = {"threads": 1, "topology": [Topology.parse(topology)], **self._options.settings}
+        *_, case = matrix.of_scripts(
+            script.parse([command]), given | settings, self.nodes.allocation
+        )
+        return ScriptRunner(run, case, baseline)
+
     def fingerprint(self, model):
         run, case = self._plan(model, "single")
         return run.fingerprint_of(case)
@@ -47,5 +57,6 @@ class Rig:
         run.inspector.preload([case.strategy])
         return run, case
 
-    def _new_run(self):
-        return RunContext(self._options, job=None, name=None, display=Display(None))
+    def _new_run(self, **changes):
+        options = self._options.model_copy(update=changes)
+        return RunContext(options, job=None, name=None, display=Display(None))

@@ -226,7 +226,7 @@ RIGHT = [
 ON_GPUS = [
     right("dropout(schedule=cosine, clip_norm=0.3)", "dataparallel", quick=True),
     right("mlp(model=spectral)", "dataparallel", grad_accum=2),
-    right("noisy(lambda x: random.random())", "dataparallel", ""),
+    unsure("noisy(lambda x: random.random())", "dataparallel", "cannot repeat"),
     right("transformer('llama')", Z3, precision="tf32", **WEAK),
     wrong("mlp()", "NoZeroGrad dataparallel", "not zeroed", quick=True),
     wrong("mlp()", "StopsTraining dataparallel", "no loss was back-propagated"),

@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple, NoReturn
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.launch.messages import Ended, Fault, Start
+from epochbench.record import Record
 
 STACK_SIGNAL = signal.SIGUSR2
 LISTENER_VARIABLE = "EPOCHBENCH_LISTENER_FD"
@@ -34,6 +35,21 @@ class Descriptors(NamedTuple):
     mailbox: int  # holds the `Start` order, and at the end the `Ended` notice
     heartbeat: int
     stack: int
+
+
+class Job(Heartbeat):
+    """What a task is given. One that cannot return to its caller ends through this."""
+
+    def __init__(self, order: Start, fds: Descriptors) -> None:
+        super().__init__(fds.heartbeat)
+        self._order, self._fds = order, fds
+
+    def end(self, outcome: Record | BaseException) -> NoReturn:
+        order = self._order
+        if isinstance(outcome, BaseException):
+            _end(Ended(job=order.job, fault=_fault(outcome)), self._fds)
+        ended = Ended(job=order.job, value=outcome.model_dump_json())
+        _end(ended, self._fds, tidily=bool(order.wrapper))
 
 
 def read_all(fd: int) -> bytes:
@@ -85,15 +101,14 @@ def _die_with_parent() -> None:
 
 
 def _run(order: Start, fds: Descriptors) -> NoReturn:
+    job = Job(order, fds)
     try:
         faulthandler.enable(fds.stack, all_threads=False)
         faulthandler.register(STACK_SIGNAL, fds.stack, all_threads=True)
         task = pkgutil.resolve_name(order.task_type).model_validate_json(order.task)
-        value = pkgutil.resolve_name(task.entry)(task, Heartbeat(fds.heartbeat))
-        ended = Ended(job=order.job, value=value.model_dump_json())
+        job.end(pkgutil.resolve_name(task.entry)(task, job))
     except BaseException as error:
-        ended = Ended(job=order.job, fault=_fault(error))
-    _end(ended, fds, tidily=bool(order.wrapper) and not ended.fault)
+        job.end(error)
 
 
 def _fault(error: BaseException) -> Fault:

@@ -147,6 +147,8 @@ class Expected:
 
 def _why_losses_part(result: Result) -> str | None:
     """Why a correct run may end at another loss than its baseline."""
+    if result.script:
+        return "not for a script"
     if result.case.batch_mode != "global":
         return "it needs --batch-mode global"
     if result.verification.verdict == "approximate":

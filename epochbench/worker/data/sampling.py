@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from epochbench.plan.case import Case
+from epochbench.plan.case import WARM_UP_STEPS, Case
 
-WARM_UP_STEPS = 5
 STREAM_EPOCH = 2**48  # a stream's index is this times the epoch, plus the sample's position
 
 

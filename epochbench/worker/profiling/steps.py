@@ -11,8 +11,9 @@ from torch.profiler import record_function
 
 from epochbench import files, tasks
 from epochbench.launch.heartbeat import Heartbeat, Stage
+from epochbench.plan.case import WARM_UP_STEPS
 from epochbench.results.result import Profile
-from epochbench.worker.data.sampling import WARM_UP_STEPS
+from epochbench.worker.profiling.memory_log import MemoryLog
 from epochbench.worker.profiling.tracing import Tracer
 from epochbench.worker.rank import Rank, start
 
@@ -29,25 +30,20 @@ def profile(task: tasks.ProfileSteps, heartbeat: Heartbeat) -> Profile:
         for _ in range(WARM_UP_STEPS - 1):
             steps.take()
 
-        chosen = settings.covers(rank.info.rank)
         if not settings.trace or task.under_nsys:
             for _ in range(settings.schedule.steps):
                 steps.take()
             rank.accelerator.synchronize()
             found = Profile()
         else:
-            found = _trace(rank, task, steps, chosen=chosen)
-        if chosen and steps.memory_log:
-            log = "\n".join([*steps.memory_log, ""]).encode()
-            files.write_atomically(task.folder / f"memory_rank{rank.info.rank}.log", log)
+            found = _trace(rank, task, steps)
+        steps.memory_log.write()
         return found
 
 
-def _trace(rank: Rank, task: tasks.ProfileSteps, steps: "_Steps", *, chosen: bool) -> Profile:
-    tracer = Tracer(rank, task) if chosen else None
-    if tracer:
-        tracer.require_room(steps.take)
-    else:
+def _trace(rank: Rank, task: tasks.ProfileSteps, steps: "_Steps") -> Profile:
+    tracer = Tracer(task, rank.accelerator, rank.heartbeat) if task.traces else None
+    with tracer.requiring_room() if tracer else nullcontext():
         steps.take()
 
     schedule = task.profiler.schedule
@@ -60,22 +56,20 @@ def _trace(rank: Rank, task: tasks.ProfileSteps, steps: "_Steps", *, chosen: boo
             if profiler:
                 profiler.step()
 
-    if tracer and task.writes_summary:
-        tracer.write_summary()
+    found = tracer.finish() if tracer else Profile()
     for name, report in rank.strategy.reports(steps.take).items():
         if task.writes_summary:
             files.write_atomically(task.folder / name, report.encode())
-    return tracer.profile() if tracer else Profile()
+    return found
 
 
 class _Steps:
     """Training steps whose phases carry labels."""
 
     def __init__(self, rank: Rank, task: tasks.ProfileSteps, count: int) -> None:
-        self.memory_log: list[str] = []
+        self.memory_log = MemoryLog(task, rank.accelerator)
         self._rank = rank
         self._label: Any = nvtx.range if task.under_nsys else record_function
-        self._logs_memory = task.profiler.memory_debug and not task.under_nsys
         self._taken = 0
         epochs = math.ceil(count / len(rank.sampler.epoch(1)))
         indices = torch.cat([rank.sampler.epoch(number + 1) for number in range(epochs)])
@@ -91,7 +85,5 @@ class _Steps:
     def _phase(self, name: str) -> Iterator[None]:
         with self._label(name):
             yield
-        if self._logs_memory and name != "data":
-            sizes = self._rank.accelerator.memory_in_use().items()
-            figures = ", ".join(f"{what} {size / files.MIB:.1f} MiB" for what, size in sizes)
-            self.memory_log.append(f"step {self._taken} after {name}: {figures}")
+        if name != "data":
+            self.memory_log.note(self._taken, name)

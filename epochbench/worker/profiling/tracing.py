@@ -5,7 +5,8 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ import psutil
 import torch
 
 from epochbench import files, tasks, text
+from epochbench.accelerator import Accelerator
 from epochbench.errors import InputError
+from epochbench.launch.heartbeat import Heartbeat
 from epochbench.results import trace
 from epochbench.results.result import Profile
 from epochbench.worker import loading
 from epochbench.worker.profiling.operators import Operators
-from epochbench.worker.rank import Rank
 
 # Against the size of a trace's JSON: the profiler's events as Python objects, and gzip.
 _MEMORY_PER_BYTE = 10
@@ -26,11 +28,12 @@ _DISK_PER_BYTE = 0.2
 
 
 class Tracer:
-    def __init__(self, rank: Rank, task: tasks.ProfileSteps) -> None:
-        self._rank = rank
-        self._task = task
+    def __init__(
+        self, task: tasks.ProfileSteps, accelerator: Accelerator, heartbeat: Heartbeat
+    ) -> None:
+        self._task, self._accelerator, self._heartbeat = task, accelerator, heartbeat
         self._settings = settings = task.profiler
-        self._has_kernels = rank.accelerator.has_streams
+        self._has_kernels = accelerator.has_streams
         self._traces: list[Path] = []
         self._operators = Operators(
             on_gpu=self._has_kernels,
@@ -43,14 +46,15 @@ class Tracer:
             with loading.blaming(settings.handler.path, "looking for the trace handler"):
                 self._handler = getattr(module, settings.handler.function)
 
-    def require_room(self, step: Callable[[], object]) -> None:
-        """Trace one step, and refuse a schedule whose traces would fill memory or disk."""
+    @contextmanager
+    def requiring_room(self) -> Iterator[None]:
+        """Surrounds one step, and refuses a schedule whose traces would fill memory or disk."""
         with tempfile.TemporaryDirectory() as folder:
             with self._profiler() as profiler:
-                step()
+                yield
             profiler.export_chrome_trace(f"{folder}/step.json")
             per_step = Path(folder, "step.json").stat().st_size
-        schedule, topology = self._settings.schedule, self._rank.case.topology
+        schedule, topology = self._settings.schedule, self._task.case.topology
         cycle = per_step * schedule.active
         needs = {
             "memory": (
@@ -74,30 +78,32 @@ class Tracer:
         schedule = torch.profiler.schedule(**self._settings.schedule.model_dump())
         return self._profiler(schedule=schedule, on_trace_ready=self._save_cycle)
 
-    def write_summary(self) -> None:
-        rank, folder = self._rank, self._task.folder
-        title = f"{rank.case.id}, rank {rank.info.rank}"
+    def _write_summary(self) -> None:
+        task, folder = self._task, self._task.folder
+        title = f"{task.case.id}, rank {task.rank_info.rank}"
         sizes = [
             f"  {name}: {text.size(size)}"
-            for name, size in rank.accelerator.memory_in_use().items()
+            for name, size in self._accelerator.memory_in_use().items()
         ]
         summary = "\n".join([title, self._operators.as_text(), "", "Memory overview", *sizes, ""])
         files.write_atomically(folder / "profiler_summary.txt", summary.encode())
         files.write_atomically(folder / "profiler_summary.csv", self._operators.as_csv().encode())
 
-    def profile(self) -> Profile:
+    def finish(self) -> Profile:
+        if self._task.writes_summary:
+            self._write_summary()
         try:
             parts = [trace.breakdown(path, on_cuda=self._has_kernels) for path in self._traces]
         except trace.Unavailable as reason:
             return Profile(unavailable=str(reason))
-        if self._rank.case.topology.devices > 1 and not any(p.communication_us for p in parts):
+        if self._task.case.topology.devices > 1 and not any(p.communication_us for p in parts):
             return Profile(unavailable="the engine's communication does not show in the trace")
         return Profile(breakdown=trace.Breakdown.mean(parts))
 
     def _profiler(self, **options: Any) -> torch.profiler.profile:
         details = self._settings.details
         return torch.profiler.profile(
-            activities=self._rank.accelerator.profiler_activities,
+            activities=self._accelerator.profiler_activities,
             record_shapes="shapes" in details,
             profile_memory="memory" in details,
             # An eager model's modules appear only as frames of its Python stacks.
@@ -108,7 +114,7 @@ class Tracer:
         )
 
     def _save_cycle(self, profiler: Any) -> None:
-        rank, folder = self._rank.info.rank, self._task.folder
+        rank, folder = self._task.rank_info.rank, self._task.folder
         path = folder / f"trace_rank{rank}_cycle{len(self._traces) + 1}.json.gz"
         with files.writing(path):
             profiler.export_chrome_trace(str(path))
@@ -126,7 +132,7 @@ class Tracer:
             profiler.export_chrome_trace = lambda target, **_: _copy_trace(path, Path(target))
             self._handler(profiler)
             del profiler.export_chrome_trace
-        self._rank.heartbeat.tick()
+        self._heartbeat.tick()
 
 
 def _copy_trace(gzipped: Path, target: Path) -> None:

@@ -1,6 +1,7 @@
 """Writes a case's steps and settings as a TensorBoard event file, after the training."""
 
 import io
+import itertools
 import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,7 +13,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import hparams
 
 from epochbench import files
+from epochbench.errors import InputError
 from epochbench.plan.case import Case
+from epochbench.worker.group import Group
+from epochbench.worker.steps import Steps
 
 
 class StepRecord(NamedTuple):
@@ -22,11 +26,30 @@ class StepRecord(NamedTuple):
     learning_rate: float
 
 
+def write_epochs(folder: Path, case: Case, epochs: list[Steps], group: Group) -> str | None:
+    """All ranks call this. Returns why it could not, which must not cost the case its time."""
+    records: list[StepRecord] = []
+    total_seconds = 0.0
+    for epoch in epochs:
+        losses = group.mean(epoch.losses)
+        total_seconds += group.largest(epoch.seconds)
+        ends = (epoch.began + elapsed for elapsed in itertools.accumulate(epoch.step_seconds))
+        records += map(StepRecord, ends, losses.tolist(), epoch.step_seconds, epoch.learning_rates)
+    if group.rank == 0:
+        totals = {"total_seconds": total_seconds, "final_loss": losses.mean().item()}
+        try:
+            write(folder, case, records, totals)
+        except InputError as error:
+            return str(error)
+    return None
+
+
 def write(folder: Path, case: Case, steps: list[StepRecord], totals: dict[str, float]) -> None:
     """In one piece, where SummaryWriter would need a thread and lose the error of a full disk."""
     began, ended = steps[0].wall_time, steps[-1].wall_time
     settings = {name: value for name, value in case.settings().items() if value is not None}
-    totals = {"batch_size": case.global_batch, "epochs": case.epochs, **totals}
+    if not case.model.script:
+        totals = {"batch_size": case.global_batch, "epochs": case.epochs, **totals}
     totals = {f"run/{name}": value for name, value in totals.items()}
     events = [Event(wall_time=began, file_version="brain.Event:2")]
     for number, step in enumerate(steps, start=1):

@@ -58,6 +58,10 @@ class Projection:
             self.rows[row] = project(gradient).cpu()
             self.sizes[row] = gradient.to_dense().abs().float().norm().item()
 
+    def forget(self, name: str) -> None:
+        self.replace(name, None)
+        self.known[self._row_of[name]] = False
+
     def scale(self, factor: float) -> None:
         self.rows *= factor
         self.sizes *= abs(factor)

@@ -8,12 +8,8 @@ from torch import Tensor
 
 from epochbench.worker.data.streams import Stream
 from epochbench.worker.rank import Rank
-from epochbench.worker.verify import tolerance
 from epochbench.worker.verify.passes import plain_name
-
-# Replicas apply the same update, so only unlike hardware can part them, and only by rounding.
-_REPLICA_TOLERANCE = 1e-5
-_ELEMENTS_PER_PARAMETER = 4096
+from epochbench.worker.verify.replicas import fault as replica_fault
 
 
 def rank_count(rank: Rank) -> str | None:
@@ -52,25 +48,6 @@ def precision(rank: Rank) -> str | None:
     )
 
 
-def replicas(rank: Rank, when: str, cause: str = "gradients are not synchronised") -> str | None:
-    names, samples, tolerances = [], [], []
-    for name, weight in rank.strategy.weights():
-        names.append(plain_name(name))
-        # A diverged run is the loss assertion's to report.
-        samples.append(_evenly_spaced(weight).nan_to_num(0, 0, 0))
-        tolerances.append(max(_REPLICA_TOLERANCE, tolerance.epsilon(weight.dtype)))
-    firsts = rank.group.of_rank_zero(torch.cat(samples)).split(list(map(len, samples)))
-    message = None
-    for name, own, first, most in zip(names, samples, firsts, tolerances, strict=True):
-        if (gap := (own - first).norm()) > most * first.norm():
-            message = message or (
-                f"{when}, the ranks' weights differ by {gap / own.norm():.2g} of their norm in "
-                f"{name}. Likely cause: {cause}."
-            )
-    return rank.group.first(message)
-
-
-def _evenly_spaced(weight: Tensor) -> Tensor:
-    # An odd stride, so as not to stay in one column.
-    stride = (weight.numel() // _ELEMENTS_PER_PARAMETER) | 1
-    return weight.flatten()[::stride].to("cpu", torch.float32, copy=True)
+def replicas(rank: Rank, when: str, *cause: str) -> str | None:
+    weights = ((plain_name(name), weight) for name, weight in rank.strategy.weights())
+    return replica_fault(weights, rank.group, when, *cause)

@@ -49,6 +49,7 @@ class Pass:
     batch: Any
     seed: int
     buffers: Tensors | None = None
+    chunks: int = 0  # how many forward passes the strategy made of it
 
 
 @dataclass
@@ -188,6 +189,7 @@ class Recorder(Observer):
             self._seed(self._current)
 
     def after_forward(self, batch: Any, loss: Tensor) -> None:
+        self._current.passes[-1].chunks += 1
         if (state := random_state(self._rank.accelerator)) != self._seeded:
             self._current.drew = state
 

@@ -185,7 +185,9 @@ class Replay:
     def _draws_otherwise(self, one: _Replayed) -> bool:
         """Compiled code, chunks of a batch and channels_last all give dropout other masks."""
         recording, drew = self._recording, one.step.drew
-        differs = drew != one.outcome.drew or not recording.is_contiguous
+        # A GPU's generator moves on as far for half a batch as for a whole one.
+        is_chunked = any(part.chunks > 1 for part in one.step.passes)
+        differs = drew != one.outcome.drew or is_chunked or not recording.is_contiguous
         both_drew = bool(drew and one.outcome.drew) and not recording.changed_module
         return bool(self._group.largest(both_drew and (differs or recording.communicates)))
 

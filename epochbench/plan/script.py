@@ -1,0 +1,82 @@
+"""`--script`: reads the command, and plans the cases of a script that is run as it is."""
+
+import hashlib
+import importlib.util
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from epochbench.errors import InputError
+from epochbench.plan.source import Command, Source
+
+_EXAMPLE = 'Write it like --script "train.py --lr 3e-4".'
+_PYTHON = re.compile(r"(.*/)?python[\d.]*")
+_LAUNCHERS = "torchrun", "deepspeed", "accelerate", "srun", "mpirun", "fabric"
+
+
+def parse(commands: Sequence[str]) -> list[Source]:
+    """Each is named by its file. Those that would share a name get what tells them apart."""
+    found = list(dict.fromkeys(map(_parse_one, commands)))
+    suffixes: list[Callable[[Source], str]] = [lambda s: s.path.parent.name, digest]
+    for suffix in suffixes:
+        names = Counter(source.name for source in found)
+        longer = Counter((source.name, suffix(source)) for source in found)
+        found = [
+            source.model_copy(update={"name": f"{source.name}_{suffix(source)}"})
+            if longer[source.name, suffix(source)] < names[source.name]
+            else source
+            for source in found
+        ]
+    if len({source.name for source in found}) < len(found):
+        raise InputError("two scripts have the same name, folder name and arguments. Rename one.")
+    return found
+
+
+def digest(source: Source) -> str:
+    """Of its arguments."""
+    assert source.script
+    return hashlib.sha256(repr(source.script.arguments).encode()).hexdigest()[:6]
+
+
+def _parse_one(command: str) -> Source:
+    try:
+        words = shlex.split(command.replace("\\\n", ""))
+    except ValueError as error:
+        raise InputError(f"cannot split {command!r}: {str(error).lower()}. {_EXAMPLE}") from None
+    if words and _PYTHON.fullmatch(words[0]):
+        words = words[2:] if words[1:2] == ["-u"] else words[1:]
+    if words and words[0] in _LAUNCHERS:
+        raise InputError(f"remove {words[0]} and its options, and use --topology. {_EXAMPLE}")
+    is_module = words[:1] == ["-m"]
+    if not (words := words[is_module:]):
+        raise InputError(f"name a script or a module. {_EXAMPLE}")
+    target, *arguments = words
+    path = _module_file(target) if is_module else _script_file(target)
+    script = Command(target=target, arguments=tuple(arguments), is_module=is_module)
+    name = target.rpartition(".")[2] if is_module else Path(target).stem
+    return Source(name=name, path=path, script=script)
+
+
+def _script_file(target: str) -> Path:
+    if not (path := Path(target).expanduser().resolve()).is_file():
+        raise InputError(f"there is no file {path}. Quote a path that has spaces. {_EXAMPLE}")
+    if path.suffix in (".sh", ".sbatch", ".ipynb"):
+        raise InputError(f"{target} is not a Python script. {_EXAMPLE}")
+    return path
+
+
+def _module_file(target: str) -> Path:
+    """Without importing its packages, which may import torch."""
+    top, *parts = target.split(".")
+    spec = None
+    if top.isidentifier():
+        spec = PathFinder.find_spec(top, [str(Path.cwd())]) or importlib.util.find_spec(top)
+    for part in [*parts, "__main__"]:
+        if part != "__main__" or (spec and spec.submodule_search_locations):
+            spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if not (spec and spec.origin):
+        raise InputError(f"there is no module {target} to run, here or installed. Check the name.")
+    return Path(spec.origin)

@@ -1,0 +1,1 @@
+"""Runs a training script as it is, and watches it through torch's hooks. See docs/scripts.md."""

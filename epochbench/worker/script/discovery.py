@@ -1,0 +1,87 @@
+"""Learns from a script's first step which modules it calls, under what, and in which precision.
+
+Hooks on all modules would slow every later step, so they are there for this one alone.
+"""
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from epochbench.worker.script.events import Listener, Pass, script_line
+from epochbench.worker.script.watcher import Watcher
+
+# By the module of a frame that the backward pass is called under. The first that fits counts.
+_TRAINERS = {
+    "transformers.trainer": "transformers' Trainer",
+    "lightning.pytorch": "Lightning's Trainer",
+    "pytorch_lightning": "Lightning's Trainer",
+    "lightning.fabric": "Fabric",
+    "lightning_fabric": "Fabric",
+    "accelerate": "Accelerate",
+}
+_WRAPPERS = {
+    "DeepSpeedEngine": "DeepSpeed",
+    "FSDPModule": "FSDP2",
+    "FullyShardedDataParallel": "FSDP",
+    "DistributedDataParallel": "DDP",
+}
+_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
+
+
+class Discovery(Listener):
+    def __init__(self, watcher: Watcher) -> None:
+        self.precision, self.precision_line = "fp32", ""
+        self._watcher, self._depth = watcher, 0
+        self._outermost: dict[nn.Module, None] = {}
+        self._callers: set[str] = set()
+
+    @contextmanager
+    def first_step(self) -> Iterator[None]:
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+            self._watcher.heard_by(self),
+        ):
+            yield
+        self._watcher.watch_models(list(self._outermost))
+        if self.precision == "fp32" and self._watcher.accelerator.uses_tf32():
+            self.precision = "tf32"
+
+    @property
+    def engine(self) -> str:
+        modules = (module for model in self._watcher.models for module in model.modules())
+        classes = {kind.__name__ for module in modules for kind in type(module).mro()}
+        trainers = (name for prefix, name in _TRAINERS.items() if prefix in self._callers)
+        wrappers = (name for kind, name in _WRAPPERS.items() if kind in classes)
+        found = filter(None, [next(trainers, None), next(wrappers, None)])
+        return " with ".join(found) or "plain PyTorch"
+
+    def before_backward(self, one: Pass) -> None:
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            parts = str(frame.f_globals.get("__name__")).split(".")
+            self._callers |= {parts[0], ".".join(parts[:2])}
+
+    def _enter(self, module: nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._depth += 1
+        is_outermost = self._depth == 1 and not self._watcher.in_backward
+        if is_outermost and any(weight.requires_grad for weight in module.parameters()):
+            self._outermost[module] = None
+        if torch.is_autocast_enabled(device := self._watcher.case.device):
+            self._note(torch.get_autocast_dtype(device))
+
+    def _leave(self, _: nn.Module, __: object, output: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._depth -= 1
+            if isinstance(output, Tensor):
+                self._note(output.dtype)
+
+    def _note(self, dtype: torch.dtype) -> None:
+        if self.precision == "fp32" and dtype in _PRECISIONS and torch.is_grad_enabled():
+            self.precision, self.precision_line = _PRECISIONS[dtype], script_line()

@@ -1,0 +1,80 @@
+"""Finds habits of a script that are not wrong, but cost it time or quality."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+from epochbench.locations import is_users
+from epochbench.worker.script.events import Loader, script_line
+from epochbench.worker.script.watcher import Watcher
+
+_WAITING = "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__format__", "__repr__"
+
+
+class Shuffling:
+    """Whether the training loader's DistributedSampler is told of each epoch."""
+
+    def __init__(self) -> None:
+        self._told: set[int] = set()
+        set_epoch = DistributedSampler.set_epoch
+
+        def telling(sampler: DistributedSampler[Any], epoch: int) -> None:
+            self._told.add(id(sampler))
+            set_epoch(sampler, epoch)
+
+        DistributedSampler.set_epoch = telling  # type: ignore[method-assign, assignment]
+
+    def remarks(self, loader: Loader | None) -> Iterator[str]:
+        if loader and isinstance(sampler := loader.sampler, DistributedSampler) and sampler.shuffle:
+            epochs = loader.sampler_epochs
+            is_stuck = len(epochs) > 2 and len(set(epochs)) == 1
+            if is_stuck or not (id(sampler) in self._told or sampler.epoch):
+                yield (
+                    f"{loader.line}the DistributedSampler's set_epoch is not called for each "
+                    "epoch, so all have one order. Call sampler.set_epoch(epoch) before this loop"
+                )
+
+
+class Waits:
+    """The script's own lines that bring a value from the device to the host."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._steps: defaultdict[str, set[int]] = defaultdict(set)
+
+    @contextmanager
+    def steps(self) -> Iterator[None]:
+        """Only after the timed steps, as compiled code would be compiled again."""
+        first = self._watcher.steps
+        waiting = *((Tensor, name) for name in _WAITING), *self._watcher.accelerator.waiting_calls
+        with ExitStack() as patches:
+            for owner, name in waiting:
+                patches.enter_context(patch.object(owner, name, self._noting(getattr(owner, name))))
+            yield
+        self._watched = self._watcher.steps - first
+
+    def remarks(self) -> Iterator[str]:
+        waits = "waits" if self._watcher.accelerator.has_streams else "on a GPU would wait"
+        for line in (line for line, steps in self._steps.items() if len(steps) == self._watched):
+            yield f"{line}this {waits} for the device in every step. Do it every few steps instead"
+
+    def _noting(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            device, caller = self._watcher.accelerator.device, inspect.currentframe()
+            is_on_device = not (args and isinstance(args[0], Tensor)) or args[0].device == device
+            if (
+                is_on_device
+                and caller
+                and caller.f_back
+                and is_users(caller.f_back.f_code.co_filename)
+            ):
+                self._steps[script_line()].add(self._watcher.steps)
+            return call(*args, **kwargs)
+
+        return noting

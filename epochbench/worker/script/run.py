@@ -1,0 +1,117 @@
+"""Starts a script as torchrun would, and ends it after the last step that is needed."""
+
+import gc
+import io
+import os
+import runpy
+import sys
+import uuid
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn, TypeVar
+
+import psutil
+
+from epochbench import files, tasks, text
+from epochbench.accelerator import accelerator_for
+from epochbench.errors import InputError
+from epochbench.launch.agent.child import Job
+from epochbench.launch.heartbeat import Stage
+from epochbench.record import Record
+from epochbench.worker import group
+from epochbench.worker.script import profiled, timed
+from epochbench.worker.script.watcher import Watcher
+
+T = TypeVar("T", bound=tasks.RankTask)
+
+# Each `yield` lets the script run to the end of its next step.
+Plan = Generator[None, None, Record]
+
+
+def time_script(task: tasks.Train, job: Job) -> NoReturn:
+    _run(task, job, timed.plan, task.case.steps_of_script)
+
+
+def profile_script(task: tasks.ProfileSteps, job: Job) -> NoReturn:
+    _run(task, job, profiled.plan, profiled.steps_needed(task))
+
+
+def _run(task: T, job: Job, plan: Callable[[T, Watcher], Plan], steps: int) -> NoReturn:
+    accelerator = accelerator_for(task.rank_info)
+    accelerator.claim_cores()
+    job.enter(Stage.SETTING_UP)
+    peers = group.beside_a_script(accelerator)
+    _export(task)
+    watcher = Watcher(task, accelerator, peers, job, end=partial(_end, job))
+    watcher.follow(plan(task, watcher))
+    try:
+        _execute(task)
+    except SystemExit as stop:
+        if stop.code:
+            why = _last_line_of_log() if isinstance(stop.code, int) else stop.code
+            raise InputError(f"{task.case.model.path.name} exited with an error: {why}") from None
+    raise InputError(f"{task.case.model.path.name} {_why_it_ended(watcher, steps)}")
+
+
+def _export(task: tasks.RankTask) -> None:
+    """The rest of torchrun's variables. Our store stands where its agent's would."""
+    info, topology = task.rank_info, task.case.topology
+    variables = {
+        "LOCAL_WORLD_SIZE": topology.per_node,
+        "GROUP_RANK": info.rank // topology.per_node,
+        "GROUP_WORLD_SIZE": topology.nodes,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": info.rank,
+        "ROLE_WORLD_SIZE": info.ranks,
+        "TORCHELASTIC_RUN_ID": uuid.uuid5(uuid.NAMESPACE_URL, f"{info.address}:{info.port}"),
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+
+
+def _execute(task: tasks.RankTask) -> None:
+    script = task.case.model.script
+    assert script
+    sys.argv = [script.target, *script.arguments]
+    if script.is_module:
+        sys.path.insert(0, str(Path.cwd()))
+        runpy.run_module(script.target, run_name="__main__", alter_sys=True)
+        return
+    path = task.case.model.path
+    sys.path.insert(0, str(path.parent))
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = str(path)
+    exec(compile(files.read_python(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _why_it_ended(watcher: Watcher, needed: int) -> str:
+    if watcher.steps:
+        return (
+            f"ended after {text.count(watcher.steps, 'optimizer step')}, and {needed} are needed. "
+            "Give it more epochs or data, or lower --steps."
+        )
+    if not watcher.passes and psutil.Process().cpu_times().children_user > 1:
+        return "left its work to processes of its own. Have it train in each rank of torchrun."
+    return "ended without a step of a torch optimizer. Check that its arguments make it train."
+
+
+def _last_line_of_log() -> str:
+    """argparse says there what is wrong."""
+    with Path("/proc/self/fd/2").open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 1000))
+        return log.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _end(job: Job, outcome: Record | BaseException) -> NoReturn:
+    """With no way back into the script, whose `finally` might save a half-trained model."""
+    for one in gc.get_objects():
+        if issubclass(type(one), io.IOBase):  # isinstance would wake lazy objects
+            with suppress(Exception):
+                one.flush()
+    job.end(outcome)

@@ -1,0 +1,33 @@
+"""--script, with the ranks on GPUs."""
+
+import pytest
+from support.scripts import ENGINES, alone, line_of, on_two
+
+from epochbench.errors import CaseFailure
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("two_gpus")]
+
+
+@pytest.mark.parametrize(
+    "command", ["with_fsdp2.py", "with_deepspeed.py 3", "with_trainer.py {out}"]
+)
+def test_a_script_is_timed_and_verified(cuda, command):
+    result = on_two(cuda, command)
+    assert (result.verification.verdict, result.script.engine) == ("verified", ENGINES[command])
+
+
+def test_the_plain_one_gets_its_memory_its_remark_and_its_verdicts(cuda):
+    baseline = alone(cuda, "plain.py")
+    result = on_two(cuda, "plain.py logs scaler clip pauses", baseline)
+    assert (result.verification.verdict, result.peak_memory_bytes > 0) == ("verified", True)
+    assert result.remarks[0].startswith(f"{line_of('the log')}: this waits for the device")
+    assert result.epoch_seconds < 1 < result.script.evaluation_seconds
+    with pytest.raises(CaseFailure, match="not synchronised"):
+        on_two(cuda, "plain.py bypassed", baseline)
+
+
+def test_a_script_that_stays_on_the_cpu_is_refused(cuda, tmp_path):
+    code = "w = torch.ones(1, requires_grad=True); w.sum().backward(); torch.optim.SGD([w]).step()"
+    (tmp_path / "own.py").write_text(f"import torch; {code}")
+    with pytest.raises(CaseFailure, match="trains on cpu, and this rank's device is cuda:0"):
+        cuda.script(str(tmp_path / "own.py"), "1x1").train()

@@ -1,0 +1,33 @@
+"""Runs the scripts in tests/scripts/ through a rig."""
+
+from support.machine import ROOT
+
+FOLDER = ROOT / "tests/scripts"
+STEPS = 10
+# Each has a batch of 16 on a device, in one part or two.
+ENGINES = {
+    "plain.py": "DDP",
+    "with_fsdp2.py": "FSDP2",
+    "with_deepspeed.py 2": "DeepSpeed",
+    "with_deepspeed.py 3": "DeepSpeed",
+    "with_fabric.py": "Fabric with DDP",
+    "with_lightning.py {out}": "Lightning's Trainer with DDP",
+    "with_trainer.py {out}": "transformers' Trainer with DDP",
+    "with_accelerate.py": "Accelerate with DDP",
+    "gan.py": "DDP",
+}
+
+
+def alone(rig, command):
+    return rig.script(f"{FOLDER}/{command}", "1x1", steps=STEPS).train()
+
+
+def on_two(rig, command, baseline=None):
+    baseline = baseline or alone(rig, command)
+    return rig.script(f"{FOLDER}/{command}", "1x2", baseline, steps=STEPS).train()
+
+
+def line_of(comment):
+    lines = (FOLDER / "plain.py").read_text().splitlines()
+    (number,) = (n for n, line in enumerate(lines, start=1) if line.endswith(f"# {comment}"))
+    return f"plain.py, line {number}"

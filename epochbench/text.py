@@ -1,5 +1,6 @@
 """Figures and names as people read them."""
 
+import math
 from collections.abc import Sequence
 
 from rich.cells import cell_len
@@ -33,8 +34,6 @@ def size(size_bytes: float) -> str:
 
 
 def device_time(hours: float) -> str:
-    if hours < 0.01:
-        return f"{hours * 3600:.3g} device-seconds"
     return f"{figure(hours)} device-hours"
 
 
@@ -54,6 +53,8 @@ def plain(text: str) -> str:
 
 
 def figure(value: float) -> str:
+    if 0 < value < 1e-4:  # without an exponent
+        return f"{value:.{1 - math.floor(math.log10(value))}f}"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 

@@ -10,6 +10,7 @@ ON_REQUEST = (
     "verdicts",
     "check_cost",
     "script_cost",
+    "forecast",
     "gate_accuracy",
     "report_scale",
     "trace_memory",

@@ -198,9 +198,9 @@ def test_each_goal_has_its_own_winner_over_all_batches_and_ties_are_stated():
         case("ddp", "1x2", 0.9, wh=0.5, steps=10),
     )
     report = prose("report")
-    assert "least time ddp 2x2 32 a device (128 in all) 3.00 s an epoch 3072 MiB (75%)" in report
-    assert "fewest device-hours single 1x1 64 8 device-seconds an epoch" in report
-    assert "least energy ddp 1x2 32 a device (64 in all) 2 Wh in all" in report
+    assert "least time ddp 2x2 32 a device (128 in all) 9.00 s 3072 MiB (75%)" in report
+    assert "fewest device-hours single 1x1 64 0.00667 device-hours" in report
+    assert "least energy ddp 1x2 32 a device (64 in all) 2 Wh" in report
     assert re.findall("Tied for the (.*?), within the noise: (.*?) with", report) == [
         ("least time", "fsdp at 2x2")
     ]
@@ -209,9 +209,9 @@ def test_each_goal_has_its_own_winner_over_all_batches_and_ties_are_stated():
 def test_a_wide_gap_within_the_noise_is_neither_a_tie_nor_a_clear_lead():
     save("run", timed("single", "1x1", 2, [[0.5], [1.5]]), timed("ddp", "1x2", 1))
     report = prose("report")
-    assert "Too noisy to rule out: 1 slower case (by" in report
-    assert "Too noisy to rule out for the least time: 1 other case" in report
-    assert "Tied for the least time" not in report
+    assert "The fastest is ddp at 1x2, though not beyond the noise" in report
+    assert report.count("too noisy to rule out: single at 1x1 (by") == 1
+    assert "Tied with the fastest" not in report
 
 
 def test_a_tie_goes_to_the_case_with_room_and_a_winners_drawbacks_are_named():
@@ -221,7 +221,7 @@ def test_a_tie_goes_to_the_case_with_room_and_a_winners_drawbacks_are_named():
     results = timed("single", "1x1", 7.9, **large), timed("ddp", "1x2", 4.5, **large)
     save("large", *results, final_loss=0.9, disturbed=True)
     advice = prose("report").partition("Recommendation")[2]
-    assert "fewest device-hours single 1x1 64 8 device-seconds" in advice
+    assert "fewest device-hours single 1x1 64 0.00667 device-hours" in advice
     assert "Caution: 2 of these 4 cases were slowed by other load" in advice
     assert (
         "ddp at 1x2 with batch 1600 a device (3200 in all): it is near the limit of memory, so "

@@ -33,10 +33,10 @@ def test_only_exact_cases_are_ranked_recommended_or_pinned(tmp_path):
     )
     save("run", *exact, unsure, lossy)
     report = prose("report")
-    assert "Fastest: ddp at 1x2" in report
+    assert "The fastest is ddp at 1x2" in report
     assert re.search(r"least time ddp .* fewest device-hours single ", report)
-    assert report.count("Not ranked: fsdp at 1x2 (not verified: it draws noise)") == 2
-    assert report.count("Not ranked: hsdp at 1x2 (approximate: ") == 2
+    assert report.count("fsdp at 1x2: not verified: it draws noise") == 1
+    assert report.count("hsdp at 1x2: approximate: ") == 1
     assert re.search(r"fsdp 1x2 [^a-z]* s [^a-z]* s .* 8.00 .* not verified", report)
     assert "by up to 0.73 of their norm" in report
 

@@ -56,10 +56,10 @@ def test_the_findings_follow_from_the_figures(table):
     for sentence in [
         "Caution: 1 of these 4 cases were oversubscribed",
         "3.51 s (2.28x), oversubscribed",
-        "Fastest: ddp at 2x2, at 3.50 s an epoch.",
-        "Tied with it, within the noise: fsdp at 2x2 (by the spread between repeats).",
-        "Least device time: ddp at 1x2",
-        "Least energy: ddp at 1x2, with 2 Wh.",
+        "The fastest is ddp at 2x2, though not beyond the noise: 10.5 s for the whole recipe",
+        "Tied with the fastest, within the noise: fsdp at 2x2 (by the spread between repeats).",
+        "The cheapest is ddp at 1x2: 0.00633 device-hours.",
+        "Amdahl's law limits the speedup to 4.",
         "Scaling flattens for ddp from 2 to 4 devices (1.09 times as fast).",
         "Efficiency is 57% for ddp at 2x2.",
         "Its profiled steps spend 40% on exposed communication",
@@ -116,7 +116,7 @@ def test_bad_files_are_passed_over_and_a_newer_schema_is_refused(table):
         table.with_name(f"0002_{name}.json").write_text(content)
     run = cli("report")
     assert sorted(re.findall(r"skipped: \S*_(\w+)\.json", run.stderr)) == sorted(bad)
-    assert "Fastest" in run.stdout
+    assert "The fastest" in run.stdout
 
     table.write_text(text.replace('"schema": 1', '"schema": 2'))
     with pytest.raises(InputError, match="has schema 2"):
@@ -140,8 +140,9 @@ def test_names_stay_text():
 def test_markdown_links_to_the_saved_plots(table, tmp_path):
     cli("report", "--output", "out/report.md", "--plots", "out/my plots")
     links = re.findall(r"!\[(.*)\]\(my%20plots/(.*)\)", (tmp_path / "out/report.md").read_text())
-    titles = ["Average epoch time", "Speedup", "Efficiency", "Compute against communication"]
-    assert [title for title, _ in links] == [*titles, "Energy", "Loss"]
+    titles = ["Throughput", "Average epoch time", "Speedup", "Efficiency", "Peak memory"]
+    titles += ["Compute against communication", "Energy", "Loss"]
+    assert [title for title, _ in links] == titles
     for _, name in links:
         png = tmp_path / "out/my plots" / name
         assert png.read_bytes().startswith(b"\x89PNG")
@@ -150,12 +151,18 @@ def test_markdown_links_to_the_saved_plots(table, tmp_path):
 
 PROBE = """<iframe src="report.html" width="%d" onload="
   const page = contentDocument, root = page.documentElement;
+  const title = [...page.querySelectorAll('.text2 th')].find(th => th.textContent == 'epoch');
+  const sort = () => (title.firstChild.click(),
+    [...title.closest('table').tBodies[0].rows].map(row => row.cells[title.cellIndex].textContent));
   document.body.textContent = JSON.stringify({
     title: page.title, overflows: root.scrollWidth > root.clientWidth,
     images: [...page.images].map(image => image.naturalWidth > 0),
     fetched: contentWindow.performance.getEntriesByType('resource').length,
     hidden: [...page.querySelectorAll('.marked td:last-child')].filter(
       cell => cell.getBoundingClientRect().right > page.documentElement.clientWidth).length,
+    sorted: [sort(), sort()],
+    contents: [...page.querySelectorAll('nav a')].map(
+      a => a.text == page.querySelector(a.hash).innerText),
     text: page.body.innerText})"></iframe>"""
 
 
@@ -163,6 +170,8 @@ PROBE = """<iframe src="report.html" width="%d" onload="
 @pytest.mark.parametrize("width", [360, 1280])
 def test_the_html_in_a_browser(table, tmp_path, width):
     save("x", timed("single", "1x1", 2, hardware=HOSTILE))
+    save("y", timed("hsdp", "2x2", 0.9), timed("horovod", "2x2", 130))
+    save("z", timed("single", "1x1", 2, case={"precision": "bf16"}))
     cli("report", "--output", "report.html")
     (tmp_path / "probe.html").write_text(PROBE % width)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
@@ -178,7 +187,10 @@ def test_the_html_in_a_browser(table, tmp_path, width):
     page = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
     assert (page["title"], page["overflows"], page["fetched"]) == ("epochbench report", False, 0)
     assert page["hidden"] == 0  # the verdicts stay in view, however wide their table
-    assert page["images"] == [True] * 7
+    assert page["images"] == [True] * 11
+    times = ["900 ms", "3.50 s", "3.51 s", "3.80 s", "8.00 s", "2m10s"]
+    assert page["sorted"] == [[*times, "-"], [*times[::-1], "-"]]
+    assert page["contents"] == [True] * 6
     assert "<script>document.title='run'</script>" in page["text"]
 
 

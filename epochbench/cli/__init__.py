@@ -7,7 +7,7 @@ import sys
 import typer
 
 from epochbench import locations
-from epochbench.cli import machine, runs
+from epochbench.cli import machine, reports, runs
 from epochbench.errors import CaseFailure, InputError
 
 app = typer.Typer(
@@ -18,8 +18,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (machine.init, machine.fetch, machine.doctor, runs.report, runs.compare, runs.pin):
+for _command in (machine.init, machine.fetch, machine.doctor, reports.report, reports.forecast):
     app.command()(_command)
+app.command()(runs.compare)
+app.command()(runs.pin)
 app.command("import")(runs.import_timings)
 app.command()(machine.trace)
 app.command()(machine.board)

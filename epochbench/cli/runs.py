@@ -4,7 +4,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -13,66 +13,24 @@ from epochbench.errors import InputError
 
 Storage = Annotated[Path, Option(help="pytest-benchmark's storage folder.")]
 Percent = Annotated[float, Option(min=0, max=1000, metavar="PERCENT")]
-_STORAGE = Path(".benchmarks")
+STORAGE = Path(".benchmarks")
 _EXPECTATIONS = Path("bench/expectations.toml")
-_RUN = "A saved run's name, number or path."
+RUN = "A saved run's name, number or path."
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     from epochbench import text
 
     print(f"epochbench: {text.plain(message)}", file=sys.stderr)
 
 
-def report(
-    runs: Annotated[list[str] | None, Argument(help=f"{_RUN} Default: all.")] = None,
-    form: Annotated[
-        str | None,
-        Option("--format", help="terminal, md, csv, json or html. Default: --output's suffix."),
-    ] = None,
-    output: Annotated[Path | None, Option(help="Default: standard output.")] = None,
-    plots: Annotated[Path | None, Option(help="Save the plots here, as PNG and SVG.")] = None,
-    baseline: Annotated[
-        str | None, Option(help="one-device, or smallest: each strategy's smallest run.")
-    ] = None,
-    against: Annotated[
-        str | None, Option(help="The hardware to compare others with. Default: the slowest.")
-    ] = None,
-    storage: Storage = _STORAGE,
-) -> None:
-    """Make scaling tables, findings and plots from saved runs."""
-    from epochbench import files
-    from epochbench.plan.parsers import one_of
-    from epochbench.report.output import publish
-    from epochbench.results.storage import saved
-
-    suffix = output.suffix.lower().lstrip(".") if output else ""
-    form = one_of(publish.FORMATS)(form or (suffix if suffix in publish.FORMATS else "terminal"))
-    kind: Any = baseline and one_of(["one-device", "smallest"])(baseline)
-    loaded = saved.load(runs or [], storage, _warn)
-    if output and output.resolve() in {run.path.resolve() for run in loaded}:
-        raise InputError(f"--output {output} is a saved run. Choose another name.")
-    content = publish.report(
-        loaded,
-        form,
-        baseline=kind,
-        against=against,
-        plot_folder=plots,
-        report_folder=output.parent if output else Path(),
-    ).encode(errors="replace")
-    if output:
-        files.write_anywhere(output, content)
-    else:
-        sys.stdout.buffer.write(content)
-
-
 def compare(
-    old: Annotated[str, Argument(help=_RUN)],
-    new: Annotated[str, Argument(help=_RUN)],
+    old: Annotated[str, Argument(help=RUN)],
+    new: Annotated[str, Argument(help=RUN)],
     threshold: Percent = 12,
     loss_threshold: Percent = 10,
     memory_threshold: Percent = 10,
-    storage: Storage = _STORAGE,
+    storage: Storage = STORAGE,
 ) -> None:
     """Call each case faster, slower, the same or inconclusive, and fail on a regression."""
     from epochbench.report import verdicts
@@ -106,10 +64,10 @@ def compare(
 
 
 def pin(
-    run: Annotated[str, Argument(help=_RUN)],
+    run: Annotated[str, Argument(help=RUN)],
     expectations: Annotated[Path, Option(help="The file to write to.")] = _EXPECTATIONS,
     margin: Percent = 20,
-    storage: Storage = _STORAGE,
+    storage: Storage = STORAGE,
 ) -> None:
     """Make a run's times, losses and speedups what later runs on its hardware must reach."""
     from epochbench.report.analysis import pinning
@@ -124,9 +82,9 @@ def pin(
     print("In CI, repeat that run's command with --require-expectations.")
     for record in found.records:
         if record.verification == "not verified":
-            _warn(f"{record.id} was not pinned, as it is {record.caveat}")
+            warn(f"{record.id} was not pinned, as it is {record.caveat}")
         elif record.disturbed:
-            _warn(f"WARNING: other load slowed {record.id}, so its pin is loose. Pin a quiet run.")
+            warn(f"WARNING: other load slowed {record.id}, so its pin is loose. Pin a quiet run.")
 
 
 def import_timings(
@@ -145,7 +103,7 @@ def import_timings(
     decimal: Annotated[
         str | None, Option(help="The decimal mark, if it is unclear: . or ,")
     ] = None,
-    storage: Storage = _STORAGE,
+    storage: Storage = STORAGE,
 ) -> None:
     """Turn a table of timings from elsewhere into a saved run, marked as imported."""
     from epochbench.importing import document, sheet, timings
@@ -170,11 +128,14 @@ def import_timings(
         decimal=decimal,
     )
     cases = timings.read(table, given)
-    run = document.build(cases, source=file.name, includes_startup=includes_startup)
+    of_steps = table.time_column == "step_time"
+    run = document.build(
+        cases, source=file.name, includes_startup=includes_startup, of_steps=of_steps
+    )
     path = save_as_next(folder_in(storage), name, strict_json(run))
 
     if table.ignored:
-        _warn(f"these columns were not used: {', '.join(table.ignored)}")
+        warn(f"these columns were not used: {', '.join(table.ignored)}")
     if assumed := timings.assumed_topology(table, given):
-        _warn(f"assumed {assumed}. If that is wrong, import again with --devices-per-node.")
+        warn(f"assumed {assumed}. If that is wrong, import again with --devices-per-node.")
     print(f"Imported {len(cases)} cases as {path}")

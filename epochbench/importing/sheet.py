@@ -29,12 +29,15 @@ _SPELLINGS = {
     "time": "time duration",
     "total_time": "total_time total",
     "epoch_time": "avg_epoch_time average_epoch_time epoch_time time_per_epoch",
+    "step_time": "step_time avg_step_time time_per_step iteration_time",
     "final_loss": "final_loss loss",
     "precision": "precision",
     "batch": "batch batch_size",
+    "batch_per_device": "batch_per_device batch_per_gpu per_device_batch local_batch",
+    "global_batch": "global_batch global_batch_size",
 }
 _COLUMNS = {word: name for name, words in _SPELLINGS.items() for word in words.split()}
-TIME_COLUMNS = ("time", "total_time", "epoch_time")
+TIME_COLUMNS = ("time", "total_time", "epoch_time", "step_time")
 _UNIT_SUFFIX = re.compile(r"_(ms|s|secs?|seconds|mins?|minutes|h|hours)$")
 _HEADER_WITHIN_LINES = 50
 
@@ -62,8 +65,8 @@ def read(path: Path) -> Sheet:
             if _is_header(line, delimiter):
                 return _parse(path, "\n".join(lines[skipped:]), delimiter, skipped)
     raise InputError(
-        f"{path} has no header row. It needs a column named time, total_time or epoch_time, and "
-        "one such as strategy, hardware or nodes. Save a workbook as CSV first."
+        f"{path} has no header row. It needs a column named time, total_time, epoch_time or "
+        "step_time, and one such as strategy, hardware or nodes. Save a workbook as CSV first."
     )
 
 
@@ -119,7 +122,12 @@ def _parse(path: Path, text: str, delimiter: str, skipped: int) -> Sheet:
         }
     if not rows:
         raise InputError(f"{path} has a header and no rows.")
-    time = next(name for name in ("epoch_time", "total_time", "time") if name in known)
+    time = next(name for name in ("epoch_time", "total_time", "time", "step_time") if name in known)
+    if time == "step_time" and not {"batch_per_device", "global_batch"} & set(known):
+        raise InputError(
+            f"{path} has step times, which say nothing without their batch. Name a column "
+            "batch_per_device or global_batch."
+        )
     ignored = {None, *TIME_COLUMNS} - {time}
     unused = [title for title, name in zip(header, names, strict=True) if title and name in ignored]
     return Sheet(path, delimiter, time, dict(found)[time], frozenset(known), tuple(unused), rows)

@@ -38,6 +38,7 @@ class Key(NamedTuple):
     epochs: int | None
     precision: str | None
     batch: int | None
+    batch_mode: str | None
 
 
 @dataclass
@@ -125,8 +126,20 @@ def _key(
         topology,
         count("epochs", given.epochs),
         precision and precision.lower(),
-        count("batch"),
+        *_batch(topology, count("batch_per_device"), count("global_batch"), count("batch")),
     )
+
+
+def _batch(
+    topology: Topology, each: int | None, in_all: int | None, unspecified: int | None
+) -> tuple[int | None, str | None]:
+    if each and in_all and each * topology.devices != in_all:
+        raise InputError(
+            f"{topology.devices} batches of {each} are not its global batch of {in_all}."
+        )
+    if each or in_all:
+        return (each, "per-device") if each else (in_all, "global")
+    return unspecified, None
 
 
 def _topology(nodes: int | None, per_node: int | None, workers: int | None) -> Topology:
@@ -144,7 +157,7 @@ def _add(timing: Timing, row: dict[str, str], key: Key, numbers: Numbers, sheet:
         raise InputError(f"it repeats the case that begins in row {timing.line}. Keep one.")
     cell = row[sheet.time_column]
     seconds = None if cell.lower() in MISSING else numbers.seconds(cell, sheet.time_unit)
-    if seconds and epoch is None and sheet.time_column != "epoch_time":
+    if seconds and epoch is None and sheet.time_column in ("time", "total_time"):
         if key.epochs is None:
             raise InputError(
                 "its time could be one epoch's or the whole run's. Give the run's --epochs, or "

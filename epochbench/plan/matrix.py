@@ -136,7 +136,7 @@ def _refuse_too_many(given: Given, cases_per_baseline: int) -> None:
 def baselines_of(given: Given, device: Device, cores: int, inspector: Inspector) -> Iterator[Case]:
     preset = given.get("preset", PRESET_OF_DEVICE[device])
     paths = {"data": given.get("data"), "tokenizer": given.get("tokenizer")}
-    if "max" in given.get("batch", ()) and given.get("batch_mode") == "global":
+    if "max" in given.get("batch", ()) and "global" in given.get("batch_mode", ()):
         raise InputError("--batch max is a batch for each device. Remove --batch-mode.")
     usual = {"preset": preset, "batch_mode": BATCH_MODE_OF_PRESET[preset], "threads": max(1, cores)}
     for model in given["model"]:

@@ -40,6 +40,12 @@ class Setting(parse.Option):
     effect: Effect = "method"
 
 
+def _batch_mode(text: str) -> str:
+    modes = {"strong": "global", "weak": "per-device"}
+    name = one_of([*SCALING, *modes])(text)
+    return modes.get(name, name)
+
+
 def _names(folder: Path, *more: str) -> str:
     return ", ".join([*names_in(folder), *more, "or the path of a Python file"])
 
@@ -122,7 +128,7 @@ class Settings(OptionalSettings):
         "NAME", one_of(get_args(Preset)), "quick, standard or full",
         "quick on CPU, standard on CUDA")]
     batch_mode: Annotated[BatchMode, Setting(
-        "MODE", one_of(get_args(BatchMode)), "global (strong scaling) or per-device (weak scaling)",
+        "LIST", list_of(_batch_mode), "global or strong (scaling); per-device or weak",
         "global for quick, else per-device")]
     threads: Annotated[int, Setting(
         "N", parse.count, "Threads for each rank", "a node's cores, divided by its most ranks")]

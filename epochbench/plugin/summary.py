@@ -85,6 +85,7 @@ class Summary:
         section = {
             "schema": SCHEMA,
             "complete": not unreached and results.keys() >= set(session.checks.selected),
+            "command": shlex.join(["pytest", *map(str, self._config.invocation_params.args)]),
             "setup_seconds": session.setup_seconds,
             "libraries": dict(ChainMap(*(one.libraries for one in training.results.values()))),
             "unmeasured": [{"id": one.id, **one.stored()} for one in ended if not one.rounds],

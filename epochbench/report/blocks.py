@@ -3,12 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from epochbench.report.analysis.forecast import Series
+from epochbench.report.analysis.history import History
 from epochbench.report.analysis.scaling import Race, Section
 
 _Entries = Mapping[tuple[str, str], str]  # by row and column
 
 
 class Heading(NamedTuple):
+    text: str
+
+
+class Answer(NamedTuple):
     text: str
 
 
@@ -36,8 +42,19 @@ class Code(NamedTuple):
     lines: Sequence[str]
 
 
+class Throughput(NamedTuple):
+    """The main plot."""
+
+    section: Section
+    forecasts: Sequence[Series] = ()
+
+
+class Histories(NamedTuple):
+    cases: Sequence[History]
+
+
 class Plots(NamedTuple):
-    subject: Section | Race
+    subject: Throughput | Histories | Section | Race
 
 
-Block = Heading | Note | Points | Table | Code | Plots
+Block = Heading | Answer | Note | Points | Table | Code | Plots

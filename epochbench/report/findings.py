@@ -2,15 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 from epochbench import text
 from epochbench.report import tables
 from epochbench.report.analysis import costs, scaling
-from epochbench.report.analysis.scaling import Cell, Section
+from epochbench.report.analysis.prices import Price
+from epochbench.report.analysis.scaling import UNRANKED, Cell, Section
 
-# Scaling flattens where the added devices give less than this share of what they could.
-_WORTHWHILE_GAIN = 0.25
 _NOTABLE_LOSS = 0.9  # of efficiency
 DOUBTS = {
     "disturbed": "slowed by other load. Repeat them on a quiet machine",
@@ -18,23 +16,42 @@ DOUBTS = {
 }
 
 
+def answer(section: Section, price: Price | None) -> str | None:
+    if not (cells := section.ranked):
+        return None
+    training = costs.Training.of(section.record)
+    fastest, *close = costs.rank({cell: training.seconds(cell) for cell in cells})
+    cheapest = min(cells, key=training.device_hours)
+    time = f"{text.duration(training.seconds(fastest))} for {training.name}"
+    cost = spent(training.device_hours(cheapest), price)
+    if len(cells) == 1:
+        return f"{fastest.name} takes {time}: {cost}."
+    if (baseline := fastest.baseline) and baseline is not fastest:
+        time += f", {text.speedup(fastest.record.speedup)} times as fast as {baseline.name}"
+    narrowly = ", though not beyond the noise" * any(close)
+    cheap = "It is also the cheapest" if cheapest is fastest else f"The cheapest is {cheapest.name}"
+    return f"The fastest is {fastest.name}{narrowly}: {time}. {cheap}: {cost}."
+
+
+def spent(device_hours: float, price: Price | None) -> str:
+    money = f", costing {price.show(device_hours)}" if price else ""
+    return text.device_time(device_hours) + money
+
+
 def findings(section: Section) -> list[str]:
-    cells = section.ranked
-    if len(cells) < 2:
+    if len(cells := section.ranked) < 2:
         return []
-    ranking = costs.rank({cell: costs.epoch_seconds(cell, cells[0]) for cell in cells})
-    fastest = ranking.best
-    hours, energy = (partial(cost, like=fastest) for cost in (costs.device_hours, costs.energy_wh))
+    training = costs.Training.of(section.record)
+    is_advised = not (section.record.imported or section.record.script)
+    energy = _least(cells, "Least energy", training.energy_wh, "{:.3g} Wh".format)
     return [
         *doubts(cells),
-        f"Fastest: {fastest.name}, at {text.duration(fastest.record.epoch_seconds or 0)} an epoch.",
-        _noise(ranking, cells),
+        _noise(costs.rank({cell: training.seconds(cell) for cell in cells}), cells),
         *_least(cells, "Lowest memory", lambda c: c.record.peak_memory_bytes, text.size),
-        *_least(cells, "Least device time", hours, lambda h: f"{text.device_time(h)} an epoch"),
-        *_least(cells, "Least energy", energy, "{:.3g} Wh".format),
+        *(() if is_advised else energy),  # the recommendation says it
         *_scaling(cells),
+        *_amdahl(cells),
         *_lost_efficiency(cells),
-        *left_out(section.valid),
     ]
 
 
@@ -43,6 +60,10 @@ def doubts(cells: Sequence[Cell]) -> Iterator[str]:
     for mark, meaning in DOUBTS.items():
         if marked := sum(getattr(cell.record, mark) for cell in cells):
             yield f"Caution: {marked} of these {len(cells)} cases were {meaning}."
+
+
+def with_doubts(entry: str, cell: Cell) -> str:
+    return ", ".join([entry, *(mark for mark in cell.marks if mark in (*DOUBTS, *UNRANKED))])
 
 
 def left_out(cells: Sequence[Cell]) -> Iterator[str]:
@@ -66,16 +87,27 @@ def _least(
 def _noise(ranking: costs.Ranking, cells: Sequence[Cell]) -> str:
     if any(len(cell.record.times) < 2 for cell in cells):
         return "These figures have no spread, so a small difference may be noise."
-    basis = "repeats"
+    basis = "seeds" if ranking.best.seeds else "repeats"
     if any(cell.record.repeats < 2 for cell in cells):
         basis = "epochs, which is too small; use --repeats"
-    tied, verdicts = ", ".join(cell.name for cell in ranking.tied), []
-    if tied:
-        verdicts.append(f"Tied with it, within the noise: {tied}")
-    if ranking.too_noisy:
-        verdicts.append(f"Too noisy to rule out: {text.count(ranking.too_noisy, 'slower case')}")
-    verdict = ". ".join(verdicts) or "Its lead is larger than the noise"
+    close = {
+        "Tied with the fastest, within the noise": ranking.tied,
+        "Slower, but too noisy to rule out": ranking.too_noisy,
+    }
+    verdicts = [
+        f"{how}: {', '.join(c.name for c in found)}" for how, found in close.items() if found
+    ]
+    verdict = ". ".join(verdicts) or "The fastest leads by more than the noise"
     return f"{verdict} (by the spread between {basis})."
+
+
+def _amdahl(cells: Sequence[Cell]) -> Iterator[str]:
+    cell = max(cells, key=lambda cell: (cell.devices, cell.record.speedup or 0))
+    if 0 < (fraction := cell.serial_fraction or 0) < 1:
+        yield (
+            f"With the serial fraction of {cell.name} (Karp-Flatt), Amdahl's law limits the "
+            f"speedup to {text.figure(1 / fraction)}."
+        )
 
 
 def _scaling(cells: Sequence[Cell]) -> Iterator[str]:
@@ -87,7 +119,7 @@ def _scaling(cells: Sequence[Cell]) -> Iterator[str]:
         for smaller, larger in itertools.pairwise(rows):
             few, many = smaller.topology.devices, larger.topology.devices
             gain, largest = scaling.speedup(larger, smaller), max(largest, many)
-            if gain - 1 < _WORTHWHILE_GAIN * (many / few - 1):
+            if gain - 1 < scaling.WORTHWHILE_GAIN * (many / few - 1):
                 stops.append(f"{strategy} from {few} to {many} devices ({gain:.2f} times as fast)")
                 break
     if stops:
@@ -116,5 +148,5 @@ def _lost_efficiency(cells: Sequence[Cell]) -> Iterator[str]:
         shares = sorted(losses.items(), key=lambda loss: -loss[1])
         listed = ", ".join(f"{us / parts.span_us:.0%} on {name}" for name, us in shares)
         yield f"{opening}. Its profiled steps spend {listed}."
-    else:
+    elif not record.imported:
         yield f"{opening}. Run with --profiling to see where the time goes."

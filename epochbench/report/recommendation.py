@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from epochbench import text
 from epochbench.report import findings, tables
 from epochbench.report.analysis import costs
+from epochbench.report.analysis.prices import Prices
 from epochbench.report.analysis.scaling import Cell, Section
 from epochbench.report.blocks import Block, Code, Heading, Note, Points, Table
 from epochbench.results.fingerprint import Fingerprint
@@ -17,21 +18,13 @@ _GIVEN = (
     "returns a tensor"
 )
 
-Cost = Callable[[Cell, Cell], float | None]
 
-_GOALS: dict[str, tuple[Cost, Callable[[float], str]]] = {
-    "least time": (costs.epoch_seconds, lambda seconds: f"{text.duration(seconds)} an epoch"),
-    "fewest device-hours": (costs.device_hours, lambda h: f"{text.device_time(h)} an epoch"),
-    "least energy": (costs.energy_wh, "{:.3g} Wh in all".format),
-}
-
-
-def blocks(sections: Sequence[Section]) -> Iterator[Block]:
+def blocks(sections: Sequence[Section], prices: Prices) -> Iterator[Block]:
     """One for each model, data set and hardware, over all batches and ways of running it."""
     choices: dict[tuple[object, ...], list[Section]] = {}
     known: dict[tuple[object, ...], Fingerprint] = {}
     for section in sorted(sections, key=lambda section: not section.fingerprint):
-        record = (section.valid or section.cells)[0].record
+        record = section.record
         if not (record.imported or record.script):
             task = record.model, record.preset, record.precision, record.memory_limit, record.device
             key = *task, record.hardware, record.data
@@ -45,23 +38,34 @@ def blocks(sections: Sequence[Section]) -> Iterator[Block]:
         too_large = [cell for cell in cells if cell.record.status == "oom"]
         valid = [cell for section in found for cell in section.valid]
         if any(section.ranked for section in found) and len(valid) + len(too_large) > 1:
-            yield from _advice(valid, too_large)
+            yield from _advice(valid, too_large, prices, is_of_one_section=len(found) == 1)
 
 
-def _advice(timed: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]:
+def _advice(
+    timed: Sequence[Cell], too_large: Sequence[Cell], prices: Prices, *, is_of_one_section: bool
+) -> Iterator[Block]:
+    """What one section has said of its own cases is not said again."""
     cells = [cell for cell in timed if not cell.record.caveat]
-    like = max(cells, key=lambda cell: cell.record.samples_per_epoch or 0)
-    record = like.record
+    record = max(
+        (cell.record for cell in cells),
+        key=lambda record: (record.recipe_samples or 0, costs.Training.of(record).samples),
+    )
+    training, price = costs.Training.of(record), prices.get(record.hardware or "")
+    goals: dict[str, tuple[Callable[[Cell], float | None], Callable[[float], str]]] = {
+        "least time": (training.seconds, text.duration),
+        "fewest device-hours": (training.device_hours, lambda hours: findings.spent(hours, price)),
+        "least energy": (training.energy_wh, "{:.3g} Wh".format),
+    }
     within = f", within {text.size(record.memory_limit)} a device" if record.memory_limit else ""
     yield Heading(f"Recommendation for {record.model} on {record.hardware}{within}")
     yield Note(
         f"In {record.precision}, from {text.count(len(cells), 'timed case')}, each scaled "
-        f"to epochs of {record.samples_per_epoch or 0:,} samples."
+        f"to {training.name} ({training.samples:,.0f} samples)."
     )
     rows, points = [], []
     winners: list[Cell] = []
-    for goal, (cost, show) in _GOALS.items():
-        spent = {cell: found for cell in cells if (found := cost(cell, like)) is not None}
+    for goal, (cost, show) in goals.items():
+        spent = {cell: found for cell in cells if (found := cost(cell)) is not None}
         if len(spent) < len(cells):
             points.append(f"No advice on the {goal}: it was not measured in every case.")
             continue
@@ -73,15 +77,19 @@ def _advice(timed: Sequence[Cell], too_large: Sequence[Cell]) -> Iterator[Block]
             winners.append(best)
         where = best.strategy, str(best.record.topology), _batch(best)
         rows.append([goal, *where, show(spent[best]), _headroom(best), tables.verdict(best)])
-        if tied:
-            points.append(f"Tied for the {goal}, within the noise: {_names(tied)}.")
-        if too_noisy:
-            others = text.count(too_noisy, "other case")
-            points.append(f"Too noisy to rule out for the {goal}: {others}.")
+        if goal == "least time" and is_of_one_section:
+            continue
+        close = {f"Tied for the {goal}, within the noise": tied}
+        close[f"Too noisy to rule out for the {goal}"] = too_noisy
+        for how, near in close.items():
+            # The same choice may have run for other epochs or steps too.
+            if others := [cell for cell in near if _name(cell) != _name(best)]:
+                points.append(f"{how}: {_names(others)}.")
     header = ["for the", "strategy", "topology", "batch", "cost", "memory headroom", ""]
     yield Table(header, rows, text_columns=4)
-    points += findings.left_out(timed)
-    yield Points([*findings.doubts(cells), *points, *_cautions(winners, cells, too_large)])
+    if not is_of_one_section:
+        points = [*findings.doubts(cells), *points, *findings.left_out(timed)]
+    yield Points([*points, *_cautions(winners, cells, too_large)])
     for winner in winners:
         yield from _setup(winner)
 
@@ -94,11 +102,9 @@ def _cautions(
     for cell in winners:
         if drawbacks := "; ".join(_drawbacks(cell, cells)):
             yield f"{_name(cell)}: {drawbacks}."
-    if any(cell.record.repeats < 2 for cell in winners):
-        yield "More cases may be tied than are shown. Use --repeats to measure the noise."
     yield (
-        "These are costs per epoch. A larger global batch makes fewer updates, which can change "
-        "convergence."
+        "These costs are for equal samples. A larger global batch makes fewer updates, which can "
+        "change convergence."
     )
 
 
@@ -140,7 +146,7 @@ def _name(cell: Cell) -> str:
 
 
 def _names(cells: Sequence[Cell]) -> str:
-    return "; ".join(map(_name, cells))
+    return "; ".join(dict.fromkeys(map(_name, cells)))
 
 
 def _batch(cell: Cell) -> str:

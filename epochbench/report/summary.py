@@ -32,7 +32,7 @@ def _title(case: Case, cells: Sequence[Cell]) -> str:
     hardware = dict.fromkeys(filter(None, (cell.record.hardware for cell in cells)))
     batch = f"{case.batch_mode} batch {'max' if case.largest_batch else case.batch}"
     settings = [
-        case.preset,
+        *[case.preset] * case.recipe.takes_context,
         text.count(case.epochs, "epoch"),
         f"{batch} ({SCALING[case.batch_mode]})",
         *["real data"] * (case.data is not None),

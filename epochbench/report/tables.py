@@ -1,6 +1,7 @@
 """The tables of cases that pytest's summary and every report show, and the remarks below them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import stdev
 
 from epochbench import text
 from epochbench.plan.settings import SCALING
@@ -10,6 +11,12 @@ from epochbench.results.case_record import CaseRecord
 from epochbench.results.metrics import METRICS
 
 COLUMNS = {name: metric.column for name, metric in METRICS.items() if metric.column}
+_Row = dict[str, str | None]  # by title
+_MEANINGS = {
+    "GPU busy": "the share of the time in which a kernel ran, however small",
+    "CPU busy": "the ranks' processor time, over what their threads could take",
+    "MFU": "the model's FLOP/s over the devices' peak",
+}
 
 
 def shown(record: CaseRecord, name: str) -> str | None:
@@ -34,21 +41,30 @@ def scaling(cells: Sequence[Cell]) -> str:
     return " and ".join(SCALING[mode] for mode in modes if mode in SCALING)
 
 
-def blocks(cells: Sequence[Cell], *, in_report: bool) -> Iterator[Block]:
+def batch(record: CaseRecord) -> str:
+    size = "the largest batch" if record.largest_batch else f"batch {record.batch}"
+    return size + " a device" * (record.batch_mode == "per-device")
+
+
+def blocks(
+    cells: Sequence[Cell], *, in_report: bool, more: Callable[[Cell], _Row] = lambda _: {}
+) -> Iterator[Block]:
     places = ("always", "on request", *["report"] * in_report)
-    main = [_figures(cell.record, places) for cell in cells]
+    main = [_figures(cell, places) | more(cell) for cell in cells]
     yield _table(cells, main, [verdict(cell) for cell in cells])
 
     remarks = grouped((cell.name, remark) for cell in cells for remark in _remarks(cell.record))
-    points = [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()]
+    points = [
+        f"{'All cases' if len(names) == len(cells) > 2 else ', '.join(names)}: {remark}"
+        for remark, names in remarks.items()
+    ]
     points += _checks(cells)
-    usual = (column.title for column in COLUMNS.values() if column.where in ("always", "report"))
-    if in_report and (absent := [t for t in usual if not any(row[t] for row in main)]):
-        points.append(f"Not measured: {', '.join(absent)}.")
+    if in_report and not cells[0].record.imported:
+        points += _legend(cells, main)
     if points:
         yield Points(points)
 
-    details = {cell: _figures(cell.record, ["details"]) | _shares(cell.record) for cell in cells}
+    details = {cell: _figures(cell, ["details"]) | _shares(cell.record) for cell in cells}
     if details := {cell: row for cell, row in details.items() if any(row.values())}:
         yield _table(list(details), list(details.values()), [""] * len(details))
 
@@ -72,24 +88,54 @@ def _checks(cells: Sequence[Cell]) -> list[str]:
     ]
 
 
-def _figures(record: CaseRecord, places: Sequence[str]) -> dict[str, str | None]:
-    figures: dict[str, str | None] = {}
+def _legend(cells: Sequence[Cell], rows: Sequence[_Row]) -> Iterator[str]:
+    present = {title for row in rows for title, entry in row.items() if entry}
+    if seeds := max(len(cell.seeds) for cell in cells):
+        yield f"Figures are means over up to {seeds} seeds, with their standard deviation."
+    if meanings := [f"{title} is {what}" for title, what in _MEANINGS.items() if title in present]:
+        yield "; ".join(meanings) + "."
+    usual = (column.title for column in COLUMNS.values() if column.where in ("always", "report"))
+    if absent := [title for title in usual if title not in present]:
+        yield f"Not measured: {', '.join(absent)}."
+
+
+def _figures(cell: Cell, places: Sequence[str]) -> _Row:
+    record, figures = cell.record, _Row()
     for name, column in COLUMNS.items():
         if column.where in places:
             figures[column.title] = shown(record, name)
-            figures |= _evaluation(record) if name == "final_loss" else {}
+            if name == "final_loss":
+                figures |= _evaluation(cell)
+    if "always" in places and cell.seeds:
+        spreads = {"epoch_seconds": text.duration, "final_loss": "{:.2g}".format}
+        for name, show in spreads.items():
+            title, values = COLUMNS[name].title, [getattr(seed, name) for seed in cell.seeds]
+            figures[title] = _with_spread(figures[title], values, show)
+    if record.times_steps:
+        return {"step" if title == "epoch" else title: entry for title, entry in figures.items()}
     return figures
 
 
-def _evaluation(record: CaseRecord) -> dict[str, str]:
+def _with_spread(
+    mean: str | None, values: Sequence[float | None], show: Callable[[float], str]
+) -> str | None:
+    known = [value for value in values if value is not None]
+    return f"{mean} ± {show(stdev(known))}" if mean and len(known) == len(values) > 1 else mean
+
+
+def _evaluation(cell: Cell) -> _Row:
     taken = {column.title for column in COLUMNS.values()} | {"loss", "strategy", "topology", ""}
     return {
-        "eval " * (name in taken) + text.plain(name): "nan" if value is None else f"{value:#.4g}"
-        for name, value in (record.evaluation or {}).items()
+        "eval " * (name in taken) + text.plain(name): _with_spread(
+            "nan" if value is None else f"{value:#.4g}",
+            [(seed.evaluation or {}).get(name) for seed in cell.seeds],
+            "{:.2g}".format,
+        )
+        for name, value in (cell.record.evaluation or {}).items()
     }
 
 
-def _table(cells: Sequence[Cell], rows: Sequence[dict[str, str | None]], ends: list[str]) -> Table:
+def _table(cells: Sequence[Cell], rows: Sequence[_Row], ends: list[str]) -> Table:
     every_title = dict.fromkeys(title for row in sorted(rows, key=len)[::-1] for title in row)
     titles = [title for title in every_title if any(row.get(title) for row in rows)]
     lines = [

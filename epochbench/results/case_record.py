@@ -52,6 +52,7 @@ class _Identity(Record):
     clip_norm: float | None = None
     imported: str | None = None
     includes_startup: bool = False
+    times_steps: bool = False  # an imported table's, whose epoch is one step
 
 
 class CaseRecord(Metrics, OptionalSettings, _Identity):
@@ -115,6 +116,11 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
             return f"approximate: its checked gradients differ from exact ones {by}"
         is_unverified = self.verification == "not verified"
         return f"not verified: {self.verification_reason}" if is_unverified else None
+
+    @property
+    def round_name(self) -> str:
+        """What `epoch_seconds` is the time of."""
+        return "step" if self.times_steps else "epoch"
 
     @property
     def repeats(self) -> int:

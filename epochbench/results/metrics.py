@@ -154,6 +154,12 @@ class Metrics(Record):
 
     samples_offered: Annotated[int | None, Metric("an epoch's samples")] = None
     samples_per_epoch: Annotated[Positive | None, Metric("the same, in whole batches")] = None
+    recipe_samples: Annotated[Positive | None, Metric(
+        "of all the workload's own epochs, whatever `--epochs` and `--steps`",
+        why_null="a script, or data with no length, has no known end")] = None
+    gradient_bytes: Annotated[int | None, Metric(
+        "of the trained weights", "bytes",
+        read=lambda result: result.reading("gradient_bytes", max))] = None
     steps_per_epoch: Annotated[int | None, Metric("optimizer steps")] = None
     total_seconds: Annotated[Seconds | None, Metric(
         "all epochs", "s", "lower", Column("total time", text.duration, where="report"))] = None

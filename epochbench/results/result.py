@@ -236,6 +236,11 @@ class Result(Record):
         )
 
     @property
+    def recipe_samples(self) -> int | None:
+        has_end = not self.script and self.dataset_size != ENDLESS
+        return self.dataset_size * self.case.recipe.epochs if has_end else None
+
+    @property
     def script(self) -> Observation | None:
         return self.runs[0].script
 

@@ -69,7 +69,7 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
             skipped_steps=skipped,
             evaluation=evaluated,
             epochs=tuple(epoch.summary() for epoch in epochs),
-            readings={**readings},
+            readings={**readings, "gradient_bytes": loop.training.gradient_bytes},
             remarks=tuple(dict.fromkeys(rank.remarks)),
             cpu_seconds=sum(epoch.cpu_seconds for epoch in epochs),
             other_load=load.share(),

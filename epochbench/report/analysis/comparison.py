@@ -8,6 +8,7 @@ from epochbench.results.case_record import CaseRecord
 from epochbench.results.spread import Spread, ratio_interval
 from epochbench.results.storage.saved import SavedRun
 
+USUAL_THRESHOLD = 0.12
 _SLOWEST_SHARE = 0.2
 _LOSS_SLACK = 0.01
 _MEMORY_SLACK_BYTES = 16 * 2**20  # a CPU rank's resident memory moves by a few MiB
@@ -45,6 +46,12 @@ def changes(old: SavedRun, new: SavedRun) -> list[str]:
     return [f"{name} went from {was} to {now}" for name, was, now in pairs if was != now]
 
 
+def time_ratio(old: CaseRecord, new: CaseRecord) -> tuple[float, tuple[float, float] | None]:
+    """For each sample, as two largest batches may fill epochs of different lengths."""
+    before, after, samples = _spread(old), _spread(new), scaling.sample_ratio(old, new)
+    return samples * after.mean / before.mean, ratio_interval(after, before, samples)
+
+
 def time_verdict(ratio: float, interval: tuple[float, float] | None, threshold: float) -> str:
     """A change must pass the threshold, and its interval must exclude no change."""
     if interval is None:
@@ -69,9 +76,7 @@ def _judge(
     if obstacle := _obstacle(old, new):
         return Judgement(name, "not compared", old, new, remarks=[obstacle])
 
-    # For each sample, as two largest batches may fill epochs of different lengths.
-    before, after, samples = _spread(old), _spread(new), scaling.sample_ratio(old, new)
-    ratio, interval = samples * after.mean / before.mean, ratio_interval(after, before, samples)
+    ratio, interval = time_ratio(old, new)
     verdict = time_verdict(ratio, interval, thresholds.time)
     remarks = _regressions(old, new, thresholds)
     is_regression = verdict == "slower" or bool(remarks)

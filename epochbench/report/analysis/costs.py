@@ -1,34 +1,53 @@
-"""What each case would spend on the samples of another, and which of them spends least."""
+"""What each case would spend on the whole recipe, and which of them spends least."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from epochbench.report.analysis.scaling import Cell, speedup, speedup_interval
+from epochbench import text
+from epochbench.report.analysis.scaling import Cell, speedup_interval
+from epochbench.results.case_record import CaseRecord
 
 _ALWAYS_A_TIE = 1.02
 _NEVER_A_TIE = 1.25  # the interval of two or three times is wide enough to tie anything
 
 
-def epoch_seconds(cell: Cell, like: Cell) -> float:
-    return (like.record.epoch_seconds or 0) / speedup(cell.record, like.record)
+class Training(NamedTuple):
+    """The amount of training that costs are given for."""
+
+    samples: float  # or epochs, where a table gives no samples
+    name: str
+
+    @classmethod
+    def of(cls, record: CaseRecord) -> "Training":
+        if record.recipe_samples:
+            return cls(record.recipe_samples, "the whole recipe")
+        if record.projected_total_seconds:
+            return cls(record.projected_total_seconds * _speed(record), "the whole recipe")
+        if record.epochs and "recipe_samples" not in record.null_reasons:
+            samples = record.samples_offered or record.samples_per_epoch or 1
+            return cls(record.epochs * samples, text.count(record.epochs, "epoch"))
+        return cls(1e6, "a million samples") if record.samples_per_epoch else cls(1, "an epoch")
+
+    def seconds(self, cell: Cell) -> float:
+        return self.samples / _speed(cell.record)
+
+    def device_hours(self, cell: Cell) -> float:
+        return cell.devices * self.seconds(cell) / 3600
+
+    def energy_wh(self, cell: Cell) -> float | None:
+        energy, seconds = cell.record.energy_wh, cell.record.total_seconds
+        return energy / seconds * self.seconds(cell) if energy is not None and seconds else None
 
 
-def device_hours(cell: Cell, like: Cell) -> float:
-    return cell.devices * epoch_seconds(cell, like) / 3600
-
-
-def energy_wh(cell: Cell, like: Cell) -> float | None:
-    """Over all of the other's epochs."""
-    energy, seconds = cell.record.energy_wh, cell.record.total_seconds
-    if energy is None or not seconds:
-        return None
-    return energy / seconds * epoch_seconds(cell, like) * (like.record.epochs or 1)
+def _speed(record: CaseRecord) -> float:
+    assert record.epoch_seconds
+    return (record.samples_per_epoch or 1) / record.epoch_seconds
 
 
 class Ranking(NamedTuple):
     best: Cell
     tied: list[Cell]
-    too_noisy: int  # how many are far behind, and yet within the noise
+    too_noisy: list[Cell]  # far behind, and yet within the noise
 
 
 def rank(costs: Mapping[Cell, float]) -> Ranking:
@@ -41,4 +60,4 @@ def rank(costs: Mapping[Cell, float]) -> Ranking:
         if costs[cell] <= costs[best] * max(noise, _ALWAYS_A_TIE):
             within_noise.append(cell)
     tied = [cell for cell in within_noise if costs[cell] <= costs[best] * _NEVER_A_TIE]
-    return Ranking(best, tied, len(within_noise) - len(tied))
+    return Ranking(best, tied, [cell for cell in within_noise if cell not in tied])

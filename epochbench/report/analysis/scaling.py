@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -20,6 +20,9 @@ _Key = tuple[str, str, str, Fingerprint | None]
 
 UNRANKED = "unverified", "approximate"  # marks
 
+# Scaling flattens where the added devices give less than this share of what they could.
+WORTHWHILE_GAIN = 0.25
+
 _RATIOS = "speedup", "efficiency"
 _SUPERLINEAR = 1.02  # a margin, so that rounding and a little noise do not earn the mark
 
@@ -29,6 +32,8 @@ class Cell:
     """A record in a table. In a report, its speedup is against the report's own baseline."""
 
     record: CaseRecord
+    run: SavedRun | None = None
+    seeds: Sequence[CaseRecord] = ()  # what the record is the mean of, if of several
     baseline: "Cell | None" = None
     superlinear: bool = False
     hardware_speedup: float | None = None
@@ -44,6 +49,14 @@ class Cell:
     @property
     def devices(self) -> int:
         return self.record.topology.devices
+
+    @property
+    def serial_fraction(self) -> float | None:
+        """Karp and Flatt's. It holds only where more devices share the same work."""
+        ratio, times = self.record.speedup, self.devices / (self.baseline or self).devices
+        if not ratio or times <= 1 or self.record.batch_mode == "per-device":
+            return None
+        return (1 / ratio - 1 / times) / (1 - 1 / times)
 
     @property
     def marks(self) -> list[str]:
@@ -71,6 +84,18 @@ class Section:
     baseline_kind: BaselineKind = "one-device"
     every_cell: list[Cell] = field(default_factory=list)  # of all runs, oldest first
     cells: list[Cell] = field(default_factory=list)  # the latest for each strategy and topology
+
+    @property
+    def record(self) -> CaseRecord:
+        """Any one, for the settings that all share."""
+        return (self.valid or self.cells)[-1].record
+
+    @property
+    def described_work(self) -> str:
+        """Its group, less a preset that the model does not have."""
+        record, work = self.record, f"{self.work} {self.method}".strip()
+        unused = f"{record.model} {record.preset} "
+        return work if record.follows_preset else work.replace(unused, f"{record.model} ", 1)
 
     @property
     def valid(self) -> list[Cell]:
@@ -102,7 +127,7 @@ def sections(runs: Sequence[SavedRun], kind: BaselineKind | None) -> list[Sectio
             where = record.hardware or record.device or "?"
             work = record.work or f"{record.model}, not measured"
             key = work, _method(record), where, record.fingerprint or first.get(record.work)
-            found.setdefault(key, Section(*key)).every_cell.append(cell := Cell(record))
+            found.setdefault(key, Section(*key)).every_cell.append(cell := Cell(record, run))
             by_run[key, number].append(cell)
 
     for section in found.values():
@@ -123,6 +148,16 @@ def sections(runs: Sequence[SavedRun], kind: BaselineKind | None) -> list[Sectio
     return list(found.values())
 
 
+def of_new_cells(like: Section, method: str, cells: Sequence[Cell]) -> Section:
+    """A section of cells that were never saved as such, each set against its baseline."""
+    section = replace(like, method=method, every_cell=[], cells=_latest(cells))
+    baselines, is_one_device = _baselines(cells), section.baseline_kind == "one-device"
+    for cell in cells:
+        _scale(cell, baselines.get(BASELINE_STRATEGY if is_one_device else cell.strategy))
+    _mark_superlinear_steps(section.valid)
+    return section
+
+
 def speedup(record: CaseRecord, over: CaseRecord) -> float:
     """Of samples per second. An imported table gives no samples, and its epochs are all alike."""
     assert record.epoch_seconds
@@ -137,8 +172,8 @@ def speedup_interval(record: CaseRecord, over: CaseRecord) -> tuple[float, float
 def races(all_sections: Sequence[Section], against: str | None) -> list[Race]:
     entrants: defaultdict[tuple[str, str, Fingerprint | None], list[Cell]] = defaultdict(list)
     for section in all_sections:
+        work = section.described_work
         for cell in section.valid:
-            work = f"{section.work} {section.method}".strip()
             entrants[work, cell.name, section.fingerprint].append(cell)
     chosen = against and _hardware_named(against, all_sections)
     found = []

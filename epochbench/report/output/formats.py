@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import hashlib
 import io
 import json
 import re
@@ -13,13 +14,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from epochbench import text
-from epochbench.report.analysis.scaling import Section
-from epochbench.report.blocks import Block, Code, Heading, Note, Plots, Points, Table
+from epochbench.report.blocks import Answer, Block, Code, Heading, Note, Plots, Points, Table
 from epochbench.results.storage.writer import strict_json
 
-TITLE = "epochbench report"
 _WIDTH = 100
-_FIRST_COLUMNS = "run", "id", "work", "epoch_seconds", "total_seconds"
 
 
 class Image(NamedTuple):
@@ -41,7 +39,7 @@ def terminal(blocks: Sequence[Block], *, wrap: bool = True) -> str:
         match block:
             case Heading():
                 yield from (title := text.plain(block.text), "=" * len(title))
-            case Note():
+            case Answer() | Note():
                 yield from paragraph.wrap(text.plain(block.text))
             case Points():
                 for item in block.items:
@@ -54,7 +52,7 @@ def terminal(blocks: Sequence[Block], *, wrap: bool = True) -> str:
     return "\n\n".join(filter(None, ("\n".join(lines(block)) for block in blocks))) + "\n"
 
 
-def markdown(blocks: Sequence[Block], images: Images) -> str:
+def markdown(blocks: Sequence[Block], images: Images, title: str) -> str:
     def row(cells: Sequence[str]) -> str:
         return f"| {' | '.join(map(_escaped, cells))} |"
 
@@ -62,6 +60,8 @@ def markdown(blocks: Sequence[Block], images: Images) -> str:
         match block:
             case Heading():
                 return [f"## {_escaped(block.text)}"]
+            case Answer():
+                return [f"**{_escaped(block.text)}**"]
             case Note():
                 return [_escaped(block.text)]
             case Points():
@@ -79,7 +79,7 @@ def markdown(blocks: Sequence[Block], images: Images) -> str:
                 return [f"![{_escaped(i.title)}]({quote(i.link)})" for i in found if i.link]
 
     parts = ("\n".join(lines(position, block)) for position, block in enumerate(blocks))
-    return "\n\n".join([f"# {TITLE}", *filter(None, parts)]) + "\n"
+    return "\n\n".join([f"# {_escaped(title)}", *filter(None, parts)]) + "\n"
 
 
 def _indented(code: Code) -> list[str]:
@@ -93,40 +93,32 @@ def _escaped(plain: str) -> str:
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def html(blocks: Sequence[Block], images: Images) -> str:
+def html(blocks: Sequence[Block], images: Images, title: str) -> str:
     import jinja2
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     named = [(type(block).__name__, block, images.get(i, ())) for i, block in enumerate(blocks)]
-    return environment.get_template("report.html").render(title=TITLE, blocks=named)
+    script = Path(__file__).with_name("sort.js").read_bytes()
+    digest = hashlib.sha256(script).digest()  # the page's policy lets only this script run
+    page = environment.get_template("report.html")
+    return page.render(title=title, blocks=named, script=script.decode(), digest=digest)
 
 
-def as_json(sections: Sequence[Section]) -> str:
-    return strict_json(_records(sections)).decode() + "\n"
+def as_json(records: Sequence[Mapping[str, Any]]) -> str:
+    blank = dict.fromkeys(name for record in records for name in record)
+    return strict_json([{**blank, **record} for record in records]).decode() + "\n"
 
 
-def as_csv(sections: Sequence[Section]) -> str:
+def as_csv(records: Sequence[Mapping[str, Any]]) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, list | tuple | dict):
             return json.dumps(value, ensure_ascii=False)
         return text.spreadsheet_text(value) if isinstance(value, str) else value
 
-    records, output = _records(sections), io.StringIO()
+    output = io.StringIO()
     names = list(dict.fromkeys(name for record in records for name in record))
     writer = csv.writer(output, lineterminator="\n")
     writer.writerows([map(cell, names), *([cell(r.get(name)) for name in names] for r in records)])
     return output.getvalue()
-
-
-def _records(sections: Sequence[Section]) -> list[dict[str, Any]]:
-    records = [
-        {name: getattr(cell.record, name) for name in _FIRST_COLUMNS}
-        | cell.record.stored()
-        | {"hardware_speedup": cell.hardware_speedup, "marks": cell.marks}
-        for section in sections
-        for cell in section.every_cell
-    ]
-    blank = dict.fromkeys(name for record in records for name in record)
-    return [blank | record for record in records]

@@ -1,90 +1,63 @@
 """The report's plots. Each is drawn only where its figures were measured."""
 
-import io
-import math
-import multiprocessing
-import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from epochbench import text
 from epochbench.report.analysis import scaling
+from epochbench.report.analysis.forecast import Series
+from epochbench.report.analysis.history import History
 from epochbench.report.analysis.scaling import Cell, Race, Section
+from epochbench.report.blocks import Histories, Throughput
+from epochbench.report.output.figure import Plot
 
-_STYLE = {
-    "text.parse_math": False,  # names are the user's text
-    "svg.hashsalt": "epochbench",
-    "font.size": 9,
-    "ytick.labelsize": 8,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "axes.titleweight": "bold",
-    "legend.frameon": False,
-    "legend.fontsize": 8,
-}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 _MARKERS = "osD^vP*X"
 _MOST_BARS = 20
-_MOST_WORKERS = 6  # a login node is shared
+_MOST_TICKS = 8
+_MOST_RUN_LABELS = 5
 _LONGEST_LABEL = 30
+_GREY = "#888888"
 
 
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    draw: Callable[[Axes], None]
-    bars: int = 0
-
-    def render(self, formats: Sequence[str]) -> dict[str, bytes]:
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            figure = Figure()
-            axes = figure.add_subplot()
-            axes.set_title(self.title, y=1)
-            self.draw(axes)
-            handles = axes.get_legend_handles_labels()[0]
-            if handles:
-                figure.legend(handles=handles, loc="lower center", ncols=3, columnspacing=1)
-            # In inches. Having matplotlib work the margins out takes as long as the drawing.
-            left = 1.9 if self.bars else 0.65
-            below = 0.55 + 0.17 * math.ceil(len(handles) / 3)
-            height = below + max(2.0, 0.22 * self.bars) + 0.35
-            figure.set_size_inches(5, height)
-            figure.subplots_adjust(left / 5, below / height, 0.96, 1 - 0.35 / height)
-            images = {}
-            for name in formats:
-                figure.savefig(image := io.BytesIO(), format=name, dpi=150)
-                images[name] = image.getvalue()
-            return images
+def of(subject: Throughput | Histories | Section | Race) -> Iterator[Plot]:
+    match subject:
+        case Race():
+            times = {c.record.hardware or "?": c.record.epoch_seconds for c in subject.cells}
+            title = f"Average {subject.reference.record.round_name} time by hardware"
+            yield from _bars(title, "seconds", times)
+        case Throughput():
+            yield from _main(subject.section.ranked, [s for s in subject.forecasts if s.forecasts])
+        case Histories():
+            changed_first = sorted(subject.cases, key=lambda case: not case.changes)
+            yield Plot("History", partial(_history, changed_first[: len(_COLOURS)]))
+        case Section():
+            yield from _others(subject.ranked)
 
 
-def render_all(plots: Sequence[Plot], formats: Sequence[str]) -> list[dict[str, bytes]]:
-    """On several cores, as each takes a few tenths of a second."""
-    workers = max(1, min(len(plots), len(os.sched_getaffinity(0)), _MOST_WORKERS))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        return list(pool.map(partial(Plot.render, formats=formats), plots))
+def _main(cells: Sequence[Cell], forecasts: Sequence[Series]) -> Iterator[Plot]:
+    has_samples = all(cell.record.samples_per_second for cell in cells)
+    if forecasts or len({cell.devices for cell in cells}) > 1:
+        measure = "samples a second" if has_samples else "epochs an hour"
+        yield Plot("Throughput", partial(_by_devices, cells, measure, forecasts=forecasts))
+    elif len(cells) > 1 and has_samples:
+        speeds = {cell.name: cell.record.samples_per_second for cell in cells}
+        yield from _bars("Throughput", "samples a second", speeds)
 
 
-def of(subject: Section | Race) -> Iterator[Plot]:
-    if isinstance(subject, Race):
-        times = {cell.record.hardware or "?": cell.record.epoch_seconds for cell in subject.cells}
-        yield from _bars("Average epoch time by hardware", "seconds", times)
-        return
-    cells = subject.ranked
+def _others(cells: Sequence[Cell]) -> Iterator[Plot]:
     if len({cell.devices for cell in cells}) > 1:
-        yield Plot("Average epoch time", partial(_by_devices, cells, "seconds"))
+        title = f"Average {cells[0].record.round_name} time"
+        yield Plot(title, partial(_by_devices, cells, "seconds"))
         if any(cell.record.speedup for cell in cells):
             yield Plot("Speedup", partial(_by_devices, cells, "speedup"))
             yield Plot("Efficiency", partial(_by_devices, cells, "efficiency, %"))
+    peaks = {cell.name: cell.record.peak_memory_bytes for cell in cells}
+    yield from _bars("Peak memory", "MiB a device", {n: p and p / 2**20 for n, p in peaks.items()})
     if profiled := [cell for cell in cells if cell.record.breakdown][:_MOST_BARS]:
         yield Plot("Compute against communication", partial(_shares, profiled), len(profiled))
     yield from _bars("Energy", "Wh", {cell.name: cell.record.energy_wh for cell in cells})
@@ -97,13 +70,17 @@ def _label(name: str) -> str:
     return " " + text.plain(name)[:_LONGEST_LABEL]
 
 
-def _style(index: int) -> dict[str, str]:
+def _style(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
-def _by_devices(cells: Sequence[Cell], measure: str, axes: Axes) -> None:
+def _by_devices(
+    cells: Sequence[Cell], measure: str, axes: Axes, forecasts: Sequence[Series] = ()
+) -> None:
     """Lines run from the baseline through each best topology. Hollow marks are the others."""
-    value: Callable[[Cell], float | None] = {
+    value: Callable[[Cell], Any] = {
+        "samples a second": lambda cell: cell.record.samples_per_second,
+        "epochs an hour": lambda cell: 3600 / cell.record.epoch_seconds,
         "seconds": lambda cell: cell.record.epoch_seconds,
         "speedup": lambda cell: cell.record.speedup,
         "efficiency, %": lambda cell: cell.record.efficiency and 100 * cell.record.efficiency,
@@ -115,25 +92,69 @@ def _by_devices(cells: Sequence[Cell], measure: str, axes: Axes) -> None:
             (origin + ladder, {"label": _label(strategy), "markevery": slice(len(origin), None)}),
             (others, {"ls": "", "mfc": "none"}),
         ):
-            axes.plot([c.devices for c in shown], list(map(value, shown)), **_style(index), **look)  # type: ignore[arg-type]
+            axes.plot([c.devices for c in shown], list(map(value, shown)), **_style(index), **look)
+        for series in (series for series in forecasts if series.strategy == strategy):
+            _forecast(series, _style(index)["color"], axes)
 
     if len({(cell.strategy, cell.devices) for cell in cells}) < len(cells):
-        axes.plot([], [], "o", color="#888888", mfc="none", label=_label("slower topology"))
+        axes.plot([], [], "o", color=_GREY, mfc="none", label=_label("slower topology"))
+    if forecasts:
+        axes.plot([], [], "x:", color=_GREY, label=_label("forecast"))
+        axes.fill_between([], [], color=_GREY, alpha=0.2, lw=0, label=_label("its 80% interval"))
 
-    sizes = sorted({cell.devices for cell in cells})
-    start = min(
-        (c for c in cells if c.devices == sizes[0]), key=lambda c: c.record.epoch_seconds or 0
-    )
-    ideal = {
-        "seconds": [(start.record.epoch_seconds or 0) * sizes[0] / size for size in sizes],
-        "speedup": [size / sizes[0] for size in sizes],
-        "efficiency, %": [100.0] * len(sizes),
-    }[measure]
-    axes.plot(sizes, ideal, "--", color="#888888", label=_label("ideal"), zorder=1)
+    predicted = {one.topology.devices for series in forecasts for one in series.forecasts}
+    sizes = sorted({cell.devices for cell in cells} | predicted)
+    start = min(cells, key=lambda cell: (cell.devices, cell.record.epoch_seconds))
+    powers = {"efficiency, %": 0, "seconds": 0 if _time_stays(start) else -1}
+    first = {"efficiency, %": 100, "speedup": 1}.get(measure) or value(start)
+    ideal = [first * (size / start.devices) ** powers.get(measure, 1) for size in sizes]
+    highest = axes.get_ylim()[1]
+    axes.plot(sizes, ideal, "--", color=_GREY, label=_label("ideal"), zorder=1)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(sizes, list(map(str, sizes)))
+    ticks = sizes if len(sizes) <= _MOST_TICKS else [2**n for n in range(sizes[-1].bit_length())]
+    axes.set_xticks(ticks, list(map(str, ticks)))
     axes.minorticks_off()
-    axes.set(xlabel="devices", ylabel=measure, ylim=(0, None))
+    # The ideal must not flatten what was measured.
+    top = min(1.05 * axes.get_ylim()[1], 1.5 * highest)
+    axes.set(xlabel="devices", ylabel=measure, ylim=(0, top))
+
+
+def _time_stays(cell: Cell) -> bool:
+    """Whether more devices ideally take as long, as their step has more samples."""
+    record = cell.record
+    return bool(record.times_steps or record.script) and record.batch_mode != "global"
+
+
+def _forecast(series: Series, colour: str, axes: Axes) -> None:
+    ordered = sorted(series.forecasts, key=lambda one: one.topology.devices)
+    sizes = [one.topology.devices for one in ordered]
+    low, high = zip(*(one.speed_interval for one in ordered), strict=True)
+    axes.plot(sizes, [one.samples_per_second for one in ordered], "x:", color=colour)
+    axes.fill_between(sizes, low, high, color=colour, alpha=0.2, lw=0)
+    axes.vlines(sizes, low, high, color=colour, alpha=0.4)  # one size makes no band
+
+
+def _history(cases: Sequence[History], axes: Axes) -> None:
+    """Runs are evenly spaced, as several often fall within minutes and the next a month later."""
+    longest_first = sorted(cases, key=lambda case: -len(case.cells))
+    runs = list({id(c.run): c.run for case in longest_first for c in case.cells if c.run}.values())
+    if all(run.time for run in runs):
+        runs.sort(key=lambda run: run.time or 0)
+    place = {id(run): index for index, run in enumerate(runs)}
+
+    def points(cells: Sequence[Cell]) -> tuple[list[int], list[Any]]:
+        return [place[id(cell.run)] for cell in cells], [c.record.epoch_seconds for c in cells]
+
+    for index, case in enumerate(cases):
+        axes.plot(*points(case.cells), label=_label(case.name), markersize=4, **_style(index))
+    if changed := [change.cell for case in cases for change in case.changes]:
+        ring: dict[str, Any] = {"color": "#D00000", "mfc": "none", "markersize": 12}
+        axes.plot(*points(changed), "o", label=_label("changed beyond the noise"), **ring)
+    ticks = range(0, len(runs), -(-len(runs) // _MOST_RUN_LABELS))
+    names = [f"{run.time:%Y-%m-%d}" if run.time else _label(run.name)[:12] for run in runs]
+    axes.set_xticks(ticks, [names[tick] for tick in ticks], fontsize=8)
+    seconds = f"seconds, average {cases[0].cells[0].record.round_name}"
+    axes.set(xlabel="runs, in order", ylabel=seconds, ylim=(0, 1.1 * axes.get_ylim()[1]))
 
 
 def _bars(title: str, unit: str, values: dict[str, float | None]) -> Iterator[Plot]:

@@ -1,73 +1,173 @@
-"""`epochbench report`: from saved runs to text in one format, and plots beside it."""
+"""`epochbench report` and `forecast`: from saved runs to text in one format, and plots."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from epochbench import files
-from epochbench.report import document
-from epochbench.report.analysis import scaling
-from epochbench.report.blocks import Block, Note, Plots
-from epochbench.report.output import formats
+from epochbench.errors import InputError
+from epochbench.plan.topology import Topology
+from epochbench.report import document, forecasts
+from epochbench.report.analysis import costs, prices, scaling, seeds
+from epochbench.report.analysis import forecast as forecasting
+from epochbench.report.analysis.prices import Prices
+from epochbench.report.analysis.scaling import Race, Section
+from epochbench.report.blocks import Block, Heading, Histories, Note, Plots, Throughput
+from epochbench.report.output import formats, latex
 from epochbench.results.storage.saved import SavedRun
 
-FORMATS = ("terminal", "md", "csv", "json", "html")
-MOST_PLOTS = 18  # all six for three models
-_MOST_RACE_PLOTS = 3  # they come first, and must leave room
+FORMATS = ("terminal", "md", "csv", "json", "html", "tex")
+MOST_PLOTS = 18
+_MOST_RACE_PLOTS = 3
+_FIRST_COLUMNS = "run", "id", "work", "epoch_seconds", "total_seconds"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    form: str
+    title: str | None
+    prices: Sequence[str]
+    topologies: Sequence[Topology]  # to forecast
+    plot_folder: Path | None
+    report_folder: Path
+    warn: Callable[[str], None]
 
 
 def report(
     runs: Sequence[SavedRun],
-    form: str,
-    *,
-    baseline: scaling.BaselineKind | None = None,
-    against: str | None = None,
-    plot_folder: Path | None = None,
-    report_folder: Path = Path(),
+    request: Request,
+    baseline: scaling.BaselineKind | None,
+    against: str | None,
 ) -> str:
     sections = scaling.sections(runs, baseline)
-    races = scaling.races(sections, against)
-    has_blocks = plot_folder or form not in ("csv", "json")
-    blocks = list(document.blocks(runs, sections, races)) if has_blocks else []
-    images = _draw(blocks, plot_folder, report_folder) if plot_folder or form == "html" else {}
-    match form:
-        case "csv":
-            return formats.as_csv(sections)
-        case "json":
-            return formats.as_json(sections)
-        case "md":
-            return formats.markdown(blocks, images)
-        case "html":
-            return formats.html(blocks, images)
-    return formats.terminal(blocks)
+    priced = _prices(sections, request)
+
+    def blocks() -> Iterator[Block]:
+        pooled = seeds.pooled(sections)
+        predicted = _predicted(runs, pooled, request) if request.topologies else []
+        return document.blocks(runs, pooled, scaling.races(pooled, against), priced, predicted)
+
+    def records() -> Iterator[dict[str, Any]]:
+        if request.topologies:
+            raise InputError("CSV and JSON hold measurements alone. Use `epochbench forecast`.")
+        scaling.races(sections, against)
+        return _records(sections, priced)
+
+    return _render(blocks, records, request)
 
 
-def _draw(blocks: list[Block], folder: Path | None, report_folder: Path) -> formats.Images:
-    """Draws each `Plots` block. Where there would be too many, a note takes its place."""
-    from epochbench.report.output import plots  # matplotlib takes a second to import
+def forecast(runs: Sequence[SavedRun], request: Request) -> str:
+    sections = seeds.pooled(scaling.sections(runs, None))
+    priced, predicted = _prices(sections, request), _predicted(runs, sections, request)
+    declined = dict.fromkeys(
+        f"no forecast of {series.like.model} for {why}."
+        for series in predicted
+        for why in series.declined
+    )
+    if not any(series.forecasts for series in predicted):
+        raise InputError("\n".join(declined))
 
-    chosen: list[tuple[int, plots.Plot]] = []
-    for position, block in enumerate(blocks):
-        if not isinstance(block, Plots) or not (wanted := list(plots.of(block.subject))):
-            continue
-        if isinstance(block.subject, scaling.Race) and len(chosen) >= _MOST_RACE_PLOTS:
-            continue
-        if len(chosen) + len(wanted) > MOST_PLOTS:
-            blocks[position] = Note(
-                f"No plots here: a report has at most {MOST_PLOTS}. Name fewer runs."
+    def records() -> Iterator[dict[str, Any]]:
+        for message in declined:
+            request.warn(message)
+        return forecasts.records(predicted, priced)
+
+    return _render(lambda: forecasts.document(predicted, priced), records, request)
+
+
+def _predicted(
+    runs: Sequence[SavedRun], sections: Sequence[Section], request: Request
+) -> list[forecasting.Series]:
+    checks = [check for run in runs for check in run.checks]
+    if not (found := list(forecasting.series(sections, checks, request.topologies))):
+        raise InputError(
+            "a forecast needs verified cases, or imported step times with their batch, and these "
+            "runs have none."
+        )
+    models = {section.record.model for section in sections}
+    for model in sorted(models - {series.like.model for series in found}):
+        request.warn(f"no forecast of {model}: it has no verified case with a step time and batch.")
+    return found
+
+
+def _prices(sections: Sequence[Section], request: Request) -> Prices:
+    hardware = list(dict.fromkeys(section.hardware for section in sections if section.valid))
+    found = prices.parse(request.prices, hardware)
+    if found and (missing := [name for name in hardware if name not in found]):
+        request.warn(f"--price names no price for {'; '.join(missing)}.")
+    return found
+
+
+def _records(sections: Sequence[Section], priced: Prices) -> Iterator[dict[str, Any]]:
+    for section in sections:
+        price = priced.get(section.hardware)
+        for cell in section.every_cell:
+            record = cell.record
+            training = costs.Training.of(record) if record.rounds else None
+            hours = training and training.device_hours(cell)
+            yield (
+                {name: getattr(record, name) for name in _FIRST_COLUMNS}
+                | record.stored()
+                | {
+                    "hardware_speedup": cell.hardware_speedup,
+                    "marks": cell.marks,
+                    "serial_fraction": cell.serial_fraction,
+                    "cost_of": training and training.name,
+                    "device_hours": hours,
+                    "cost": price.per_device_hour * hours if price and hours else None,
+                }
             )
-            continue
-        chosen += [(position, plot) for plot in wanted]
+
+
+def _render(
+    make_blocks: Callable[[], Iterator[Block]],
+    make_records: Callable[[], Iterator[dict[str, Any]]],
+    request: Request,
+) -> str:
+    form, is_data = request.form, request.form in ("csv", "json")
+    records = list(make_records()) if is_data else []
+    blocks = list(make_blocks()) if request.plot_folder or not is_data else []
+    images = _draw(blocks, request) if request.plot_folder or form == "html" else {}
+    if is_data:
+        return formats.as_csv(records) if form == "csv" else formats.as_json(records)
+    if form == "terminal":
+        return formats.terminal([Heading(request.title), *blocks] if request.title else blocks)
+    render = {"md": formats.markdown, "html": formats.html, "tex": latex.render}[form]
+    return render(blocks, images, request.title or "epochbench report")
+
+
+def _draw(blocks: list[Block], request: Request) -> formats.Images:
+    """Draws the `Plots` blocks. Where there would be too many, the main plots go first."""
+    from epochbench.report.output import figure, plots  # matplotlib takes a second to import
+
+    subjects = {at: block.subject for at, block in enumerate(blocks) if isinstance(block, Plots)}
+    chosen: list[tuple[int, figure.Plot]] = []
+    for kind in (Race, Throughput, Histories, Section):
+        wanted = [
+            (at, plot)
+            for at, subject in subjects.items()
+            if isinstance(subject, kind)
+            for plot in plots.of(subject)
+        ]
+        chosen += wanted[:_MOST_RACE_PLOTS] if kind is Race else wanted
+    if len(chosen) > MOST_PLOTS:
+        blocks.append(Note(f"A report has at most {MOST_PLOTS} plots. For more, name fewer runs."))
+    chosen = sorted(chosen[:MOST_PLOTS], key=lambda pair: pair[0])
 
     images: dict[int, list[formats.Image]] = {}
-    drawings = plots.render_all([plot for _, plot in chosen], ["svg", "png"] if folder else ["svg"])
+    folder = request.plot_folder
+    drawings = figure.render_all(
+        [plot for _, plot in chosen], ["svg", "png"] if folder else ["svg"]
+    )
     for number, ((position, plot), drawn) in enumerate(zip(chosen, drawings, strict=True), start=1):
         link = None
         if folder:
             stem = f"{number:02}-" + re.sub(r"[^a-z0-9]+", "-", plot.title.lower())
             for suffix, content in drawn.items():
                 files.write_atomically(folder / f"{stem}.{suffix}", content)
-            link = os.path.relpath(folder / f"{stem}.png", report_folder)
+            link = os.path.relpath(folder / f"{stem}.png", request.report_folder)
         images.setdefault(position, []).append(formats.Image(plot.title, drawn["svg"], link))
     return images

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -36,6 +37,15 @@ class SavedRun:
     nodes: Sequence[Node]
     checks: Sequence[CheckResult] = ()
     versions: Mapping[str, str] = field(default_factory=dict)  # of its software, and its commit
+    time: datetime | None = None
+    command: str | None = None
+    is_example: bool = False  # the run that a clone comes with
+
+
+class _Origin(BaseModel):
+    time: datetime | None = None
+    command: str | None = None
+    example: bool = False
 
 
 class _Stats(BaseModel):
@@ -54,7 +64,7 @@ class Unreadable(InputError):
 
 
 def load(wanted: Sequence[str], storage: Path, warn: Callable[[str], None]) -> list[SavedRun]:
-    """The runs asked for, or all, oldest first. Unreadable files are named and skipped."""
+    """The runs asked for, or all the user's own. Unreadable files are named and skipped."""
     paths = [find(text, storage) for text in wanted] or stored(storage)
     runs = []
     for path in dict.fromkeys(paths):
@@ -64,7 +74,11 @@ def load(wanted: Sequence[str], storage: Path, warn: Callable[[str], None]) -> l
             warn(f"skipped: {error}")
     if not runs:
         raise InputError(f"found no saved run in {storage}. Save one with --benchmark-save=NAME.")
-    return runs
+    if wanted:
+        return runs
+    if not (own := [run for run in runs if not run.is_example]):
+        warn("you have saved no run yet, so this is the example. Save one with --benchmark-save.")
+    return own or runs
 
 
 def stored(storage: Path) -> list[Path]:
@@ -115,7 +129,10 @@ def read(path: Path) -> SavedRun:
             [entry for entry in untimed if "part" not in entry],
         )
         checks = [CheckResult(**entry) for entry in entries if "part" in entry]
-        return SavedRun(name_of(path), path, records, nodes, checks, _versions(document, nodes))
+        origin = _Origin.model_validate(section | {"time": document.get("datetime")})
+        time = origin.time and origin.time.replace(tzinfo=origin.time.tzinfo or UTC)
+        contents = records, nodes, checks, _versions(document, nodes)
+        return SavedRun(name_of(path), path, *contents, time, origin.command, origin.example)
     except ValidationError as error:
         raise Unreadable(f"{path} is damaged: {first_problem(error)[:200]}") from None
     except (InputError, KeyError, TypeError, AttributeError) as error:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import ShowGradient
@@ -25,6 +26,7 @@ class CheckedTraining:
         self.rank, self.passes = rank, Passes(model)
         tolerance = Tolerance.of(model, rank.case.precision)
         modes = {module: module.training for module in model.modules()}
+        self.gradient_bytes = sum(w.nbytes for w in model.trainable() if not is_lazy(w))
         rank.set_up_for_training(model)
         self.passes.follow_sharding(model)
         self.counters = Counters(rank.strategy, modes)

@@ -1,6 +1,7 @@
 """What the runner asks of a worker, and what each task returns."""
 
 from pathlib import Path
+from typing import Literal
 
 from epochbench.launch.messages import Task
 from epochbench.plan.case import Case, Recipe
@@ -108,6 +109,7 @@ class ProfileScript(ProfileSteps):
 
 class CountFlops(RankTask):
     entry = "epochbench.worker.telemetry.flops:count"
+    on_fake_tensors: bool = False
 
 
 class FindBranches(RankTask):
@@ -124,6 +126,27 @@ class MeasurePeak(RankTask):
 
 class CheckEquivalence(RankTask):
     entry = "epochbench.worker.verify.equivalence:check"
+
+
+class ForecastMemory(Task):
+    entry = "epochbench.worker.memory.forecast:forecast"
+    cases: tuple[Case, ...]  # they differ only in their batch
+    data: Data
+    capacity_bytes: int
+    is_elsewhere: bool = False  # for another device than this machine's
+
+
+class MemoryForecast(Record):
+    parts: dict[str, int]  # bytes on one device, at the peak
+    needed_bytes: int  # with what else the device must hold
+    largest_batch: int | None
+    sent_bytes: int  # by each device, in a step
+    method: Literal["traced", "arithmetic"]
+
+
+class MemoryForecasts(Record):
+    forecasts: tuple[MemoryForecast, ...] = ()
+    reason: str | None = None  # why there are none
 
 
 class CheckNode(Task):

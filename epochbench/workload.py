@@ -62,6 +62,7 @@ class Workload:
     remark: str | None = None
 
     blocks: Callable[[Any], Iterable[nn.Module]] | None = None
+    tp_plan: Mapping[str, Any] | None = None  # a module's name, with * for any part -> its style
     find_unused_parameters: bool = False
 
     # Dropout and batch norm act on each rank's share, so equal work ends at a similar loss only.

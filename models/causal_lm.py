@@ -1,6 +1,8 @@
 """Predicts the next token with a Llama of the preset's size, or with any `--model hf:NAME`."""
 
+from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
@@ -11,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaC
 
 from epochbench import Context, InputError, Workload
 from epochbench.datasets import corpus, pretrained
+from epochbench.engines.building.meta import OnMeta, parameters_on_meta
 
 Batch = dict[str, Tensor]
 
@@ -67,15 +70,36 @@ def configuration(context: Context) -> Any:
     return LlamaConfig(**shape, max_position_embeddings=length, tie_word_embeddings=is_tied)
 
 
-def network(context: Context) -> nn.Module:
+def uncached(context: Context) -> Any:
     config = configuration(context)
     config.use_cache = False
-    if context.hf_model and pretrained.has_weights(context.hf_model):
-        folder = pretrained.folder(context.hf_model)
-        made: nn.Module = AutoModelForCausalLM.from_pretrained(folder, config=config)
-    else:
-        made = AutoModelForCausalLM.from_config(config)
+    return config
+
+
+def from_config(context: Context) -> nn.Module:
+    made: nn.Module = AutoModelForCausalLM.from_config(uncached(context))
     return made.float()  # whatever it was saved in, --precision decides
+
+
+def from_pretrained(context: Context, folder: Path) -> nn.Module:
+    made: nn.Module = AutoModelForCausalLM.from_pretrained(folder, config=uncached(context))
+    return made.float()
+
+
+def network(context: Context) -> tuple[Callable[[], nn.Module], str | None]:
+    """Also says where its weights come from."""
+    build, name = partial(from_config, context), context.hf_model
+    if not name:
+        return OnMeta(build), None
+    if not pretrained.has_weights(name):
+        return OnMeta(build), "it is built from its config with random weights, as none are on disk"
+    folder, remark = pretrained.folder(name), "it starts from its pretrained weights"
+    with parameters_on_meta():
+        reader = pretrained.reader(folder, build())
+    if reader:
+        return OnMeta(build, reader), remark
+    whole = "Every rank loads them whole, as they are not safetensors in the model's own layout"
+    return partial(from_pretrained, context, folder), f"{remark}. {whole}"
 
 
 @cache
@@ -108,16 +132,12 @@ def workload(context: Context) -> Workload:
     size, name = SIZES[context.preset], context.hf_model
     rate = 3e-3 if context.preset == "quick" and not name else 3e-4
     if name and pretrained.has_weights(name):
-        rate, remark = 2e-5, "it starts from its pretrained weights"
-    elif name:
-        remark = "it is built from its config with random weights, as none are on disk"
-    else:
-        is_in_bytes = context.data and not context.tokenizer
-        remark = "each byte of the text is a token. For others, give --tokenizer" * bool(
-            is_in_bytes
-        )
+        rate = 2e-5
+    model, remark = network(context)
+    if context.data and not (name or context.tokenizer):
+        remark = "each byte of the text is a token. For others, give --tokenizer"
     return Workload(
-        model=lambda: network(context),
+        model=model,
         dataset=lambda: StackDataset(**sequences(context)[0]),  # type: ignore[arg-type]
         loss=lambda model, batch: model(**batch),
         tokens=targets,
@@ -130,5 +150,5 @@ def workload(context: Context) -> Workload:
         evaluate=evaluate,
         data_id=None if context.data else corpus.GENERATED_ID,
         fetch=lambda _: pretrained.fetch(name) if name else None,
-        remark=remark or None,
+        remark=remark,
     )

@@ -5,6 +5,7 @@ from epochbench.engines.zero import Zero
 
 class Zero3Offload(Zero):
     stage = 3
+    takes_meta_model = True
     offload = True
 
 

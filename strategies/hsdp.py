@@ -4,6 +4,8 @@ from epochbench.engines.fsdp import FSDP
 
 
 class HSDP(FSDP):
+    takes_meta_model = True
+
     def replicas(self) -> int:
         return self.case.topology.nodes
 

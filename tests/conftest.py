@@ -48,6 +48,7 @@ def pytest_collection_modifyitems(items):
     """The longest files first, so that xdist's workers finish together."""
     longest = (
         "failures",
+        "large_models",
         "verdicts",
         "script_engines",
         "language_models",

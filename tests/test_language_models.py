@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +12,7 @@ from support.rig import losses
 
 from epochbench import Context, InputError, models
 from epochbench.datasets import corpus
-from epochbench.engines import building
+from epochbench.engines.building import meta
 from epochbench.errors import CaseFailure
 from epochbench.plan.source import find_model
 
@@ -86,8 +85,7 @@ def test_flops_count_attention_and_leave_out_frozen_weights(rig, tmp_path):
 
 @pytest.mark.parametrize(("preset", "millions"), [("standard", 135), ("full", 1100)])
 def test_the_presets_sizes(preset, millions):
-    with torch.device("meta"):
-        network = models.load("causal_lm", Context(preset=preset)).model()
+    network = meta.outline(models.load("causal_lm", Context(preset=preset)))
     assert round(network.num_parameters() / 1e6) == millions
 
 
@@ -114,34 +112,6 @@ def test_a_folder_gives_its_weights_if_it_has_them_and_says_so(tmp_path):
     assert "pretrained weights" in workload.remark
     assert workload.model().lm_head.weight.equal(saved.lm_head.weight.float())
     assert find_model(f"HF: {folder}/").name == "my model"
-
-
-def test_a_transformers_model_on_the_meta_device_is_initialised():
-    def network():
-        with torch.device("meta"):
-            return workload.model()
-
-    workload = models.load("causal_lm", Context(preset="quick"))
-    made = building.network(type(workload)(**{**vars(workload), "model": network}))
-    assert made.lm_head.weight is made.model.embed_tokens.weight
-    assert made.lm_head.weight.std().item() == pytest.approx(0.02, rel=0.05)
-    assert made.model.rotary_emb.inv_freq.equal(workload.model().model.rotary_emb.inv_freq)
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("hf:", "neither a folder nor a model's name"),
-        ("hf:./absent/model", "neither a folder nor a model's name"),
-        ("hf:nobody/absent", "not been downloaded.*`epochbench fetch hf:nobody/absent`"),
-        ("hf:.", "has no config.json"),
-        ("hf:bert", r"\(bert\) is not a causal language model"),
-    ],
-)
-def test_a_model_that_cannot_be_had(tmp_path, in_empty_folder, name, message):
-    transformers.BertConfig().save_pretrained(tmp_path / "bert")
-    with pytest.raises(InputError, match=message):
-        models.load(name, Context(preset="quick")).dataset()
 
 
 def test_lora_on_pretrained_weights_and_real_text(project):

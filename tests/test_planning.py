@@ -14,7 +14,7 @@ from epochbench.plan.layout import Layout
 from epochbench.plan.options import Options
 from epochbench.plan.topology import Topology, ladder
 from epochbench.worker.data.sampling import Sampler
-from epochbench.worker.telemetry import cores as usable_cores
+from epochbench.worker.telemetry import cgroups
 
 
 class Files:
@@ -210,7 +210,7 @@ def test_a_cgroup_quota_limits_the_cores(tmp_path, membership, files, cores):
     for name, content in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert usable_cores.quota(tmp_path, tmp_path / "membership") == cores
+    assert cgroups.cores(tmp_path, tmp_path / "membership") == cores
 
 
 @pytest.mark.parametrize(
@@ -240,3 +240,30 @@ def test_ranks_that_share_a_model_take_the_same_samples(monkeypatch):
     assert (case.global_batch, case.micro_batch, case.batch_parts) == (16, 8, 2)
     assert [share.equal(shares[0]) for share in shares] == [True, True, False, False]
     assert len(torch.cat(shares).unique()) == 64
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/job/step", {"job/memory.max": "4096", "job/step/memory.max": "max"}, 4096),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": "512"}, 512),
+        ("0::/", {"memory.max": "max"}, None),
+    ],
+)
+def test_a_cgroup_limits_the_memory(tmp_path, membership, files, limit):
+    for name, content in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert cgroups.memory_bytes(tmp_path, tmp_path / "membership") == limit
+
+
+@pytest.mark.parametrize(
+    ("env", "mib"),
+    [
+        ({"SLURM_MEM_PER_NODE": "300"}, 300),
+        ({"SLURM_MEM_PER_CPU": "100", "SLURM_CPUS_ON_NODE": "4"}, 400),
+        ({"SLURM_MEM_PER_NODE": "0"}, None),
+    ],
+)
+def test_slurm_limits_the_memory(env, mib):
+    assert slurm.granted_memory_bytes(env) == (mib and mib * 2**20)

@@ -19,6 +19,7 @@ class network(nn.Module):
         return self.head(x + self.rnn(x[None])[0][0])
 """
 RECIPE = "batch_size=48, epochs=1, clip_norm=0.3, optimizer=lambda w: torch.optim.SGD(w, lr=0.5)"
+RECIPE += ", tp_plan={'head.0': 'colwise', 'head.1': 'rowwise'}"
 
 # A user's script under torchrun, less the time that each rank would take to import.
 PROLOGUE = """
@@ -42,6 +43,9 @@ def loss(model, batch):
 
 def judge(name, parts):
     torch.distributed.all_gather_object(both := [None, None], seen)
+    if "tp" in name:
+        assert all(a[0].equal(b[0]) for a, b in zip(*both))
+        del both[1]
     found = {"passes": len(calls) / len(seen), "dtypes": list(dtypes)}
     found["loss"] = float(net.loss(model, (inputs, targets)))
     torch.manual_seed(0)
@@ -67,6 +71,8 @@ CASES = {
     "ddp in fp16": {"strategy": "ddp", "precision": "fp16"},
     "fsdp": {"strategy": "fsdp", "grad_accum": 3, "activation_checkpointing": True},
     "hsdp in bf16": {"strategy": "hsdp", "precision": "bf16"},
+    "tp": {"strategy": "tp"},
+    "fsdp_tp": {"strategy": "fsdp_tp", "grad_accum": 3},
     "zero3": {"strategy": "deepspeed_zero3", "grad_accum": 3},
     "zero2 in fp16": {"strategy": "deepspeed_zero2", "precision": "fp16", "grad_accum": 3},
 }

@@ -1,7 +1,6 @@
 """The usual recipes train under every engine, or get one line on the cause and the fix."""
 
 import pytest
-import torch
 from support.rig import losses
 from support.user_files import write_model, write_strategy
 from support.user_workloads import EXPERTS, RECIPE, RECIPE_FIELDS
@@ -9,7 +8,7 @@ from support.written import make_case, make_result, record_of
 from torch import nn
 
 from epochbench import InputError, Workload
-from epochbench.engines import building
+from epochbench.engines.building import optimizers
 from epochbench.errors import CaseFailure
 
 SHARDED = "fsdp", "deepspeed_zero2", "deepspeed_zero3"
@@ -50,11 +49,11 @@ def of_network(network, **fields):
 def test_parameters_are_grouped_by_name():
     network = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4))
     workload = of_network(None, parameter_group=lambda name: {"lr": 1} if "bias" in name else None)
-    groups = building.optimizer(workload, network, [*network.parameters()]).param_groups
+    groups = optimizers.make(workload, network, [*network.parameters()]).param_groups
     found = [(group["lr"], [weight.ndim for weight in group["params"]]) for group in groups]
     assert found == [(1e-3, [2, 2]), (1, [1, 1])]
     with pytest.raises(InputError, match=r"has one optimizer.* use --script"):
-        building.optimizer(of_network(None, optimizer=lambda _: []), network, [])
+        optimizers.make(of_network(None, optimizer=lambda _: []), network, [])
 
 
 @pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
@@ -96,25 +95,6 @@ def loss(model, batch): return (next(model.parameters()) + torch.ones(16)).mean(
 def test_what_an_engine_cannot_do_gets_one_line(rig, tmp_path, extra, fields, strategy, message):
     with pytest.raises(CaseFailure, match=f"^crashed: {message}.*$"):
         rig.train(write_model(tmp_path, "net", extra, fields), strategy)
-
-
-def test_a_model_on_the_meta_device_trains_as_one_on_the_cpu(rig, tmp_path):
-    usual = rig.train(write_model(tmp_path, "net"), "single")
-    on_meta = "def network(made=network):\n    with torch.device('meta'): return made()"
-    result = rig.train(write_model(tmp_path, "net", on_meta), "deepspeed_zero3")
-    assert losses(result) == pytest.approx(losses(usual), rel=1e-4)
-
-
-def test_materialising_keeps_ties_and_values_and_refuses_what_has_none():
-    with torch.device("meta"):
-        network = nn.Sequential(nn.Embedding(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
-        odd = nn.ParameterDict({"gain": torch.ones(3)})
-    network[2].weight, network[2].bias = network[0].weight, nn.Parameter(torch.full([4], 7.0))
-    building.network(of_network(lambda: network))
-    assert network[2].weight is network[0].weight
-    assert (network[1].running_var.tolist(), network[2].bias.tolist()) == ([1] * 4, [7] * 4)
-    with pytest.raises(InputError, match="gain is on the meta device, and nothing initialises it"):
-        building.network(of_network(lambda: odd))
 
 
 def test_a_refused_model_does_not_end_the_others(project):

@@ -9,6 +9,7 @@ import pytest
 from support.lab import SlurmProject, running_lab
 from support.project import finish, wait_until
 from support.user_files import HOLDS, on_rank_one
+from support.user_workloads import TOO_LARGE, TOO_LARGE_FIELDS
 
 pytestmark = pytest.mark.slurm
 
@@ -40,6 +41,23 @@ def test_a_script_runs_across_two_nodes(cluster):
     assert hosts_by_topology(saved, "script") == {"2x1": BOTH, "2x2": BOTH}
     four = saved["train_ddp-script-cpu-2x2"]
     assert (four["verification"], four["global_batch"]) == ("verified", 32)
+
+
+def test_a_model_too_large_for_one_device_runs_across_two_nodes(cluster):
+    model = cluster.model("large", TOO_LARGE, TOO_LARGE_FIELDS)
+    options = f"--model={model}", "--device=cpu", "--topology=2x2", "--memory-limit=200MiB"
+    options += "--strategy=ddp,fsdp,deepspeed_zero3,tp,fsdp_tp", "--benchmark-save=large"
+    cluster.await_job(cluster.submit("slurm/nodes.sbatch", *options))
+    saved = cluster.saved("large")
+    assert {entry["strategy"]: entry["status"] for entry in saved.unmeasured} == {
+        "single": "oom",
+        "ddp": "oom",
+    }
+    found = [benchmark["extra_info"] for benchmark in saved.benchmarks]
+    assert [(info["verification"], info["hosts"]) for info in found] == [("verified", BOTH)] * 4
+    assert [info["tp_size"] for info in found] == [1, 1, 4, 2]
+    losses = [info["final_loss"] for info in found]
+    assert losses == pytest.approx([losses[0]] * 4, rel=1e-4)
 
 
 def test_one_sbatch_fills_the_whole_table(cluster):

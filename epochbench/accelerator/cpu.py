@@ -14,6 +14,8 @@ from epochbench.accelerator import host_memory, switches
 from epochbench.accelerator.interface import Accelerator, MemoryMeter, StepClock
 from epochbench.plan.case import Precision
 
+_LIBRARY_BYTES = 40 * 2**20  # the kernels' code and workspaces that a first step pages in
+
 
 class Cpu(Accelerator):
     backend = "gloo"
@@ -32,6 +34,10 @@ class Cpu(Accelerator):
         # time slice. That adds milliseconds to a collective, at random.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    @staticmethod
+    def other_bytes(data_bytes: int, capacity_bytes: int) -> int:
+        return _LIBRARY_BYTES
 
     def precision_code(self, precision: Precision) -> list[str]:
         return []

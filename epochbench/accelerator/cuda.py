@@ -3,11 +3,15 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.profiler import ProfilerActivity
 
@@ -17,6 +21,8 @@ from epochbench.accelerator.transfer import to_device
 from epochbench.plan.case import Precision
 
 _DATA_SHARE_OF_FREE_MEMORY = 0.1
+# Allowances, not measurements: for CUDA's context with NCCL's buffers, and for unusable gaps.
+_CONTEXT_BYTES, _FRAGMENTATION = 2**30, 0.1
 
 
 class Cuda(Accelerator):
@@ -37,6 +43,44 @@ class Cuda(Accelerator):
         torch.cuda.set_device(self.device)
         # A thread keeps cuDNN's choices, and DataParallel's threads last for one step.
         torch.backends.cudnn.benchmark = len(self.rank_info.gpus) == 1
+
+    @staticmethod
+    @contextmanager
+    def imitated(*, is_elsewhere: bool) -> Iterator[None]:
+        """The CPU's fused attention has no dropout, and its dropout keeps a mask of floats."""
+        is_fused = is_elsewhere or torch.backends.cuda.flash_sdp_enabled()
+        kernels = [SDPBackend.FLASH_ATTENTION] * is_fused + [SDPBackend.MATH]
+        attention = functional.scaled_dot_product_attention
+
+        def attend(
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            attn_mask: Any = None,
+            dropout_p: float = 0,
+            *rest: Any,
+            **options: Any,
+        ) -> Tensor:
+            return attention(
+                query, key, value, attn_mask, 0 if is_fused else dropout_p, *rest, **options
+            )
+
+        def drop(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+            return torch.native_dropout(x, p, training)[0] if p and training else x
+
+        with (
+            sdpa_kernel(kernels),
+            patch.multiple(functional, scaled_dot_product_attention=attend, dropout=drop),
+        ):
+            yield
+
+    @staticmethod
+    def other_bytes(data_bytes: int, capacity_bytes: int) -> int:
+        return data_bytes * (data_bytes <= _DATA_SHARE_OF_FREE_MEMORY * capacity_bytes)
+
+    @staticmethod
+    def needed_bytes(peak_bytes: float, *, is_limited: bool) -> float:
+        return peak_bytes * (1 + _FRAGMENTATION) + _CONTEXT_BYTES * (not is_limited)
 
     def precision_code(self, precision: Precision) -> list[str]:
         flags = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32"

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -71,6 +71,21 @@ class Accelerator(ABC):
         found = {name: read() for name, read in self.precision_switches.items()}
         switches.set_precision(precision)
         return [name for name, read in self.precision_switches.items() if read() != found[name]]
+
+    @staticmethod
+    def imitated(*, is_elsewhere: bool) -> AbstractContextManager[object]:
+        """Within it, CPU operators keep for the backward pass what this device's would."""
+        return nullcontext()
+
+    @staticmethod
+    @abstractmethod
+    def other_bytes(data_bytes: int, capacity_bytes: int) -> int:
+        """What the measured peak holds besides a step's tensors."""
+
+    @staticmethod
+    def needed_bytes(peak_bytes: float, *, is_limited: bool) -> float:
+        """The device's memory, or its limit, in which such a peak fits."""
+        return peak_bytes
 
     @abstractmethod
     def precision_code(self, precision: Precision) -> list[str]:

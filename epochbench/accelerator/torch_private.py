@@ -1,11 +1,19 @@
 """Our use of torch's private parts. Tested from torch 2.9."""
 
-from collections.abc import Mapping
+import itertools
+import traceback
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
@@ -16,6 +24,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 __all__ = ["BatchNorm", "Convolution", "TorchDispatchMode", "checkpoint_wrapper"]
 __all__ += ["LoaderIterator", "tree_leaves", "tree_map_only"]
+
+NEEDS_VALUES = DataDependentOutputException, DynamicOutputShapeException  # of fake tensors
 
 LAZY_IMPORTS = "torch._dynamo", "torch.utils.serialization.config"  # slow, and at first use
 
@@ -31,6 +41,46 @@ def set_default_timeout(timeout: timedelta) -> None:
     dist.distributed_c10d.default_pg_timeout = timeout
 
 
+def fake_tensors() -> FakeTensorMode:
+    """Within it, a tensor has a shape and a type, and neither values nor memory."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_planning() -> bool:
+    """Whether DTensor is trying an operator on whole tensors, only to learn its result's shape."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(
+        f.f_code.co_name.startswith("_propagate_tensor_meta") for f in itertools.islice(frames, 12)
+    )
+
+
+def join_fake_group(ranks: int) -> None:
+    """As rank 0 of so many, whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+
+
+def group_size(group: Any) -> int:
+    """Of a process group as a collective's operator gets it: boxed, or by name."""
+    if isinstance(group, str):
+        return int(dist.distributed_c10d._resolve_process_group(group).size())
+    return int(
+        (group if isinstance(group, dist.ProcessGroup) else dist.ProcessGroup.unbox(group)).size()
+    )
+
+
+def arguments_of(operator: Any, values: Sequence[Any]) -> dict[str, Any]:
+    return {
+        spec.name: value for spec, value in zip(operator._schema.arguments, values, strict=False)
+    }
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, without an operator."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
 def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
     """In every place where they are used, which `named_children` does not list."""
     for parent in list(root.modules()):
@@ -39,13 +89,22 @@ def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]
                 parent._modules[name] = replacements[child]
 
 
-def initialise(module: nn.Module) -> None:
-    """By each module's own method, children first. A transformers model has one for them all."""
-    for child in module.children():
-        initialise(child)
-    getattr(module, "reset_parameters", getattr(module, "_reset_parameters", lambda: None))()
-    if init_weights := getattr(module, "_init_weights", None):
-        module.apply(init_weights)
+def initialise(lineage: Sequence[nn.Module]) -> None:
+    """A module, by its own method and then by those of its parents, which follow it."""
+    done = set()
+    for depth, module in enumerate(lineage, 1):
+        getattr(module, "reset_parameters", getattr(module, "_reset_parameters", lambda: None))()
+        # A transformers model has one method for all of its parts, and so has its base model.
+        if (method := getattr(type(module), "_init_weights", None)) and method not in done:
+            done.add(method)
+            for part in lineage[:depth]:
+                module._init_weights(part)  # type: ignore[operator]
+
+
+def stored_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Its own, that a checkpoint holds."""
+    own = module.named_buffers(recurse=False)
+    return [(name, b) for name, b in own if name not in module._non_persistent_buffers_set]
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,16 +16,26 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return batch.to(device, non_blocking=True)
     if callable(getattr(batch, "to", None)):
         return batch if (moved := batch.to(device)) is None else moved
+    return _map_parts(partial(to_device, device=device), batch)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    if isinstance(batch, Tensor):
+        return change(batch)
+    return _map_parts(partial(map_tensors, change), batch)
+
+
+def _map_parts(change: Callable[[Any], Any], batch: Any) -> Any:
     if isinstance(batch, list | tuple):
-        parts = [to_device(part, device) for part in batch]
+        parts = list(map(change, batch))
         return getattr(batch, "_make", type(batch))(parts)  # a named tuple has _make
     if isinstance(batch, Mapping):
-        moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        moved.update({key: to_device(part, device) for key, part in batch.items()})
-        return moved
+        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        changed.update({key: change(part) for key, part in batch.items()})
+        return changed
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        moved = copy.copy(batch)
+        changed = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(moved, field.name, to_device(getattr(batch, field.name), device))
-        return moved
+            object.__setattr__(changed, field.name, change(getattr(batch, field.name)))
+        return changed
     return batch

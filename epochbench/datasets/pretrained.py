@@ -1,9 +1,12 @@
 """A transformers model's files, in a folder or in the Hugging Face cache."""
 
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
+from safetensors import safe_open
+from torch import Tensor, nn
 
 from epochbench.errors import InputError
 
@@ -37,6 +40,33 @@ def has_weights(name: str) -> bool:
 
 def has_tokenizer(files: Path) -> bool:
     return any((files / name).is_file() for name in _TOKENIZERS)
+
+
+def reader(files: Path, network: nn.Module) -> Callable[[str], Tensor | None] | None:
+    """Reads a tensor by its name in the network. None unless every weight can be read so."""
+    stored: dict[str, tuple[Path, list[int]]] = {}
+    for path in sorted(files.glob(_WEIGHTS[0])):
+        with safe_open(path, "pt") as file:
+            stored |= {key: (path, file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+    prefix, tensors = f"{network.base_model_prefix}.", network.state_dict(keep_vars=True)
+    keys = {  # by tensor, as a tied weight is stored under one of its names
+        tensor: key
+        for name, tensor in tensors.items()
+        for key in (name, name.removeprefix(prefix))
+        if key in stored and stored[key][1] == list(tensor.shape)
+    }
+    if not all(weight in keys for weight in network.parameters()):
+        return None
+    by_name = {name: keys[tensor] for name, tensor in tensors.items() if tensor in keys}
+
+    def read(name: str) -> Tensor | None:
+        if name not in by_name:
+            return None
+        with safe_open(stored[by_name[name]][0], "pt") as file:  # anew, or its pages would stay
+            tensor: Tensor = file.get_tensor(by_name[name])
+        return tensor
+
+    return read
 
 
 def fetch(name: str, *, weights: bool = True) -> None:

@@ -7,10 +7,11 @@ import traceback
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
 from lightning.fabric.strategies import ModelParallelStrategy
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
 from epochbench.accelerator import ACCELERATORS
@@ -21,6 +22,7 @@ from epochbench.plan.case import Case
 
 
 class FSDP(Strategy):
+    has_bf16_mode = takes_meta_model = True
     _scalars: Collection[str] = ()  # the parameters that had no dimension
     _usage: unused_weights.Usage | None = None
 
@@ -81,27 +83,41 @@ class FSDP(Strategy):
     def _shard(self, objective: Objective, mesh: DeviceMesh) -> Objective:
         if self.replicas() is None:
             mesh = mesh["tensor_parallel"]
-        for module in (*objective.blocks, objective):
-            fully_shard(module, mesh=mesh)
+        for module in objective.materialising():
+            self.shard_module(module, mesh)
         return objective
+
+    def shard_module(self, module: nn.Module, mesh: DeviceMesh) -> None:
+        if module is self.objective or module in self.objective.blocks:
+            # The objective casts the batch. A block's other inputs stay as the model made them.
+            dtype = torch.bfloat16 if self.objective.in_bf16 else None
+            policy = MixedPrecisionPolicy(dtype, cast_forward_inputs=False)
+            fully_shard(module, mesh=mesh, mp_policy=policy)
 
     def setup_code(self) -> str:
         replicas = self.replicas() or 1
         mesh = "mesh" if self.replicas() else 'mesh["tensor_parallel"]'
-        imports = [
-            "from lightning.fabric.strategies import ModelParallelStrategy",
-            "from torch.distributed.fsdp import fully_shard",
-        ]
-        as_vector = "        weight.data = torch.atleast_1d(weight.data)  # FSDP takes no scalars"
-        shard = [
-            "",
-            "def shard(network, mesh):",
-            *["    for weight in network.parameters():", as_vector] * bool(self._scalars),
-            "    for module in (*map(network.get_submodule, BLOCKS), network):",
-            f"        fully_shard(module, mesh={mesh})",
-            "    return network",
-        ]
+        imports, shard = self.sharding_code(mesh)
         shards = self.rank_info.ranks // replicas
         sizes = f"data_parallel_size={replicas}, tensor_parallel_size={shards}"
         strategy = f"ModelParallelStrategy(shard, {sizes})"
         return setup_code.fabric(self, strategy, imports=imports, helpers=shard, shards=True)
+
+    def sharding_code(self, mesh: str) -> tuple[list[str], list[str]]:
+        """The imports, and a function `shard`. `mesh` is an expression."""
+        in_bf16 = self.objective.in_bf16
+        names = "MixedPrecisionPolicy, " * in_bf16 + "fully_shard"
+        policy = ", mp_policy=MixedPrecisionPolicy(torch.bfloat16)" * in_bf16
+        imports = [
+            "from lightning.fabric.strategies import ModelParallelStrategy",
+            f"from torch.distributed.fsdp import {names}",
+        ]
+        as_vector = "        weight.data = torch.atleast_1d(weight.data)  # FSDP takes no scalars"
+        return imports, [
+            "",
+            "def shard(network, mesh):",
+            *["    for weight in network.parameters():", as_vector] * bool(self._scalars),
+            "    for module in (*map(network.get_submodule, BLOCKS), network):",
+            f"        fully_shard(module, mesh={mesh}{policy})",
+            "    return network",
+        ]

@@ -1,6 +1,5 @@
 """A workload's network and loss as one module, which is what every engine is given."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from numbers import Integral
@@ -8,15 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from epochbench.accelerator import torch_private
-from epochbench.engines import building
+from epochbench.accelerator.transfer import map_tensors
+from epochbench.engines.building import blocks, meta, optimizers
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 from epochbench.workload import Workload
 
-AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "bf16-native": torch.bfloat16, "fp16": torch.float16}
+default_blocks = blocks.default_blocks  # its earlier place
 
 
 class Objective(nn.Module):
@@ -26,32 +28,60 @@ class Objective(nn.Module):
     engine still sees one pass. With autocast inside, a precision is the same under every engine.
     """
 
-    def __init__(self, workload: Workload, case: Case) -> None:
+    def __init__(
+        self, workload: Workload, case: Case, *, on_meta: bool = False, in_bf16: bool = False
+    ) -> None:
+        """`on_meta` leaves `materialising` to the engine. `in_bf16`: it passes bf16 weights."""
         super().__init__()
-        self.network = building.network(workload)
+        self.network, weights = meta.build(workload)
+        self._initialiser = meta.Initialiser(self.network, weights)
         self.train()  # from_pretrained leaves a model in eval mode
         self.blocks = list((workload.blocks or default_blocks)(self.network))
+        self.all_blocks = len(self.blocks)
+        if case.fewer_blocks:
+            self.blocks = blocks.shorten(self.network, self.blocks)
+        self.in_bf16 = in_bf16
         # The mean over a step's passes, on all ranks. None leaves the loss as it is.
         self.tokens_per_pass: Tensor | None = None
         self._workload = workload
         self._evaluate: Callable[[nn.Module, Any], Any] | None = None
         self._device_type = case.device
-        self._dtype = AUTOCAST_DTYPES.get(case.precision)
+        self._dtype = None if in_bf16 else AUTOCAST_DTYPES.get(case.precision)
         if case.activation_checkpointing:
             self._checkpoint_blocks()
+        if not (on_meta and self.is_on_meta()):
+            list(self.materialising())
+
+    def materialising(self) -> Iterator[nn.Module]:
+        """Each module, children first, as soon as it has values. An engine shards it then."""
+        for module in meta.children_first(self):
+            self._initialiser.fill(module)
+            if self.in_bf16:
+                for name, buffer in torch_private.stored_buffers(module):
+                    setattr(module, name, _in_bf16(buffer))
+            yield module
 
     def forward(self, batch: Any) -> Any:
+        if self.in_bf16:
+            batch = map_tensors(_in_bf16, batch)
         with torch.autocast(self._device_type, self._dtype) if self._dtype else nullcontext():
             if self._evaluate:
                 return self._evaluate(self.network, batch)
             # Before the loss, which may take the labels out of the batch.
             tokens = None if self.tokens_per_pass is None else self.tokens(batch)
             loss = _scalar(self._workload.loss(self.network, batch))
-        loss = loss.float() if self._dtype else loss
+        loss = loss.float() if self._dtype or self.in_bf16 else loss
         if tokens is None or self.tokens_per_pass is None:
             return loss
         weight = tokens / self.tokens_per_pass.to(loss.device)
         return torch.where(weight > 0, loss * weight, 0)  # a mean over no tokens is NaN
+
+    def alone(self, batch: Any) -> Any:
+        """A pass with no engine, from the weights in the type that the engine would pass."""
+        if not self.in_bf16:
+            return self(batch)
+        rounded = {name: _in_bf16(w) for name, w in self.named_parameters() if not is_lazy(w)}
+        return torch.func.functional_call(self, rounded, (batch,))
 
     def tokens(self, batch: Any) -> Tensor | int:
         assert self._workload.tokens
@@ -66,12 +96,15 @@ class Objective(nn.Module):
         )
 
     def make_optimizer(self, weights: list[nn.Parameter]) -> Optimizer:
-        return building.optimizer(self._workload, self.network, weights)
+        return optimizers.make(self._workload, self.network, weights)
 
     def begin_evaluation(self) -> None:
         """From now on a pass gives the workload's `evaluate`, with the engine's hooks around it."""
         self.eval()
         self._evaluate = self._workload.evaluate
+
+    def is_on_meta(self) -> bool:
+        return any(tensor.is_meta for tensor in (*self.parameters(), *self.buffers()))
 
     def trainable(self) -> list[nn.Parameter]:
         return [weight for weight in self.parameters() if weight.requires_grad]
@@ -112,27 +145,8 @@ class Objective(nn.Module):
                 config.use_cache = False  # type: ignore[union-attr]
 
 
-def default_blocks(network: nn.Module) -> list[nn.Module]:
-    """The members of the outermost ModuleLists and Sequentials that are safe to shard alone."""
-    owners = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
-
-    def stands_alone(block: nn.Module) -> bool:
-        own = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
-        is_tied = any(owners[weight] > uses for weight, uses in own.items())
-        # An embedding's weight is often read outside its forward, as an output layer.
-        return bool(own) and not is_tied and not isinstance(block, nn.Embedding)
-
-    return [block for block in _members(network) if stands_alone(block)]
-
-
-def _members(module: nn.Module) -> Iterator[nn.Module]:
-    children = list(module.children())
-    for child, following in zip(children, [*children[1:], None], strict=False):
-        is_member = isinstance(module, nn.ModuleList | nn.Sequential)
-        if not is_member or isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _members(child)
-        elif not getattr(following, "inplace", False):  # that can drop FSDP's hook on the output
-            yield child
+def _in_bf16(tensor: Tensor) -> Tensor:
+    return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
 
 def _scalar(output: Any) -> Tensor:

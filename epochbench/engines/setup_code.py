@@ -22,8 +22,12 @@ def fabric(
     helpers: Sequence[str] = (),
     shards: bool = False,
     skips_sync: bool = False,
+    splits: bool = False,
 ) -> str:
-    """`strategy` is an expression. `helpers` may use BLOCKS if the engine `shards`."""
+    """`strategy` is an expression. `helpers` may use BLOCKS if the engine `shards`.
+
+    An engine that `splits` layers has plain and distributed tensors among its weights.
+    """
     case, topology = engine.case, engine.case.topology
     how = "srun, with one task a device" if topology.nodes > 1 else "python"
     lines = [
@@ -41,7 +45,7 @@ def fabric(
     ]
     if case.precision == "fp16":
         lines.append(f'scaler = torch.amp.GradScaler("{case.device}")')
-    return "\n".join([*lines, *_loop(engine, "fabric", _fabric_step(engine, skips_sync))])
+    return "\n".join([*lines, *_loop(engine, "fabric", _fabric_step(engine, skips_sync, splits))])
 
 
 def deepspeed(engine: Strategy, config: str) -> str:
@@ -85,6 +89,8 @@ def _network(engine: Strategy, *, owns_weights: bool, needs_blocks: bool) -> Ite
     yield from engine.accelerator.precision_code(case.precision)
     yield f"torch.manual_seed({case.seed})  # every rank must start from the same weights"
     yield "network = make_model()"
+    if engine.objective.in_bf16:
+        yield "# The weights compute in bf16, so cast any floats in a batch to that."
     if needs_blocks or case.activation_checkpointing:
         blocks = set(engine.objective.blocks)
         names = json.dumps([name for name, module in modules.items() if module in blocks])
@@ -98,7 +104,7 @@ def _network(engine: Strategy, *, owns_weights: bool, needs_blocks: bool) -> Ite
         yield from _under("for module in network.modules():", only_recurrent)
 
 
-def _fabric_step(engine: Strategy, skips_sync: bool) -> list[str]:
+def _fabric_step(engine: Strategy, skips_sync: bool, splits: bool) -> list[str]:
     case, parts = engine.case, engine.case.grad_accum
     is_scaled, norm = case.precision == "fp16", case.recipe.clip_norm
     mean = ".mean()" if case.one_process else ""
@@ -111,14 +117,26 @@ def _fabric_step(engine: Strategy, skips_sync: bool) -> list[str]:
     update = []
     if norm:
         update += ["scaler.unscale_(optimizer)"] if is_scaled else []
-        update.append(f"torch.nn.utils.clip_grad_norm_(model.parameters(), {norm:g})")
+        clip = f"torch.nn.utils.clip_grad_norm_(model.parameters(), {norm:g})"
+        update += _clip_split_weights(norm) if splits else [clip]
     update += ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
     update.append("optimizer.zero_grad()")
+    if splits:
+        update = _under("with implicit_replication():", update)
     if parts == 1:
         return [*passes, *update]
     if skips_sync:
         passes = _under(f"with fabric.no_backward_sync(model, number % {parts} > 0):", passes)
     return [*passes, *_under(f"if number % {parts} == 0:", update)]
+
+
+def _clip_split_weights(norm: float) -> list[str]:
+    return [
+        "norms = [w.grad.norm() for w in model.parameters() if w.grad is not None]",
+        'norms = [n.full_tensor() if hasattr(n, "full_tensor") else n for n in norms]',
+        "total = torch.stack(norms).norm()",
+        f"torch.nn.utils.clip_grads_with_norm_(model.parameters(), {norm:g}, total, foreach=False)",
+    ]
 
 
 def _loop(engine: Strategy, ranked: str, step: Iterable[str]) -> Iterator[str]:
@@ -133,7 +151,9 @@ def _loop(engine: Strategy, ranked: str, step: Iterable[str]) -> Iterator[str]:
     if workload.find_unused_parameters and case.strategy.name != "ddp" and case.ranks > 1:
         yield "# Your ranks use different weights: see epochbench/engines/unused_weights.py."
     # Not Fabric's setup_dataloaders, which gives all ranks of a sharded model the same samples.
-    yield f"sampler = DistributedSampler(dataset, {ranked}.world_size, {ranked}.global_rank)"
+    group = f" // {case.tp_size}" * (case.tp_size > 1)  # its ranks take the same samples
+    place = f"{ranked}.world_size{group}, {ranked}.global_rank{group}"
+    yield f"sampler = DistributedSampler(dataset, {place})"
     yield f"loader = DataLoader(dataset, {case.micro_batch}, sampler=sampler, drop_last=True)"
     batches = "for batch in loader:"
     if parts > 1:  # whole steps only
@@ -146,7 +166,11 @@ def _loop(engine: Strategy, ranked: str, step: Iterable[str]) -> Iterator[str]:
 
 def _autocast(engine: Strategy) -> str | None:
     dtype = AUTOCAST_DTYPES.get(engine.case.precision)
-    return f'torch.autocast("{engine.case.device}", {dtype})' if dtype else None
+    return (
+        f'torch.autocast("{engine.case.device}", {dtype})'
+        if dtype and not engine.objective.in_bf16
+        else None
+    )
 
 
 def _under(head: str, body: Iterable[str]) -> list[str]:

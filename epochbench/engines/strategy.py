@@ -34,6 +34,9 @@ class Strategy:
     one_process: ClassVar[bool] = False  # a single rank drives all of the case's devices
     takes_deepspeed_config: ClassVar[bool] = False
     approximate: ClassVar[bool] = False  # its updates are not the baseline's, by design
+    has_bf16_mode: ClassVar[bool] = False  # of its own, which --precision bf16-native turns on
+    # It shards as `objective.materialising()` goes. Not inherited: a subclass may read the weights.
+    takes_meta_model: ClassVar[bool] = False
     # Slow modules that the engine imports only as it sets up. The warm parent does it once.
     late_imports: ClassVar[tuple[str, ...]] = ()
 
@@ -63,6 +66,15 @@ class Strategy:
     def known_fault(cls, case: Case) -> str | None:
         """What the engine's installed release gets wrong in this case. It is then not verified."""
         return None
+
+    @classmethod
+    def tp_size(cls, case: Case) -> int:
+        """How many neighbouring ranks take the same samples."""
+        return 1
+
+    @classmethod
+    def in_bf16(cls, case: Case) -> bool:
+        return cls.has_bf16_mode and case.precision == "bf16-native"
 
     def fabric_strategy(self) -> FabricStrategy:
         raise NotImplementedError(f"{type(self).__name__} must define fabric_strategy()")
@@ -117,10 +129,13 @@ class Strategy:
     def step(self) -> None:
         if self.clip_norm is not None:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.objective.trainable(), self.clip_norm)
+            self.clip(self.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+
+    def clip(self, norm: float) -> None:
+        nn.utils.clip_grad_norm_(self.objective.trainable(), norm)
 
     def editing_weights(self) -> AbstractContextManager[object]:
         """Surrounds the workload's `after_step`, which may read and change any weight."""

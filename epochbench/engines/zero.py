@@ -12,7 +12,7 @@ from unittest.mock import patch
 import deepspeed
 import torch
 from deepspeed.profiling.flops_profiler import FlopsProfiler
-from deepspeed.utils import safe_get_full_grad, set_z3_leaf_module
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, set_z3_leaf_module
 from lightning.fabric.strategies import DeepSpeedStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -34,7 +34,7 @@ _EMPTY_WEIGHT = re.compile(r"\(0\)|\[0\]|size 0|'weight' must be 2-D|must be a m
 class Zero(Strategy):
     stage: ClassVar[int]
     offload: ClassVar[bool] = False
-    takes_deepspeed_config = True
+    takes_deepspeed_config = has_bf16_mode = True
     late_imports = deepspeed_private.LAZY_IMPORTS
 
     @classmethod
@@ -86,12 +86,31 @@ class Zero(Strategy):
         self._config_code = pprint.pformat(self._fabric_strategy.config, sort_dicts=False)
         optimizer = make_optimizer(objective.trainable())
         self._optimized = {id(w) for group in optimizer.param_groups for w in group["params"]}
+        self._dtypes = [weight.dtype for weight in objective.parameters()]
+        if objective.is_on_meta():
+            self._partition_as_built(objective)
         model, _ = self.fabric.setup(objective, optimizer, move_to_device=False)
         self.engine = self._fabric_strategy.model
         self._loss_scale = (
             LossScale(self.engine.optimizer) if self.case.precision == "fp16" else None
         )
         return model, optimizer
+
+    def _partition_as_built(self, objective: Objective) -> None:
+        """As `zero.Init` does around a constructor."""
+        first: Any = None
+        for module in objective.materialising():
+            for buffer in module.buffers(recurse=False):
+                buffer.data = buffer.to(self.device)
+            if not (own := list(module.parameters(recurse=False))):
+                continue
+            for weight in own if objective.in_bf16 else ():
+                weight.data = weight.data.bfloat16()
+            if first is None:
+                first, config = own[0], self._fabric_strategy.config
+                deepspeed.zero.Init(module, config_dict_or_path=config, dtype=own[0].dtype)
+            else:
+                first.convert_to_zero_parameters(own)
 
     def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
         self._last = last
@@ -129,11 +148,16 @@ class Zero(Strategy):
         )
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self.objective.named_parameters():
+        named = self.objective.named_parameters()
+        for (name, parameter), dtype in zip(named, self._dtypes, strict=True):
             # Under stage 3 a parameter is empty unless gathered. Otherwise this does nothing.
             with deepspeed.zero.GatheredParameters(parameter):
                 whole = parameter.detach().clone()
-            yield name, whole
+            if whole.dtype != dtype and id(parameter) in self._optimized:
+                # The master copy is more exact, wherever it is what the weight was rounded from.
+                master = safe_get_full_fp32_param(parameter).to(whole.device)
+                whole = torch.where(master.to(whole.dtype) == whole, master, whole)
+            yield name, whole.to(dtype)
 
     @contextmanager
     def showing_gradients(self, show: ShowGradient) -> Iterator[None]:

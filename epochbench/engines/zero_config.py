@@ -15,7 +15,7 @@ _BUCKETS_PER_MODEL = 16
 
 # What the case decides, and where a user changes it.
 _BATCH_ADVICE = 'Remove it or set it to "auto", and use --batch and --grad-accum'
-_PRECISION_ADVICE = "Remove it and use --precision, which is autocast under every strategy"
+_PRECISION_ADVICE = "Remove it and use --precision, where bf16-native is DeepSpeed's own bf16"
 _FIXED = {
     "train_batch_size": _BATCH_ADVICE,
     "train_micro_batch_size_per_gpu": _BATCH_ADVICE,
@@ -71,6 +71,7 @@ def _ours(
         "gradient_accumulation_steps": case.grad_accum,
         "gradient_clipping": clip_norm or 0.0,  # DeepSpeed alone clips by default
         "zero_optimization": zero,
+        **({"bf16": {"enabled": True}} if case.precision == "bf16-native" else {}),
         # The workload's own optimizer, which also needs no compiler.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,

@@ -49,6 +49,8 @@ class Recipe(Record):
 class Case(Settings):
     recipe: Recipe
     one_process: bool = False
+    tp_size: int = 1
+    fewer_blocks: bool = False  # for a check, when the whole model does not fit one device
     known_fault: str | None = None  # of the engine's installed release
     # `batch` is then the smallest there can be, until a search has replaced it.
     largest_batch: bool = False
@@ -99,7 +101,14 @@ class Case(Settings):
     @property
     def layout(self) -> Layout:
         devices = self.topology.devices
-        return Layout(ranks=1, devices_per_rank=devices) if self.one_process else Layout(devices)
+        if self.one_process:
+            return Layout(ranks=1, devices_per_rank=devices)
+        return Layout(devices, tp_size=self.tp_size)
+
+    @property
+    def number_format(self) -> str:
+        """What the hardware computes in."""
+        return self.precision.removesuffix("-native")
 
     @property
     def ranks(self) -> int:
@@ -137,6 +146,7 @@ class Case(Settings):
             "strategy": self.strategy.name,
             "topology": str(self.topology),
             "clip_norm": self.recipe.clip_norm,
+            "tp_size": self.tp_size,
             "follows_preset": self.recipe.takes_context,
             **{name: getattr(self, name) for name in (*plain, "largest_batch", *OPTIONAL)},
             **dict.fromkeys(unknown if self.model.script else ()),
@@ -144,7 +154,7 @@ class Case(Settings):
 
     def baseline(self) -> Self:
         alone: dict[str, object] = {"topology": ONE_DEVICE, "one_process": False}
-        alone |= {"deepspeed_config": None, "known_fault": None}
+        alone |= {"deepspeed_config": None, "known_fault": None, "tp_size": 1}
         single = self.model_copy(update={"strategy": find_strategy(BASELINE_STRATEGY), **alone})
         smallest = self.recipe.smallest_batch(self.grad_accum)
         return single.with_batch(smallest) if self.largest_batch else single

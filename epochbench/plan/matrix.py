@@ -49,11 +49,14 @@ class Review(Record):
     takes_deepspeed_config: bool = False
     skip_reasons: tuple[str | None, ...]
     known_faults: tuple[str | None, ...]
+    tp_sizes: tuple[int, ...]
 
     @classmethod
     def without_engine(cls, cause: str, cases: int) -> Self:
         reason = f"its engine cannot be imported ({text.plain(cause)}). Install it again"
-        return cls(skip_reasons=(reason,) * cases, known_faults=(None,) * cases)
+        return cls(
+            skip_reasons=(reason,) * cases, known_faults=(None,) * cases, tp_sizes=(1,) * cases
+        )
 
 
 class Inspector(Protocol):
@@ -161,8 +164,8 @@ def _reviewed(proposed: Sequence[Case], review: Review, allocation: Allocation) 
     if not review.takes_deepspeed_config:
         changes["deepspeed_config"] = None
     cases = [
-        case.model_copy(update={**changes, "known_fault": fault})
-        for case, fault in zip(proposed, review.known_faults, strict=True)
+        case.model_copy(update={**changes, "known_fault": fault, "tp_size": size})
+        for case, fault, size in zip(proposed, review.known_faults, review.tp_sizes, strict=True)
     ]
     return {
         case: reason or obstacle(case, allocation)
@@ -177,9 +180,9 @@ def obstacle(case: Case, allocation: Allocation) -> str | None:
         placements = allocation.place(case.device, case.topology, one_process=case.one_process)
     except NoRoom as reason:
         return f"{case.strategy.name}: {reason}"
-    if any(case.precision not in placement.precisions for placement in placements):
+    if any(case.number_format not in placement.precisions for placement in placements):
         hardware = hardware_name(placements, case.threads)
-        return f"{hardware} has no hardware support for {case.precision}"
+        return f"{hardware} has no hardware support for {case.number_format}"
     cards = [gpu.memory_bytes for placement in placements for gpu in placement.gpus]
     if cards and (case.memory_limit or 0) > min(cards):
         raise InputError(f"--memory-limit is more than the GPU's {min(cards) // MIB:,} MiB.")

@@ -22,7 +22,7 @@ from epochbench.record import Record, declared
 from epochbench.workload import Preset
 
 Device = Literal["cpu", "cuda"]
-Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+Precision = Literal["fp32", "tf32", "bf16", "fp16", "bf16-native"]
 BatchMode = Literal["global", "per-device"]
 # work: only cases that agree in it are compared. method: a report shows each value apart.
 # engine: it counts as part of the strategy.
@@ -56,7 +56,8 @@ class OptionalSettings(Record):
 
     precision: Annotated[Precision, Setting(
         "LIST", list_of(one_of(get_args(Precision))),
-        "fp32, tf32, bf16 or fp16. A case is skipped if the hardware lacks it", effect="work",
+        "fp32, tf32, bf16 or fp16 (autocast), or bf16-native: each engine's own mode. A case is "
+        "skipped if the hardware lacks it", effect="work",
     )] = "fp32"
     steps: Annotated[int | None, Setting(
         "N", parse.count, "Cut an epoch to the samples of N baseline steps, and project the rest. "

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from epochbench import text
+from epochbench.plan.case import BASELINE_STRATEGY
 from epochbench.report import across, checks, findings, forecasts, recommendation, tables
 from epochbench.report.analysis import costs
 from epochbench.report.analysis.forecast import Series
 from epochbench.report.analysis.prices import Price, Prices
-from epochbench.report.analysis.scaling import Cell, Race, Section
+from epochbench.report.analysis.scaling import Cell, Race, Section, baseline_in_place_of_single
 from epochbench.report.blocks import Answer, Block, Heading, Note, Plots, Points, Table, Throughput
 from epochbench.results import fingerprint
 from epochbench.results.storage.saved import SavedRun
@@ -115,8 +116,10 @@ def _context(section: Section) -> Iterator[str]:
         yield "These times include start-up."
     if any(record.preset == "quick" and record.follows_preset for record in records):
         yield "The quick preset only checks the set-up."
-    if section.baseline_kind == "one-device":
+    if section.baseline_strategy == BASELINE_STRATEGY:
         yield "Baseline: the one-device run, single at 1x1."
+    elif section.baseline_strategy and (smallest := baseline_in_place_of_single(section.valid)):
+        yield f"Baseline: {tables.too_large(smallest)}"
     else:
         yield "Baseline: each strategy's smallest run."
     if sources := dict.fromkeys(record.imported for record in records if record.imported):

@@ -7,7 +7,7 @@ from epochbench import text
 from epochbench.plan.case import Case
 from epochbench.plan.settings import SCALING
 from epochbench.report import tables
-from epochbench.report.analysis.scaling import Cell, speedup
+from epochbench.report.analysis.scaling import Cell, baseline_in_place_of_single, speedup
 from epochbench.report.output import formats
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.result import Result
@@ -24,6 +24,8 @@ def lines(records: Mapping[Case, CaseRecord]) -> Iterator[str]:
     for baseline, cells in by_baseline.items():
         yield _title(baseline, cells)
         yield formats.terminal(list(tables.blocks(cells, in_report=False)), wrap=False)
+        if smallest := baseline_in_place_of_single(cells):
+            yield text.plain(tables.too_large(smallest))
     yield from _versions(records.values())
     yield from _cautions([record for record in records.values() if record.rounds])
 

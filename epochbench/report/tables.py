@@ -35,6 +35,13 @@ def verdict(cell: Cell) -> str:
     return ", ".join(filter(None, [record.verification, *marks]))
 
 
+def too_large(baseline: Cell) -> str:
+    return (
+        f"single ran out of memory, so speedup and efficiency are against {baseline.name}, the "
+        "smallest run that fitted."
+    )
+
+
 def scaling(cells: Sequence[Cell]) -> str:
     """Strong or weak. A script's baseline is neither, and the script may be both."""
     modes = dict.fromkeys(cell.record.batch_mode for cell in cells)

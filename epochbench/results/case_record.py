@@ -48,6 +48,7 @@ class _Identity(Record):
     batch_mode: str | None = None
     global_batch: int | None = None
     largest_batch: bool = False
+    tp_size: Positive = 1
     threads: int | None = None
     clip_norm: float | None = None
     imported: str | None = None
@@ -67,7 +68,7 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
         values, reasons = metrics.read_all(result)
         if (speedup := result.speedup_over(baseline)) is not None:
             values |= {
-                "baseline": result.case.baseline().id,
+                "baseline": (baseline if isinstance(baseline, Result) else result).case.id,
                 "speedup": speedup,
                 "speedup_interval": result.speedup_interval(baseline),
                 "efficiency": result.efficiency_over(baseline),

@@ -312,7 +312,7 @@ class Result(Record):
         return self.samples_per_second / baseline.samples_per_second
 
     def speedup_interval(self, baseline: "Baseline") -> tuple[float, float] | None:
-        if self.case.is_baseline or isinstance(baseline, NoBaseline):
+        if isinstance(baseline, NoBaseline) or baseline.case == self.case:
             return None
         samples = self.samples_per_epoch / baseline.samples_per_epoch
         theirs, ours = (Spread.of(result.repeat_epoch_seconds) for result in (baseline, self))
@@ -320,7 +320,8 @@ class Result(Record):
 
     def efficiency_over(self, baseline: "Baseline") -> float | None:
         speedup = self.speedup_over(baseline)
-        return None if speedup is None else speedup / self.case.topology.devices
+        devices = baseline.case.topology.devices if isinstance(baseline, Result) else 1
+        return None if speedup is None else speedup * devices / self.case.topology.devices
 
 
 class NoBaseline(Record):

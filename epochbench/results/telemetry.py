@@ -6,7 +6,6 @@ from typing import Literal
 
 from pydantic import Field
 
-from epochbench.plan.case import Precision
 from epochbench.record import Record
 
 # NVML averages utilisation and power over as much as a second.
@@ -18,7 +17,7 @@ HARMLESS_LOAD = 0.1
 PeakSource = Literal["given", "published", "measured"]
 
 # Dense TFLOP/s with fp32 accumulation, as NVIDIA publishes them.
-_PEAK_TFLOPS: dict[str, dict[Precision, float]] = {
+_PEAK_TFLOPS: dict[str, dict[str, float]] = {
     r"NVIDIA A100[ -]": {"fp32": 19.5, "tf32": 156, "bf16": 312, "fp16": 312},
     r"NVIDIA H100 80GB HBM3": {"fp32": 66.9, "tf32": 494.7, "bf16": 989.4, "fp16": 989.4},
     r"NVIDIA GeForce RTX 5070$": {"fp32": 30.9, "bf16": 61.7, "fp16": 61.7},
@@ -70,7 +69,7 @@ def total(sensors: Sequence[Sensor], field: str, absent: str) -> Measurement:
     return Measurement(value=sum(getattr(sensor, field) for sensor in sensors))
 
 
-def peak_tflops(hardware: str, precision: Precision) -> float | None:
+def peak_tflops(hardware: str, precision: str) -> float | None:
     if "MIG" in hardware:  # a slice of a card
         return None
     return next(

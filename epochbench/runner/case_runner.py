@@ -30,8 +30,10 @@ _HOST_MEMORY_SHARE = 0.8
 
 
 class CaseRunner:
-    def __init__(self, run: RunContext, case: Case) -> None:
+    def __init__(self, run: RunContext, case: Case, *, is_too_large: bool = False) -> None:
+        """A model that `is_too_large` for one device is never built whole."""
         self._nodes, self._case, self._data = run.nodes, case, run.data_for(case)
+        self._is_too_large = is_too_large
         self._folder = run.journal.case_folder(case)
         self._on_progress: Callable[[str, Progress], None] = CaseProgress(case, run.display)
         self._placements = run.nodes.place(case.device, case.topology, one_process=case.one_process)
@@ -50,18 +52,31 @@ class CaseRunner:
         try:
             if not self._case.largest_batch:
                 return timed(self._case)
+            near = self._forecast_batch() or near
             return largest_batch.train(
                 self._case, self._data.samples, near=near, attempt=self._try, timed=timed
             )
         except CaseFailure as failure:
             raise self._with_cause(failure) from None
 
+    def _forecast_batch(self) -> int | None:
+        """Only a place to start from, so a model that cannot be forecast does without."""
+        case, capacity = self._case, memory_per_device(self._placements)
+        task = tasks.ForecastMemory(
+            cases=(case,), data=self._data, capacity_bytes=self._memory_limit or capacity
+        )
+        try:
+            found = self._nodes.run_anywhere(task, tasks.MemoryForecasts, case.device)
+        except (CaseFailure, InputError):
+            return None
+        return next((one.largest_batch for one in found.forecasts), None)
+
     def _with_cause(self, failure: CaseFailure) -> CaseFailure:
         """Engines abort, hang or mix gradients up when ranks skip modules, and do not say why."""
         case, branches = self._case, None
         if case.ranks > 1 and not case.recipe.find_unused_parameters and failure.status != "oom":
             with suppress(CaseFailure, InputError):
-                branches = self._on_one_device(self._task(tasks.FindBranches), tasks.Branches)
+                branches = self._on_one_device(self._small(tasks.FindBranches), tasks.Branches)
         if not (branches and branches.modules):
             return failure
         return CaseFailure(
@@ -100,13 +115,19 @@ class CaseRunner:
         )
 
     def count_flops(self) -> Measurement:
-        return self._measure(self._task(tasks.CountFlops), "counting them")
+        task = self._task(tasks.CountFlops, on_fake_tensors=self._is_too_large)
+        return self._measure(task, "counting them")
 
     def measure_peak_tflops(self) -> Measurement:
         return self._measure(self._task(tasks.MeasurePeak), "measuring the GPU's peak")
 
     def _task(self, kind: type[tasks.RankTask], **fields: Any) -> Callable[..., Task]:
         return partial(kind, case=self._case, data=self._data, **fields)
+
+    def _small(self, kind: type[tasks.RankTask]) -> Callable[..., Task]:
+        """For a task that holds the whole model on one device."""
+        case = self._case.model_copy(update={"fewer_blocks": self._is_too_large})
+        return partial(kind, case=case, data=self._data)
 
     def _on_one_device(self, task: Callable[..., Task], returns: type[R]) -> R:
         case, first = self._case, self._placements[:1]
@@ -154,13 +175,16 @@ class CaseRunner:
         if self._case.is_baseline:
             return Verification(verdict="baseline")
         try:
-            found = self._run(self._task(tasks.CheckEquivalence), Verification, "check")
+            found = self._run(self._small(tasks.CheckEquivalence), Verification, "check")
         except CaseFailure as failure:
             # The check asks more of a model than training does. If training is at fault too,
             # the timed run will say so.
             detail, _, traceback = failure.reason.partition("\n")
+            if failure.status == "oom" and not self._is_too_large:
+                self._is_too_large = True
+                return self.verify()
             if failure.status == "oom":
-                why = "the replay needs the whole model on one device, and it does not fit"
+                why = "the replay does not fit one device, even with only two of its blocks"
                 return Verification(verdict="not verified", reason=f"{why} ({detail})")
             if not failure.raised:
                 raise

@@ -16,6 +16,7 @@ TRAINING_LIBRARIES = (
     "epochbench.worker.fingerprint",
     "epochbench.worker.health.device_speed",
     "epochbench.worker.inspection",
+    "epochbench.worker.memory.forecast",
     "epochbench.worker.probing",
     "epochbench.worker.profiling.steps",
     "epochbench.worker.telemetry.flops",
@@ -44,10 +45,15 @@ class Inspector:
         self._learn(reading.libraries)
         return reading.recipe
 
-    def review(self, strategy: Source, cases: Sequence[Case]) -> Review:
+    def review(
+        self, strategy: Source, cases: Sequence[Case], device: Device | None = None
+    ) -> Review:
+        """`device` is where to read it, if not on the cases' own."""
         task = tasks.ReadStrategy(strategy=strategy, cases=tuple(cases))
         try:
-            reading = self._nodes.run_anywhere(task, tasks.StrategyReading, cases[0].device)
+            reading = self._nodes.run_anywhere(
+                task, tasks.StrategyReading, device or cases[0].device
+            )
         except CaseFailure as failure:
             if strategy.path.parent != locations.STRATEGIES:
                 raise InputError(f"could not read {strategy.path}: {failure.reason}") from None

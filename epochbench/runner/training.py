@@ -31,6 +31,7 @@ class Training:
         self._run = run
         self._without_data: dict[Source, InputError] = {}
         self._flops: dict[tuple[Path, Context, int], Measurement] = {}
+        self._ahead: dict[Case, Result | CaseFailure] = {}  # trained early, to serve as a baseline
         self._files: dict[Path, str | None] = {}
         self._peaks: dict[tuple[str, str], Measurement] = {}
 
@@ -88,11 +89,14 @@ class Training:
     def train(self, case: Case, profiler: Profiler) -> Result:
         if refusal := self._refusal(case):
             raise CaseFailure.of(refusal)
-        run, measured = self._run, self.resumed.get(case.id)
+        if isinstance(ahead := self._ahead.pop(case, None), CaseFailure):
+            raise ahead
+        run, measured = self._run, ahead or self.resumed.get(case.id)
         if case.model.script:
             runner: CaseRunner = ScriptRunner(run, case, self.results.get(case.baseline()))
         else:
-            runner = CaseRunner(run, measured.case if measured else case)
+            trained = measured.case if measured else case
+            runner = CaseRunner(run, trained, is_too_large=self._is_too_large(case))
         with run.display.activity(f"{case.id}: starting"):
             if not measured:
                 measured = runner.train(run.options.repeats, near=self._last_batch_like(case))
@@ -113,7 +117,33 @@ class Training:
             self.records[wanted] = self._train_baseline(wanted, expected)
         if (record := self.records[wanted]).rounds:
             return self.results[wanted]
+        if self._is_too_large(case) and (smallest := self._smallest_that_fits(wanted, expected)):
+            return smallest
         return NoBaseline(reason=f"the baseline has no valid time ({record.status})")
+
+    def _is_too_large(self, case: Case) -> bool:
+        """For one device."""
+        single = self.records.get(case.baseline())
+        return bool(single and single.status == "oom" and not case.model.script)
+
+    def _smallest_that_fits(self, single: Case, expected: Expected) -> Result | None:
+        """The verified case on the fewest devices. It is trained now if its turn has not come."""
+        others = [c for c in self.selected if c.baseline() == single and not c.is_baseline]
+        for case in sorted(others, key=lambda case: (case.topology.devices, case.topology.nodes)):
+            if self.matrix[case] or self.skip_reason(case):
+                continue
+            if case not in self.records and case not in self.results and case not in self._ahead:
+                try:
+                    self._ahead[case] = self.train(case, Profiler())
+                except CaseFailure as failure:
+                    self._ahead[case] = failure
+            found, record = self.results.get(case), self.records.get(case)
+            if not found or (record and not record.rounds):
+                continue
+            has_learnt = found.final_loss in expected.progress(found)
+            if found.verification.verdict == "verified" and has_learnt:
+                return found
+        return None
 
     def _refusal(self, case: Case) -> InputError | None:
         """One model's bad data does not end the others' cases."""
@@ -163,7 +193,7 @@ class Training:
     def _peak_tflops(
         self, result: Result, runner: CaseRunner
     ) -> tuple[float | None, PeakSource | None]:
-        key = result.hardware, result.case.precision
+        key = result.hardware, result.case.number_format
         if given := self._run.options.peak_tflops:
             return given, "given"
         if result.peak_tflops:  # it was resumed

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from epochbench import tasks
-from epochbench.engines import building
+from epochbench.engines.building import meta, optimizers
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.worker import loading
@@ -25,8 +25,8 @@ def of_workload(task: tasks.TakeFingerprint, heartbeat: Heartbeat) -> Fingerprin
     heartbeat.enter(Stage.SETTING_UP)
     workload = loading.load_workload(task.model.path, task.context)
     loading.seed_everything(0)
-    weights = list((network := workload.model()).parameters())
-    optimizer = building.optimizer(workload, network, [w for w in weights if w.requires_grad])
+    weights = list((network := meta.build(workload)[0]).parameters())
+    optimizer = optimizers.make(workload, network, [w for w in weights if w.requires_grad])
     schedules = []
     for epochs in _SCHEDULE_EPOCHS:
         with suppress(Exception):  # it may be a table, and have no entry for so many

@@ -71,7 +71,7 @@ class Group:
 def joined(accelerator: Accelerator) -> Iterator[Group]:
     """Fabric and DeepSpeed find the group ready, and take it as it is."""
     info = accelerator.rank_info
-    _export(info, accelerator.device)
+    export(info, accelerator.device)
     torch_private.set_default_timeout(_NEVER)
     store = _store(info) if info.ranks > 1 else dist.HashStore()
     _init(accelerator, store, info)
@@ -83,7 +83,7 @@ def joined(accelerator: Accelerator) -> Iterator[Group]:
 
 def beside_a_script(accelerator: Accelerator) -> Group:
     """The script makes the default group itself, through the same store."""
-    _export(info := accelerator.rank_info, accelerator.device)
+    export(info := accelerator.rank_info, accelerator.device)
     return Group(_store(info), info)
 
 
@@ -91,7 +91,7 @@ def become_alone(accelerator: Accelerator) -> None:
     """Look to a model's code like the baseline's process: rank 0 of 1."""
     alone = {"rank": 0, "ranks": 1, "local_rank": 0, "address": network.LOOPBACK}
     info = accelerator.rank_info.model_copy(update=alone)
-    _export(info, accelerator.device)
+    export(info, accelerator.device)
     _init(accelerator, dist.HashStore(), info)
 
 
@@ -125,7 +125,7 @@ def _listener(info: RankInfo) -> int:
     return socket.create_server((info.address, info.port)).detach()  # under a wrapper
 
 
-def _export(info: RankInfo, device: torch.device) -> None:
+def export(info: RankInfo, device: torch.device) -> None:
     os.environ.update(
         RANK=str(info.rank),
         WORLD_SIZE=str(info.ranks),

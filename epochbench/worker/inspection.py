@@ -4,18 +4,24 @@ import importlib
 import sys
 import threading
 import traceback
+from functools import cache
 from pathlib import Path
 
 from pydantic import ValidationError
+from torch import nn
 
 from epochbench import files, locations, tasks
 from epochbench.accelerator import gpus, torch_private
+from epochbench.engines.building import meta, tp_plan
+from epochbench.engines.strategy import Strategy
+from epochbench.engines.tensor_parallel import TensorParallel
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat
-from epochbench.plan.case import Recipe
+from epochbench.plan.case import Case, Recipe
 from epochbench.plan.matrix import Review
 from epochbench.record import first_problem
 from epochbench.worker import loading
+from epochbench.workload import Context, Workload
 
 for _name in torch_private.LAZY_IMPORTS:  # once in the agent, and not in every rank
     importlib.import_module(_name)
@@ -46,12 +52,30 @@ def read_strategy(task: tasks.ReadStrategy, _: Heartbeat) -> tasks.StrategyReadi
         review = Review(
             one_process=strategy.one_process,
             takes_deepspeed_config=strategy.takes_deepspeed_config,
-            skip_reasons=tuple(strategy.skip_reason(case) for case in task.cases),
+            skip_reasons=tuple(_skip_reason(strategy, case) for case in task.cases),
+            tp_sizes=tuple(strategy.tp_size(case) for case in task.cases),
             known_faults=tuple(strategy.known_fault(case) for case in task.cases),
         )
     return tasks.StrategyReading(
         review=review, libraries=_libraries_since(before), late_imports=strategy.late_imports
     )
+
+
+def _skip_reason(strategy: type[Strategy], case: Case) -> str | None:
+    if (reason := strategy.skip_reason(case)) or not issubclass(strategy, TensorParallel):
+        return reason
+    try:
+        network, workload = _outline(case.model.path, case.context)
+    except InputError:  # its cases will say why
+        return None
+    return next(tp_plan.problems(network, workload, strategy.tp_size(case)), None)
+
+
+@cache
+def _outline(path: Path, context: Context) -> tuple[nn.Module, Workload]:
+    workload = loading.load_workload(path, context)
+    with loading.blaming(path, "building its model"):
+        return meta.outline(workload), workload
 
 
 def _engines_failure(error: InputError) -> str | None:

@@ -6,7 +6,7 @@ import random
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -81,6 +81,8 @@ def workload_of(module: ModuleType, context: Context) -> Workload:
             _require_function(path, field.name, value)
     if bool(workload.eval_dataset) != bool(workload.evaluate):
         raise InputError(f"{path} sets only one of eval_dataset and evaluate. Set both.")
+    if not isinstance(workload.tp_plan, Mapping | None):
+        raise InputError(f'{path}: tp_plan must be a dict, such as {{"layers.*.up": "colwise"}}.')
     return workload
 
 

@@ -15,7 +15,7 @@ from epochbench.accelerator import gpus
 from epochbench.launch import slurm
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.plan.hardware import NodeInfo
-from epochbench.worker.telemetry import cores
+from epochbench.worker.telemetry import cgroups, cores
 
 _PACKAGES = ("epochbench", "torchvision", "lightning", "deepspeed", "transformers", "horovod")
 _NATIVE_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
@@ -26,7 +26,8 @@ def inspect(task: tasks.InspectNode, _: Heartbeat) -> NodeInfo:
     name = re.search(r"^model name\s*: (.+)", cpuinfo, re.MULTILINE)
     native_bf16 = _NATIVE_BF16_FLAGS & set(cpuinfo.split())
     cards, problem = gpus.usable() if task.gpus else ((), None)
-    limits = filter(None, [slurm.granted_cores(), cores.quota()])
+    limits = filter(None, [slurm.granted_cores(), cgroups.cores()])
+    memory = psutil.virtual_memory().total, cgroups.memory_bytes(), slurm.granted_memory_bytes()
     return NodeInfo(
         host=socket.gethostname(),
         kernel_id=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
@@ -34,7 +35,7 @@ def inspect(task: tasks.InspectNode, _: Heartbeat) -> NodeInfo:
         cpu_precisions=("fp32", "bf16") if native_bf16 else ("fp32",),
         core_ids=cores.usable(),
         core_limit=min(limits, default=None),
-        memory_bytes=psutil.virtual_memory().total,
+        memory_bytes=min(filter(None, memory)),
         gpus=cards,
         gpu_problem=problem,
         software={

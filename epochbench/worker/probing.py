@@ -1,6 +1,7 @@
 """Runs a few batches through the model in one process, to learn what its passes do."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from epochbench.plan.case import Case
 from epochbench.worker import group, loading
 from epochbench.worker.data.batches import open_batches
 from epochbench.worker.data.sampling import Sampler
+from epochbench.worker.memory.fake import Faked
 from epochbench.worker.verify.passes import plain_name
 
 _BATCHES = 8
 
 
+@contextmanager
 def model_and_batches(
-    task: tasks.RankTask, case: Case, heartbeat: Heartbeat
-) -> tuple[Objective, Iterator[Any]]:
+    task: tasks.RankTask, case: Case, heartbeat: Heartbeat, *, is_fake: bool = False
+) -> Iterator[tuple[Objective, Iterator[Any]]]:
     accelerator, data = accelerator_for(task.rank_info), task.data
     accelerator.claim(case.precision)
     accelerator.stop_tuning()
@@ -36,19 +39,23 @@ def model_and_batches(
             heartbeat.tick()
 
     loading.seed_everything(case.seed)
-    return Objective(workload, case).to(accelerator.device), batches()
+    if not is_fake:
+        yield Objective(workload, case).to(accelerator.device), batches()
+        return
+    faked, real = Faked(workload), list(batches())
+    with faked.running(case):
+        yield Objective(faked.workload, case), map(faked.batch, real)
 
 
 def find_branches(task: tasks.FindBranches, heartbeat: Heartbeat) -> tasks.Branches:
     """The modules with weights that run for some batches and not for others."""
-    model, batches = model_and_batches(task, task.case, heartbeat)
     ran: list[set[str]] = []
-    for name, module in model.named_modules():
-        if any(weight.requires_grad for weight in module.parameters(recurse=False)):
-            module.register_forward_pre_hook(lambda *_, name=name: ran[-1].add(name))
-    for batch in batches:
-        ran.append(set())
-        with torch.no_grad():
+    with model_and_batches(task, task.case, heartbeat) as (model, batches), torch.no_grad():
+        for name, module in model.named_modules():
+            if any(weight.requires_grad for weight in module.parameters(recurse=False)):
+                module.register_forward_pre_hook(lambda *_, name=name: ran[-1].add(name))
+        for batch in batches:
+            ran.append(set())
             model(batch)
     sometimes = set.union(*ran) - set.intersection(*ran)
     return tasks.Branches(modules=tuple(sorted(map(plain_name, sometimes))))

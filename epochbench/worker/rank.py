@@ -39,17 +39,19 @@ class Rank:
     tokens: TokenCounter
     remarks: list[str]  # for the user, on how the case ran
 
-    def build_model(self) -> Objective:
+    def build_model(self, *, whole: bool = False) -> Objective:
         """The same weights on every rank, and from then on random numbers of its own."""
         loading.seed_everything(self.case.seed)
-        model = Objective(self.workload, self.case)
+        on_meta = not whole and vars(type(self.strategy)).get("takes_meta_model", False)
+        in_bf16 = self.strategy.in_bf16(self.case)
+        model = Objective(self.workload, self.case, on_meta=on_meta, in_bf16=in_bf16)
         self.restore_precision()
         dp_rank = self.case.layout.dp_rank(self.info.rank)
         loading.seed_everything((self.case.seed + 1) * 1_000_003 + dp_rank)
         return model
 
     def set_up_for_training(self, model: Objective) -> None:
-        self.remarks.extend(_remarks_on(model, self.info))
+        self.remarks.extend(_remarks_on(model, self.case, self.info))
         self.strategy.setup(model, model.make_optimizer, self.workload.clip_norm)
         self.restore_precision()
         if self.case.compile:
@@ -109,7 +111,9 @@ def _restore_precision(accelerator: Accelerator, case: Case) -> list[str]:
     ]
 
 
-def _remarks_on(model: Objective, info: RankInfo) -> Iterator[str]:
+def _remarks_on(model: Objective, case: Case, info: RankInfo) -> Iterator[str]:
+    if case.precision == "bf16-native" and not model.in_bf16:
+        yield "its engine has no bf16 mode of its own, so it ran under autocast, as with bf16"
     if dtypes := {weight.dtype for weight in model.trainable()} - {torch.float32}:
         names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
         yield f"it trains weights in {names}, which --precision does not change"

@@ -46,3 +46,20 @@ RECIPE_FIELDS = """
     optimizer=lambda groups: torch.optim.AdamW(groups, lr=0.02, weight_decay=0.5),
     parameter_group=lambda name: {"weight_decay": 0} if name.endswith("bias") else None,
 """
+
+# 64 MiB of weights, which with their gradients and Adam's state take 256 MiB.
+TOO_LARGE = """
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(1024, 1024), nn.Linear(1024, 1024)
+    def forward(self, x): return x + self.down(self.up(x).tanh()) / 8
+def network():
+    with torch.device("meta"):
+        return nn.Sequential(nn.Linear(16, 1024), *(Block() for _ in range(8)), nn.Linear(1024, 4))
+inputs, targets = inputs[:16], targets[:16]
+"""
+TOO_LARGE_FIELDS = """
+    batch_size=8, epochs=1, clip_norm=1.0, tp_plan={"*.up": "colwise", "*.down": "rowwise"},
+    optimizer=lambda weights: torch.optim.AdamW(weights, lr=1e-4),
+"""

@@ -99,3 +99,9 @@ def granted_gpus(env: Mapping[str, str] = os.environ) -> bool:
 
 def granted_cores(env: Mapping[str, str] = os.environ) -> int | None:
     return int(env["SLURM_CPUS_ON_NODE"]) if "SLURM_CPUS_ON_NODE" in env else None
+
+
+def granted_memory_bytes(env: Mapping[str, str] = os.environ) -> int | None:
+    """On this node. Slurm counts in MiB, and --mem=0 asks for all."""
+    per_core = int(env.get("SLURM_MEM_PER_CPU", 0)) * (granted_cores(env) or 0)
+    return (int(env.get("SLURM_MEM_PER_NODE", 0)) or per_core) * 2**20 or None

@@ -81,7 +81,7 @@ class Section:
     method: str
     hardware: str
     fingerprint: Fingerprint | None
-    baseline_kind: BaselineKind = "one-device"
+    baseline_strategy: str | None = BASELINE_STRATEGY  # None: each strategy is its own
     every_cell: list[Cell] = field(default_factory=list)  # of all runs, oldest first
     cells: list[Cell] = field(default_factory=list)  # the latest for each strategy and topology
 
@@ -132,14 +132,13 @@ def sections(runs: Sequence[SavedRun], kind: BaselineKind | None) -> list[Sectio
 
     for section in found.values():
         section.cells = _latest(section.every_cell)
-        has_single = any(cell.strategy == BASELINE_STRATEGY for cell in section.valid)
-        section.baseline_kind = kind or ("one-device" if has_single else "smallest")
+        section.baseline_strategy = _baseline_strategy(section, kind)
     shared = {key: _baselines(section.cells) for key, section in found.items()}
     for (key, _), cells in by_run.items():
         # A baseline from the same run saw the same machine on the same day.
-        own, is_one_device = _baselines(cells), found[key].baseline_kind == "one-device"
+        own = _baselines(cells)
         for cell in cells:
-            name = BASELINE_STRATEGY if is_one_device else cell.strategy
+            name = found[key].baseline_strategy or cell.strategy
             near, far = own.get(name), shared[key].get(name)
             is_near = near and far and near.record.topology == far.record.topology
             _scale(cell, near if is_near else far or near)
@@ -148,12 +147,27 @@ def sections(runs: Sequence[SavedRun], kind: BaselineKind | None) -> list[Sectio
     return list(found.values())
 
 
+def baseline_in_place_of_single(cells: Sequence[Cell]) -> Cell | None:
+    """The case that a run measured against, as its model did not fit one device."""
+    own = (c for c in cells if c.record.baseline == c.record.id and not c.record.imported)
+    return next((cell for cell in own if cell.strategy != BASELINE_STRATEGY), None)
+
+
+def _baseline_strategy(section: Section, kind: BaselineKind | None) -> str | None:
+    if kind:
+        return BASELINE_STRATEGY if kind == "one-device" else None
+    if any(cell.strategy == BASELINE_STRATEGY for cell in section.valid):
+        return BASELINE_STRATEGY
+    smallest = baseline_in_place_of_single(section.valid)
+    return smallest.strategy if smallest else None
+
+
 def of_new_cells(like: Section, method: str, cells: Sequence[Cell]) -> Section:
     """A section of cells that were never saved as such, each set against its baseline."""
     section = replace(like, method=method, every_cell=[], cells=_latest(cells))
-    baselines, is_one_device = _baselines(cells), section.baseline_kind == "one-device"
+    baselines = _baselines(cells)
     for cell in cells:
-        _scale(cell, baselines.get(BASELINE_STRATEGY if is_one_device else cell.strategy))
+        _scale(cell, baselines.get(section.baseline_strategy or cell.strategy))
     _mark_superlinear_steps(section.valid)
     return section
 

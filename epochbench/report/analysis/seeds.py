@@ -28,7 +28,7 @@ def _section(seeds: Sequence[Section]) -> Section:
     for section in sorted(seeds, key=lambda section: section.record.seed):
         for cell in section.cells:
             cases[cell.name].append(cell)
-    like = min(seeds, key=lambda section: section.baseline_kind != "one-device")
+    like = min(seeds, key=lambda section: not section.baseline_strategy)
     found = scaling.of_new_cells(like, _method(like), list(map(_cell, cases.values())))
     found.every_cell = [cell for section in seeds for cell in section.every_cell]
     return found

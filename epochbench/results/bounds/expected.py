@@ -90,6 +90,8 @@ class Expected:
             return NOT_ASSERTED
         found = self._limit("min_speedup", result)
         if isinstance(baseline, Result):
+            if baseline.case == result.case:
+                return NOT_ASSERTED
             least, source = found or _collapse(baseline)
         elif found:
             least, source = found[0], f"{found[1]}; {baseline.reason}"

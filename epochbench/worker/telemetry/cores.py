@@ -1,6 +1,5 @@
 """The cores that this process may use, and how much of them others take."""
 
-import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
 _TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
 
 
@@ -24,20 +22,6 @@ def usable() -> tuple[int, ...]:
         return 0, 0, core
 
     return tuple(sorted(os.sched_getaffinity(0), key=position))
-
-
-def quota(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int | None:
-    """The tightest CPU quota on this process or above it, in whole cores."""
-    quotas = []
-    for line in membership.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        relative = Path(group.lstrip("/"))
-        for folder in (root / controllers / part for part in (relative, *relative.parents)):
-            for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
-                with suppress(OSError, ValueError):  # no such file, or "max"
-                    words = " ".join((folder / name).read_text() for name in names).split()
-                    quotas.append(int(words[0]) / int(words[1]))
-    return min((max(1, math.floor(quota)) for quota in quotas if quota > 0), default=None)
 
 
 class OtherLoad:

@@ -24,16 +24,16 @@ def count(task: tasks.CountFlops, heartbeat: Heartbeat) -> Measurement:
     case = case.model_copy(update={"activation_checkpointing": False})
     if task.data.file:  # all samples have one shape, so two do as well as a batch
         case = case.with_batch(min(2, case.micro_batch) * case.grad_accum)
-    model, batches = model_and_batches(task, case, heartbeat)
-    model.turn_dropout_off()
     by_shapes: dict[tuple[Shape, ...], int] = {}
     counts = []
-    for batch in batches:
-        if (shapes := tuple(tensor.shape for tensor in every_tensor(batch))) not in by_shapes:
-            with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED_BY_TORCH) as counter:
-                model(batch).backward()
-            by_shapes[shapes] = counter.get_total_flops()
-        counts.append(by_shapes[shapes])
+    with model_and_batches(task, case, heartbeat, is_fake=task.on_fake_tensors) as (model, batches):
+        model.turn_dropout_off()
+        for batch in batches:
+            if (shapes := tuple(tensor.shape for tensor in every_tensor(batch))) not in by_shapes:
+                with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED_BY_TORCH) as counter:
+                    model(batch).backward()
+                by_shapes[shapes] = counter.get_total_flops()
+            counts.append(by_shapes[shapes])
     if not any(counts):
         return Measurement(
             reason="the model has no matrix product, convolution or attention to count"

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from epochbench.accelerator.torch_private import whole
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import ShowGradient
 from epochbench.worker.rank import Rank
@@ -101,4 +102,4 @@ class Audit(Observer):
     def _add(self, name: str, gradient: Tensor | None) -> None:
         # A loss may take gradients of its own, as a gradient penalty does.
         if gradient is not None and not self._in_forward:
-            self._own.add(plain_name(name), gradient)
+            self._own.add(plain_name(name), whole(gradient))

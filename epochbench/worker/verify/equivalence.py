@@ -35,7 +35,7 @@ def check(task: tasks.CheckEquivalence, heartbeat: Heartbeat) -> Verification:
     del rank
     gc.collect()  # the engine's memory is needed for a whole model
     if recorded and not _has_fault(group, findings):
-        _replay(Reference(task, group, heartbeat), *recorded, findings)
+        _replay(Reference(task, group, heartbeat, in_bf16=recorded[0].in_bf16), *recorded, findings)
     group.barrier()
     return findings.verification()
 
@@ -61,7 +61,12 @@ def _record(rank: Rank, findings: Findings, size: int) -> tuple[Recording, list[
 def _replay(
     reference: Reference, recording: Recording, digests: list[bytes], findings: Findings
 ) -> None:
-    group = reference.group
+    group, kept = reference.group, len(reference.model.blocks)
+    if kept < reference.model.all_blocks:
+        findings.remarks.append(
+            f"the model does not fit one device, so the replay ran on {kept} of its "
+            f"{reference.model.all_blocks} blocks. The gradient audit covered them all"
+        )
     if digests:
         findings.checks.append("data")
         fault = samples.overlap if reference.data.is_stream else samples.fault

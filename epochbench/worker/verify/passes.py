@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from epochbench.engines.building import unwrapped
+from epochbench.engines.building.blocks import unwrapped
 from epochbench.engines.objective import Objective
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import nn
 
-from epochbench.plan.case import Precision
+from epochbench.engines.objective import Objective
+from epochbench.plan.case import Case
 
-_EPSILON: dict[Precision, float] = {"fp32": 2**-23, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7}
+_EPSILON = {"fp32": 2**-23, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7}
 
 
 def epsilon(dtype: torch.dtype) -> float:
@@ -25,14 +25,14 @@ class Tolerance:
     update: float  # an optimizer's step, from the same gradient
 
     @classmethod
-    def of(cls, model: nn.Module, precision: Precision) -> Self:
+    def of(cls, model: Objective, case: Case) -> Self:
         """From the weights as the workload made them, whatever a strategy casts them to."""
         weights = max(epsilon(weight.dtype) for weight in model.parameters())
         trained = max(epsilon(w.dtype) for w in model.parameters() if w.requires_grad)
-        rounding = max(weights, _EPSILON[precision])
+        rounding = max(weights, _EPSILON[case.number_format])
         return cls(
             rounding=rounding,
             replay=1e-3 if rounding <= _EPSILON["fp32"] else 2e-2,
-            audit=max(2e-5, 4 * weights),
+            audit=max(2e-5, 4 * (rounding if model.in_bf16 else weights)),
             update=1e-3 if trained <= _EPSILON["fp32"] else 0.1,
         )

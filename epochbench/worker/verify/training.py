@@ -24,7 +24,7 @@ class CheckedTraining:
         """Sets the engine up."""
         model = model or rank.build_model()
         self.rank, self.passes = rank, Passes(model)
-        tolerance = Tolerance.of(model, rank.case.precision)
+        tolerance = Tolerance.of(model, rank.case)
         modes = {module: module.training for module in model.modules()}
         self.gradient_bytes = sum(w.nbytes for w in model.trainable() if not is_lazy(w))
         rank.set_up_for_training(model)

@@ -147,7 +147,9 @@ class Recipe:
             return
         update, gap = _norm(expected - before), _norm(after - expected)
         # A master copy in fp32 keeps what bf16 rounds away, so each weight may be one step off.
-        rounding = tolerance.epsilon(expected.dtype) * _norm(expected)
+        edits_bf16 = self._recording.in_bf16 and self._reference.workload.after_step
+        dtype = torch.bfloat16 if edits_bf16 else expected.dtype
+        rounding = tolerance.epsilon(dtype) * _norm(expected)
         if after is before and is_unread:
             findings.wrong(f"at step {step.number}, the optimizer did not update {name}.")
         elif gap > self._reference.tolerance.update * update + rounding:

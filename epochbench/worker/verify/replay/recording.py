@@ -80,6 +80,7 @@ class Recording:
     is_contiguous: bool = True
     flattens: bool = False  # the optimizer is given other tensors than the parameters
     trained_share: float = 1
+    in_bf16: bool = False
 
 
 def random_state(accelerator: Accelerator) -> bytes:
@@ -92,7 +93,8 @@ class Recorder(Observer):
         self._recording = Recording()
         self._weights: Tensors = {}
         self._rows = itertools.cycle(rank.sampler.epoch(0))
-        self._seeds = itertools.count((rank.case.seed + 1) * 1_000_003 + rank.info.rank * 10_007)
+        dp_rank = rank.case.layout.dp_rank(rank.info.rank)
+        self._seeds = itertools.count((rank.case.seed + 1) * 1_000_003 + dp_rank * 10_007)
         self._in_eval_mode = False
 
     def record(self) -> Recording:
@@ -119,12 +121,13 @@ class Recorder(Observer):
 
     def _set_up(self) -> CheckedTraining:
         rank, recording = self._rank, self._recording
-        model = rank.build_model().to(rank.accelerator.device)
+        model = rank.build_model(whole=True).to(rank.accelerator.device)
+        recording.in_bf16 = model.in_bf16
         rank.accelerator.stop_tuning(repeatable=True)
         first = Step(0, [])
         with _WatchForCollectives() as watch:
             rows = next(self._rows)[:1]
-            model(next(self._kept(first, rows, rank.batches.read(rows))))
+            model.alone(next(self._kept(first, rows, rank.batches.read(rows))))
         recording.steps.append(first)
 
         settings = {module: module.extra_repr() for module in model.modules()}

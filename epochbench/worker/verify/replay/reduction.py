@@ -126,7 +126,7 @@ class _Probe:
         model.train() if trains else model.turn_dropout_off()
         try:
             with torch.set_grad_enabled(has_gradients):
-                return float(model(self._reference.fetch(indices)).detach())
+                return float(model.alone(self._reference.fetch(indices)).detach())
         except Exception:
             if len(self._ways) == 1:
                 raise

@@ -32,7 +32,9 @@ class Outcome:
 
 
 class Reference:
-    def __init__(self, task: tasks.RankTask, group: Group, heartbeat: Heartbeat) -> None:
+    def __init__(
+        self, task: tasks.RankTask, group: Group, heartbeat: Heartbeat, *, in_bf16: bool
+    ) -> None:
         self.case, self.group, self.heartbeat = task.case, group, heartbeat
         self.data = task.data
         self.accelerator = accelerator = accelerator_for(task.rank_info)
@@ -43,9 +45,12 @@ class Reference:
         loading.seed_everything(0)
         self.batches = open_batches(task.data, self.workload.dataset, self.workload, accelerator)
         loading.seed_everything(self.case.seed)
-        self.model = Objective(self.workload, self.case).to(accelerator.device)
+        # A recomputed block would not see the rounded weights.
+        plain = self.case.model_copy(update={"activation_checkpointing": False})
+        self.model = Objective(self.workload, plain if in_bf16 else self.case, in_bf16=in_bf16)
+        self.model.to(accelerator.device)
         accelerator.restore_precision(self.case.precision)
-        self.tolerance = Tolerance.of(self.model, self.case.precision)
+        self.tolerance = Tolerance.of(self.model, self.case)
         self._drew: bytes | None = None
 
     @property
@@ -119,7 +124,7 @@ class Reference:
                 batch = to_device(batch, self.accelerator.device)
                 loading.seed_everything(one.seed + reseed * 2**24)
                 seeded = random_state(self.accelerator)
-                loss = self.model(batch)
+                loss = self.model.alone(batch)
                 if (state := random_state(self.accelerator)) != seeded:
                     self._drew = state
                 self.heartbeat.tick()

@@ -183,10 +183,11 @@ class Replay:
         return replace(one, off=off, loss_is_off=loss_is_off, is_off=is_off)
 
     def _draws_otherwise(self, one: _Replayed) -> bool:
-        """Compiled code, chunks of a batch and channels_last all give dropout other masks."""
+        """Compiled code, a split batch or layer, and channels_last give dropout other masks."""
         recording, drew = self._recording, one.step.drew
         # A GPU's generator moves on as far for half a batch as for a whole one.
         is_chunked = any(part.chunks > 1 for part in one.step.passes)
+        is_chunked |= self._reference.case.tp_size > 1
         differs = drew != one.outcome.drew or is_chunked or not recording.is_contiguous
         both_drew = bool(drew and one.outcome.drew) and not recording.changed_module
         return bool(self._group.largest(both_drew and (differs or recording.communicates)))
@@ -194,10 +195,11 @@ class Replay:
     def _as_one_batch(self, step: Step) -> Callable[..., Outcome] | None:
         """Rank 0 takes all the ranks' samples through each pass."""
         reference, group, passes = self._reference, self._group, []
+        tp_size = reference.case.tp_size
         for own in step.passes:
-            indices = torch.cat(group.gather(own.indices.clone()))
+            indices = torch.cat(group.gather(own.indices.clone())[::tp_size])
             tensors = list(every_tensor(own.batch))
-            shares = group.gather(tensors)
+            shares = group.gather(tensors)[::tp_size]
             if group.rank == 0:
                 batch = _joined(own.batch, shares, len(own.indices))
                 if batch is None and not reference.data.is_stream:

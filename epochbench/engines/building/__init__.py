@@ -1,0 +1,1 @@
+"""Makes a workload's network, its blocks and its optimizer."""

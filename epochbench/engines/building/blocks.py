@@ -1,0 +1,57 @@
+"""A network's blocks: the parts that are sharded and checkpointed one by one."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+# What torch.compile and checkpointing put into a parameter's name.
+_WRAPPERS = "_orig_mod.", "_checkpoint_wrapped_module."
+_KEPT_BLOCKS = 2  # so that one block's gradient still passes through another
+
+
+def unwrapped(name: str) -> str:
+    for wrapper in _WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name
+
+
+def default_blocks(network: nn.Module) -> list[nn.Module]:
+    """The members of the outermost ModuleLists and Sequentials that are safe to shard alone."""
+    owners = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
+
+    def stands_alone(block: nn.Module) -> bool:
+        own = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
+        is_tied = any(owners[weight] > uses for weight, uses in own.items())
+        # An embedding's weight is often read outside its forward, as an output layer.
+        return bool(own) and not is_tied and not isinstance(block, nn.Embedding)
+
+    return [block for block in _members(network) if stands_alone(block)]
+
+
+def _members(module: nn.Module) -> Iterator[nn.Module]:
+    children = list(module.children())
+    for child, following in zip(children, [*children[1:], None], strict=False):
+        is_member = isinstance(module, nn.ModuleList | nn.Sequential)
+        if not is_member or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _members(child)
+        elif not getattr(following, "inplace", False):  # that can drop FSDP's hook on the output
+            yield child
+
+
+def shorten(network: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """Removes all but the first two of each run of like blocks. Returns those that remain."""
+
+    def kind(child: tuple[str, nn.Module]) -> object:
+        shapes = [(name, w.shape, w.requires_grad) for name, w in child[1].named_parameters()]
+        return (type(child[1]), shapes) if child[1] in blocks else child
+
+    for parent in list(network.modules()):
+        if isinstance(parent, nn.ModuleList | nn.Sequential):
+            weighted = [child for child in parent.named_children() if [*child[1].parameters()]]
+            for _, alike in itertools.groupby(weighted, kind):
+                for name, _ in list(alike)[_KEPT_BLOCKS:]:
+                    delattr(parent, name)  # unlike `del`, this renumbers none
+    remaining = set(network.modules())
+    return [block for block in blocks if block in remaining]

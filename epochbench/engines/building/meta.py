@@ -1,0 +1,170 @@
+"""Gives values to a network on the meta device, one module at a time."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
+
+from epochbench.accelerator import torch_private
+from epochbench.errors import InputError
+from epochbench.workload import Workload
+
+Weights = Callable[[str], Tensor | None]
+
+
+@dataclass(frozen=True)
+class OnMeta:
+    """A workload's `model` whose pretrained weights are read one at a time.
+
+    Called, it gives the whole network, so that other code can wrap or change it.
+    """
+
+    build: Callable[[], nn.Module]  # it runs with its parameters on the meta device
+    weights: Weights | None = None  # by name in the state dict. None initialises that one
+
+    def __call__(self) -> nn.Module:
+        with parameters_on_meta():
+            network = self.build()
+        Initialiser(network, self.weights).fill_all(network)
+        return network
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Unlike `torch.device("meta")`, this leaves buffers the values that they are built with."""
+
+    def move(_: nn.Module, __: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+        if weight is None or weight.is_meta or is_lazy(weight):
+            return None
+        return nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
+
+    with register_module_parameter_registration_hook(move):
+        yield
+
+
+def build(workload: Workload) -> tuple[nn.Module, Weights | None]:
+    """The network, still on the meta device if the workload builds it there."""
+    if isinstance(workload.model, OnMeta):
+        with parameters_on_meta():
+            made, weights = workload.model.build(), workload.model.weights
+    else:
+        made, weights = workload.model(), None
+    if not isinstance(made, nn.Module):
+        raise InputError(f"model() returned a {type(made).__name__}, not an nn.Module.")
+    return made, weights
+
+
+def outline(workload: Workload) -> nn.Module:
+    """Any workload's network with no memory for its weights, for their names and shapes."""
+    with parameters_on_meta():
+        return build(workload)[0]
+
+
+def children_first(root: nn.Module) -> list[nn.Module]:
+    found = [module for child in root.children() for module in children_first(child)]
+    return list(dict.fromkeys([*found, root]))
+
+
+class Initialiser:
+    """Modules must come children first. They then get the same values under every engine.
+
+    Initialisers run on a copy that stays on the meta device, because a parent's may write to its
+    children too, and by then an engine has sharded those.
+    """
+
+    def __init__(self, network: nn.Module, weights: Weights | None = None) -> None:
+        self._weights, self._random = weights, _random_state()
+        self._names: dict[nn.Module, str] = {}
+        if any(t.is_meta for module in network.modules() for t in own_tensors(module).values()):
+            self._copy = copy.deepcopy(network)
+            self._names = {module: name for name, module in network.named_modules()}
+
+    def fill_all(self, root: nn.Module) -> None:
+        for module in children_first(root):
+            self.fill(module)
+
+    @torch.no_grad()
+    def fill(self, module: nn.Module) -> None:
+        """Its own tensors, in place, so that ties hold. What has values keeps them."""
+        if (path := self._names.pop(module, None)) is None:
+            return
+        empty = {}
+        for name, tensor in own_tensors(module).items():
+            if self._weights and (stored := self._weights(_joined(path, name))) is not None:
+                if tensor.is_meta or not isinstance(tensor, nn.Parameter):
+                    _put(tensor, stored.to(tensor.dtype, copy=True), _joined(path, name))
+            elif tensor.is_meta:
+                empty[name] = tensor
+        for name, values in self._initialised(path, empty).items() if empty else ():
+            if (values.isnan() | (values == _mark(values))).any():
+                raise InputError(
+                    f"{_joined(path, name)} is on the meta device, and nothing initialises it. Set "
+                    "it in its module's reset_parameters(), or build the model on the CPU."
+                )
+            _put(empty[name], values, _joined(path, name))
+
+    def _initialised(self, path: str, empty: dict[str, Tensor]) -> dict[str, Tensor]:
+        parts = path.split(".") if path else []
+        chain = [self._copy.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1)]
+        owner, before = chain[-1], own_tensors(chain[-1])
+        for name in empty:
+            marked = torch.full_like(before[name], _mark(before[name]), device="cpu")
+            setattr(owner, name, _like(before[name], marked))
+        outside = _random_state()
+        _set_random_state(self._random)
+        torch_private.initialise(chain[::-1])
+        self._random = _random_state()
+        _set_random_state(outside)
+        found = {name: getattr(owner, name).detach() for name in empty}
+        for name in empty:
+            setattr(owner, name, before[name])
+        return found
+
+
+def _put(tensor: Tensor, values: Tensor, name: str) -> None:
+    if values.squeeze().shape != tensor.squeeze().shape:  # FSDP has made a scalar a vector
+        raise InputError(
+            f"the stored {name} has the shape {tuple(values.shape)}, and the model's has "
+            f"{tuple(tensor.shape)}."
+        )
+    filled = _like(tensor, values.reshape(tensor.shape))
+    vars(filled).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, filled)
+
+
+def _like(tensor: Tensor, values: Tensor) -> Tensor:
+    is_weight = isinstance(tensor, nn.Parameter)
+    return nn.Parameter(values, tensor.requires_grad) if is_weight else values.clone()
+
+
+def _mark(tensor: Tensor) -> float:
+    """A value that no initialiser writes. For booleans there is none, so they are refused."""
+    if tensor.dtype == torch.bool:
+        return True
+    return torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}".lstrip(".")
+
+
+def _random_state() -> tuple[Any, ...]:
+    return torch.get_rng_state(), random.getstate(), np.random.get_state()
+
+
+def _set_random_state(state: tuple[Any, ...]) -> None:
+    torch.set_rng_state(state[0])
+    random.setstate(state[1])
+    np.random.set_state(state[2])

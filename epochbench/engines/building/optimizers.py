@@ -1,0 +1,40 @@
+"""Makes a workload's optimizer, with its parameter groups."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from epochbench.engines.building.blocks import unwrapped
+from epochbench.errors import InputError
+from epochbench.workload import Workload
+
+
+def make(workload: Workload, network: nn.Module, weights: list[nn.Parameter]) -> Optimizer:
+    made = workload.optimizer(_groups(workload, network, weights))
+    if isinstance(made, list | tuple):
+        raise InputError(
+            f"optimizer() returned a {type(made).__name__}, and a workload has one optimizer. For "
+            "rates that differ, use parameter_group. To time a loop with several, use --script."
+        )
+    if not hasattr(made, "param_groups"):
+        raise InputError(f"optimizer() returned a {type(made).__name__}, not a torch optimizer.")
+    return made
+
+
+def _groups(workload: Workload, network: nn.Module, weights: list[nn.Parameter]) -> list[Any]:
+    if not workload.parameter_group:
+        return weights
+    names = {weight: unwrapped(name) for name, weight in network.named_parameters()}
+    groups: dict[str, dict[str, Any]] = {}
+    for weight in weights:
+        settings = workload.parameter_group(names[weight]) or {}
+        if not isinstance(settings, Mapping):
+            raise InputError(
+                f"parameter_group() returned a {type(settings).__name__}. It must return the "
+                'optimizer\'s settings for that name, such as {"weight_decay": 0}.'
+            )
+        group = groups.setdefault(repr(sorted(settings.items())), {**settings, "params": []})
+        group["params"].append(weight)
+    return list(groups.values())

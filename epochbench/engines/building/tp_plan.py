@@ -1,0 +1,112 @@
+"""Which modules tensor parallelism splits, and how."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    SequenceParallel,
+)
+
+from epochbench.engines.building.blocks import unwrapped
+from epochbench.workload import Workload
+
+# By transformers' names, old and new: torch's style, and the code that makes it.
+_GATHERED = (
+    lambda: ColwiseParallel(output_layouts=Replicate()),
+    "ColwiseParallel(output_layouts=Replicate())",
+)
+_SPLIT_HERE = (
+    lambda: RowwiseParallel(input_layouts=Replicate()),
+    "RowwiseParallel(input_layouts=Replicate())",
+)
+STYLES: dict[str, tuple[Callable[[], ParallelStyle], str]] = {
+    "colwise": (ColwiseParallel, "ColwiseParallel()"),
+    "rowwise": (RowwiseParallel, "RowwiseParallel()"),
+    **dict.fromkeys(["colwise_gather_output", "colwise_rep"], _GATHERED),
+    **dict.fromkeys(["rowwise_split_input", "rowwise_rep", "embedding_rowwise"], _SPLIT_HERE),
+    # A norm over each head. Its weight is whole, and its gradient is summed over the ranks' heads.
+    "replicated_with_grad_allreduce": (
+        lambda: SequenceParallel(sequence_dim=0, use_local_output=True),
+        "SequenceParallel(sequence_dim=0, use_local_output=True)",
+    ),
+}
+_HEADS = "num_attention_heads", "num_key_value_heads", "num_heads", "n_heads", "n_head", "heads"
+
+Plan = dict[str, str | ParallelStyle]  # by a module's name
+
+
+def patterns(network: nn.Module, workload: Workload) -> Plan:
+    return dict(workload.tp_plan or _of_transformers(network))
+
+
+def of(network: nn.Module, workload: Workload) -> Plan:
+    plan = {
+        name: style
+        for pattern, style in patterns(network, workload).items()
+        for name, _ in network.named_modules()
+        if matches(name, pattern)
+    }
+    left_whole = set() if workload.tp_plan else _tied(network)
+    return {name: style for name, style in plan.items() if name not in left_whole}
+
+
+def style_of(entry: str | ParallelStyle) -> ParallelStyle:
+    return STYLES[entry][0]() if isinstance(entry, str) else entry
+
+
+def problems(network: nn.Module, workload: Workload, ranks: int) -> Iterator[str]:
+    """Why the network cannot be split among so many ranks."""
+    plan, tied = of(network, workload), _tied(network)
+    if not (plan or workload.tp_plan):
+        yield "the model has no tensor-parallel plan. Set the workload's tp_plan"
+    for pattern in workload.tp_plan or ():
+        if not any(matches(name, pattern) for name in plan):
+            yield f"tp_plan names {pattern}, and the model has no such module"
+    for name, entry in plan.items():
+        if not (isinstance(entry, ParallelStyle) or (isinstance(entry, str) and entry in STYLES)):
+            yield f"the plan's style for {name} is {entry}. Use colwise, rowwise or one of torch's"
+        elif name in tied:
+            yield f"splitting {name} would untie its weight. Leave it out of tp_plan"
+        else:
+            yield from _misfits(network, name, entry, ranks)
+
+
+def _misfits(network: nn.Module, name: str, entry: Any, ranks: int) -> Iterator[str]:
+    module, style = network.get_submodule(name), style_of(entry)
+    if not isinstance(style, ColwiseParallel | RowwiseParallel):
+        return
+    if not isinstance(module, nn.Linear | nn.Embedding):
+        yield f"{name} is a {type(module).__name__}, and only a Linear or an Embedding is split"
+    elif isinstance(style, ColwiseParallel) and not style.output_layouts[0].is_replicate():
+        parent = network.get_submodule(name.rpartition(".")[0])
+        for owner in (getattr(parent, "config", None), parent):
+            for count in (getattr(owner, attribute, None) for attribute in _HEADS):
+                if isinstance(count, int) and count % ranks:
+                    yield f"the model's {count} heads do not divide among {ranks} ranks"
+        if isinstance(module, nn.Linear) and module.out_features % ranks:
+            yield f"the {module.out_features} outputs of {name} do not divide among {ranks} ranks"
+
+
+def _of_transformers(network: nn.Module) -> Iterator[tuple[str, str]]:
+    for name, module in network.named_modules():
+        if getattr(module, "base_model", None) is module:
+            plan = getattr(getattr(module, "config", None), "base_model_tp_plan", None) or {}
+            yield from ((f"{name}.{pattern}".lstrip("."), plan[pattern]) for pattern in plan)
+
+
+def matches(name: str, pattern: str) -> bool:
+    parts, wanted = unwrapped(name).split("."), pattern.split(".")
+    return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
+
+
+def _tied(network: nn.Module) -> set[str]:
+    named = list(network.named_parameters(remove_duplicate=False))
+    uses = Counter(weight for _, weight in named)
+    return {name.rpartition(".")[0] for name, weight in named if uses[weight] > 1}

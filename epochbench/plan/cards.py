@@ -1,0 +1,53 @@
+"""The GPUs that `epochbench memory --hardware` knows, and nodes made of them."""
+
+import re
+
+from epochbench.errors import InputError
+from epochbench.files import MIB
+from epochbench.plan import parsers
+from epochbench.plan.allocation import Allocation
+from epochbench.plan.case import Precision
+from epochbench.plan.hardware import Gpu, NodeInfo
+from epochbench.plan.topology import Topology
+
+# As nvidia-smi gives them, with ECC on where that is the default.
+_MIB = {
+    "t4": 15_360, "v100-16gb": 16_384, "v100-32gb": 32_768, "a10": 23_028, "l4": 23_034,
+    "a40": 46_068, "l40s": 46_068, "a100-40gb": 40_960, "a100-80gb": 81_920, "h100-80gb": 81_559,
+    "h200": 143_771, "rtx-3090": 24_576, "rtx-4090": 24_564, "rtx-5070": 12_227,
+}  # fmt: skip
+_BEFORE_AMPERE = "t4", "v100"
+_EVERY_FORMAT: tuple[Precision, ...] = "fp32", "fp16", "tf32", "bf16"
+
+
+def find(text: str) -> Gpu:
+    """By its name, or by the size of its memory."""
+    wanted = _letters(text)
+    names = [name for name in _MIB if wanted in (_letters(name), name.partition("-")[0])]
+    if len(names) == 1:
+        name, size = names[0], _MIB[names[0]] * MIB
+    elif text.strip()[:1].isdigit():
+        name, size = "a GPU", parsers.memory(text)
+    else:
+        raise InputError(
+            f"--hardware: {text!r} names no single GPU. Choose from {', '.join(names or _MIB)}, "
+            "or give its memory, such as 48GiB."
+        )
+    formats = _EVERY_FORMAT[:2] if name.startswith(_BEFORE_AMPERE) else _EVERY_FORMAT
+    return Gpu(index=0, uuid="", name=name, memory_bytes=size, precisions=formats)
+
+
+def imagine(like: NodeInfo, card: Gpu | None, size: Topology) -> Allocation:
+    """Nodes like this one, with these cards. A CPU can emulate any precision."""
+
+    def node(name: str) -> NodeInfo:
+        own = [{"index": index, "uuid": f"{name}.{index}"} for index in range(size.per_node)]
+        gpus = tuple(card.model_copy(update=ids) for ids in own) if card else ()
+        changes = {"host": name, "kernel_id": name, "gpus": gpus, "gpu_problem": None}
+        return like.model_copy(update=changes | {"cpu_precisions": _EVERY_FORMAT})
+
+    return Allocation({number: node(str(number)) for number in range(size.nodes)}, size.per_node)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]|nvidia|tesla|geforce", "", name.lower())

@@ -1,0 +1,114 @@
+"""A case's peak memory, its largest batch and the bytes that it sends."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from epochbench import locations, tasks
+from epochbench.accelerator import ACCELERATORS, accelerator_for, torch_private
+from epochbench.engines.fsdp import FSDP
+from epochbench.engines.strategy import Strategy
+from epochbench.engines.tensor_parallel import TensorParallel
+from epochbench.launch.heartbeat import Heartbeat, Stage
+from epochbench.launch.network import LOOPBACK
+from epochbench.plan.case import Case
+from epochbench.plan.layout import RankInfo
+from epochbench.worker import group, loading
+from epochbench.worker.data.batches import open_batches
+from epochbench.worker.memory import arithmetic
+from epochbench.worker.memory.fake import Faked
+from epochbench.worker.memory.steps import FakeTraining
+from epochbench.worker.memory.timeline import Parts, total
+
+
+def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryForecasts:
+    heartbeat.enter(Stage.SETTING_UP)
+    case = task.cases[0]
+    engine, device = loading.load_strategy(case.strategy.path), ACCELERATORS[case.device]
+    is_traced = case.is_baseline or issubclass(engine, FSDP | TensorParallel)
+    if not (rule := arithmetic.Rule if is_traced else arithmetic.rule_for(engine)):
+        return tasks.MemoryForecasts(reason="its engine can be neither traced nor worked out")
+
+    strategy, faked, read = _start(task, engine if is_traced else None)
+    training = FakeTraining(case, strategy, faked, heartbeat)
+    sizes = sorted({one.micro_batch for one in task.cases})
+    sizes += [2 * sizes[0]] * (len(sizes) == 1)  # two show how memory grows with the batch
+    batches = list(map(read, sizes))
+    with (
+        device.imitated(is_elsewhere=task.is_elsewhere),
+        training.set_up(in_bf16=engine.in_bf16(case)) as model,
+    ):
+        steps = dict(zip(sizes, map(training.step, batches), strict=True))
+    applied = rule(case, engine, arithmetic.Sizes.of(model))
+    others = device.other_bytes(
+        task.data.file.stat().st_size if task.data.file else 0, task.capacity_bytes
+    )
+
+    def peaks(size: int) -> list[Parts]:
+        found = training.timeline.peaks(steps[size].segments, applied.adjust)
+        return [parts | {"buffers": parts["buffers"] + others} for parts in found]
+
+    def needed(parts: Parts) -> float:
+        return device.needed_bytes(total(parts), is_limited=bool(case.memory_limit))
+
+    by_size = {size: peaks(size) for size in sizes}
+    largest = _largest({n: list(map(needed, by_size[n])) for n in sizes[-2:]}, task.capacity_bytes)
+    largest = task.data.samples // case.batch_parts if largest == math.inf else int(max(0, largest))
+
+    def of(one: Case) -> tasks.MemoryForecast:
+        parts = max(by_size[one.micro_batch], key=total)
+        return tasks.MemoryForecast(
+            parts={kind: round(size) for kind, size in parts.items()},
+            needed_bytes=round(needed(parts)),
+            largest_batch=one.batch * largest // one.micro_batch
+            if largest >= case.recipe.min_batch_size
+            else None,
+            sent_bytes=round(steps[one.micro_batch].sent_bytes + applied.sent_bytes()),
+            method="traced" if is_traced else "arithmetic",
+        )
+
+    return tasks.MemoryForecasts(forecasts=tuple(map(of, task.cases)))
+
+
+def _start(
+    task: tasks.ForecastMemory, engine: type[Strategy] | None
+) -> tuple[Strategy, Faked, Callable[[int], Any]]:
+    """With no `engine`, the steps are one process's. Also returns what reads a batch of a size."""
+    case = task.cases[0] if engine else task.cases[0].baseline()
+    # A loss scaler asks for values, and bf16 takes the memory that fp16 does.
+    precision = "bf16" if case.precision == "fp16" else case.precision
+    case = case.model_copy(update={"device": "cpu", "precision": precision})
+    info = RankInfo(
+        rank=0, ranks=case.ranks, local_rank=0, device="cpu", gpus=(), gpu_uuids=(), threads=1,
+        address=LOOPBACK, port=0,
+    )  # fmt: skip
+    accelerator = accelerator_for(info)
+    group.export(info, accelerator.device)
+    torch_private.join_fake_group(case.ranks)
+    workload = loading.load_workload(case.model.path, case.context)
+    source = open_batches(task.data, workload.dataset, workload, accelerator)
+    faked = Faked(workload)
+    engine = engine or loading.load_strategy(locations.STRATEGIES / "single.py")
+    strategy = engine(case, faked.workload, info, accelerator.device)
+    strategy.start()
+    return (
+        strategy,
+        faked,
+        lambda size: next(source.read(torch.arange(size)[None] % task.data.samples)),
+    )
+
+
+def _largest(needed: dict[int, Sequence[float]], capacity: int) -> float:
+    """Within each segment of a step, memory is a straight line in the batch."""
+    (small, lower), (large, upper) = needed.items()
+    if len(lower) != len(upper):  # the model takes another path at the other batch
+        lower, upper = [max(lower)], [max(upper)]
+    limits = [
+        small + (capacity - low) * (large - small) / (high - low)
+        if high > low
+        else math.inf * (1 if low <= capacity else -1)
+        for low, high in zip(lower, upper, strict=True)
+    ]
+    return min(limits)

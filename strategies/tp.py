@@ -1,0 +1,5 @@
+"""Tensor parallelism over all ranks."""
+
+from epochbench.engines.tensor_parallel import TensorParallel
+
+strategy = TensorParallel

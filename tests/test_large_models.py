@@ -58,7 +58,7 @@ def test_a_plan_that_changes_the_result_is_wrong(rig, tmp_path):
     across_features = (
         "def network(): return nn.Sequential(nn.Linear(16, 32), nn.Softmax(-1), nn.Linear(32, 4))"
     )
-    with pytest.raises(CaseFailure, match="wrong: .*differs from one process's"):
+    with pytest.raises(CaseFailure, match=r"wrong: .*differs from one process's"):
         rig.train(write_model(tmp_path, "net", across_features, PLAN), "tp")
 
 

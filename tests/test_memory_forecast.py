@@ -16,7 +16,7 @@ GIB = 2**30
 # 4 GiB of weights.
 HUGE = """
 def network():
-    return nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(2**14, 2**14, bias=False), nn.Tanh())))
+    return nn.Sequential(*(nn.Linear(2**14, 2**14, bias=False) for _ in range(4)))
 def loss(model, batch): return model(batch[0].repeat(1, 2**10)).mean()
 """
 

@@ -103,7 +103,7 @@ def _of_transformers(network: nn.Module) -> Iterator[tuple[str, str]]:
 
 def matches(name: str, pattern: str) -> bool:
     parts, wanted = unwrapped(name).split("."), pattern.split(".")
-    return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
+    return bool(name) and len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
 def _tied(network: nn.Module) -> set[str]:

@@ -11,6 +11,7 @@ ON_REQUEST = (
     "check_cost",
     "script_cost",
     "forecast",
+    "memory",
     "gate_accuracy",
     "report_scale",
     "trace_memory",

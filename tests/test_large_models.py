@@ -122,7 +122,8 @@ def test_a_model_too_large_for_one_device_is_forecast_verified_and_timed(project
             assert found["verification"] == "verified"
             assert found["baseline"].startswith("large-fsdp-")
             assert found["efficiency"] == found["speedup"]
-            assert found["flops_per_sample"] == pytest.approx(6 * 16 * 2**20, rel=0.02)
+            flops = found["flops_per_second"] / found["samples_per_second"]
+            assert flops == pytest.approx(6 * 16 * 2**20, rel=0.02)
             assert row["peak_memory_bytes"] == pytest.approx(found["peak_memory_bytes"], rel=0.15)
     assert saved["large-fsdp-"]["speedup"] == 1
     assert "the replay ran on 4 of its 10 blocks" in run.stdout

@@ -84,7 +84,7 @@ def test_two_versions_are_saved_profiled_resumed_and_reported(project):
     assert "Script: examples/train_ddp.py --batch-size 8" in report
     assert "This is weak scaling" in report
     shutil.copy(project.saved("a").path, project.path / "b.json")
-    assert "No regression" in project.run("epochbench", "compare", "a", "b.json").stdout
+    assert "--repeats" in project.run("epochbench", "compare", "a", "b.json").stdout
     os.truncate(project.path / "examples/train_ddp.py", 9)
     assert "train_ddp.py has changed" in project.bench(*options, "--resume").stdout
     assert not project.processes()

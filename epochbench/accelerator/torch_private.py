@@ -4,7 +4,7 @@ import itertools
 import traceback
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -64,10 +64,10 @@ def join_fake_group(ranks: int) -> None:
 def group_size(group: Any) -> int:
     """Of a process group as a collective's operator gets it: boxed, or by name."""
     if isinstance(group, str):
-        return int(dist.distributed_c10d._resolve_process_group(group).size())
-    return int(
-        (group if isinstance(group, dist.ProcessGroup) else dist.ProcessGroup.unbox(group)).size()
-    )
+        group = dist.distributed_c10d._resolve_process_group(cast(Any, group))
+    elif not isinstance(group, dist.ProcessGroup):
+        group = dist.ProcessGroup.unbox(group)
+    return int(group.size())
 
 
 def arguments_of(operator: Any, values: Sequence[Any]) -> dict[str, Any]:

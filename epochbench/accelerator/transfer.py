@@ -34,8 +34,8 @@ def _map_parts(change: Callable[[Any], Any], batch: Any) -> Any:
         changed.update({key: change(part) for key, part in batch.items()})
         return changed
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        changed = copy.copy(batch)
+        twin = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(changed, field.name, change(getattr(batch, field.name)))
-        return changed
+            object.__setattr__(twin, field.name, change(getattr(batch, field.name)))
+        return twin
     return batch

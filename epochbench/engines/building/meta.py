@@ -41,7 +41,7 @@ class OnMeta:
 def parameters_on_meta() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this leaves buffers the values that they are built with."""
 
-    def move(_: nn.Module, __: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+    def move(_: nn.Module, __: str, weight: nn.Parameter | None) -> Any:
         if weight is None or weight.is_meta or is_lazy(weight):
             return None
         return nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)

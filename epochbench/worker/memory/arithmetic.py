@@ -105,7 +105,7 @@ class _Zero(Rule):
 
 
 def _is_offloaded(zero: dict[str, Any], what: str) -> bool:
-    return (zero.get(what) or {}).get("device", "none") != "none"
+    return bool((zero.get(what) or {}).get("device", "none") != "none")
 
 
 def rule_for(engine: type[Strategy]) -> type[Rule] | None:

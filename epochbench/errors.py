@@ -11,6 +11,10 @@ class InputError(Exception):
     """Something that the user can mend. The message says what, and is shown with no traceback."""
 
 
+class InputWarning(UserWarning):
+    """A part of the input was left out. The run's summary says so."""
+
+
 class CaseFailure(Exception):
     """A case ended without a valid time."""
 

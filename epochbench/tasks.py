@@ -56,6 +56,7 @@ class Data(Record):
     is_stream: bool = False
     held_out: "Data | None" = None  # for the evaluation
     why_no_held_out: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class TakeFingerprint(Task):

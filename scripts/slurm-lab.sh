@@ -4,6 +4,7 @@
 #
 #   slurm-lab.sh up           start it (nothing to do if it is already up)
 #   slurm-lab.sh run CMD...   run CMD on the login node, in the current folder
+#   slurm-lab.sh on HOST CMD...  run CMD on HOST, through a shell as ssh would
 #   slurm-lab.sh down         stop it and remove its namespaces; logs are kept
 #
 # login, node1, node2 and so on each have their own network namespace, hostname and
@@ -135,5 +136,6 @@ case ${1:-}:$# in
   down:1) down ;;
   run:1) die "run needs a command" ;;
   run:*) shift; alive slurmctld || die "the cluster in $DIR is not up"; on login "$@" ;;
-  *) die "usage: $0 up | down | run CMD..." ;;
+  on:*) [[ ${ADDR[${2:-?}]:-} ]] || die "on needs a host and a command"; on "$2" sh -c "${*:3}" ;;
+  *) die "usage: $0 up | down | run CMD... | on HOST CMD..." ;;
 esac

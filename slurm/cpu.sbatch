@@ -6,4 +6,4 @@
 #SBATCH --time=04:00:00
 set -e
 . slurm/site.sh
-exec pytest bench --device cpu "$@"
+exec bash slurm/bench.sh --device cpu "$@"

@@ -7,4 +7,4 @@
 #SBATCH --time=01:00:00
 set -e
 . slurm/site.sh
-exec pytest bench "$@"
+exec bash slurm/bench.sh "$@"

@@ -8,4 +8,4 @@
 #SBATCH --time=02:00:00
 set -e
 . slurm/site.sh
-exec pytest bench "$@"
+exec bash slurm/bench.sh "$@"

@@ -1,6 +1,7 @@
 """Finding the slow device and the slow link. test_slurm.py does it on several real nodes."""
 
 import itertools
+import os
 import re
 from statistics import median_low
 from types import SimpleNamespace
@@ -28,6 +29,9 @@ def hook(step):
 
 
 def check_devices(project, *options, extra="", **env):
+    """The other tests' load does not slow a nap, so it is not to count as a disturbance."""
+    calm = "from epochbench.health import devices\ndevices.HARMLESS_LOAD = 1"
+    (project.path / "bench/conftest.py").write_text(calm)
     model = project.model("net", NAPS + extra)
     settings = f"--model={model}", "--device-seconds=1", "--device-tolerance=60%", *options
     return project.run("pytest", "bench/test_devices.py", *settings, **env)
@@ -53,6 +57,22 @@ def test_two_devices_differ_and_a_pin_catches_both_being_slow(project):
     assert re.search(
         r"(?s)Devices, from the run one.*1 of 2 devices passed.*FAILED: the slowdown", report
     )
+
+
+def test_a_device_that_other_load_slows_is_inconclusive(project):
+    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        pytest.skip("needs a core for each device")
+    own = "taskset", "-c", f"{cores[0]},{cores[1]}"
+    burner = project.start("taskset", "-c", cores[1], "sh", "-c", "while :; do :; done")
+    options = f"--model={project.model('net', NAPS)}", "--device-seconds=1", "--benchmark-save=a"
+    try:
+        run = project.run(*own, "pytest", "bench/test_devices.py", *options, SLOW="1")
+    finally:
+        burner.kill()
+        burner.communicate()
+    assert run.returncode == 0
+    assert re.search(r"inconclusive: CPU device 1 on \S+ was slow, but other load", run.stdout)
+    assert [entry["status"] for entry in project.saved("a").unmeasured] == ["skipped"]
 
 
 def test_a_device_that_is_slow_only_once_passes(project):

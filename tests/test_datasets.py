@@ -176,6 +176,37 @@ def test_bad_squad_json(tmp_path, text, message):
         squad.read(tmp_path)
 
 
+ROW = {"id": "a", "question": "Which?", "context": "w1 w2"}
+ROW |= {"answers": {"text": ["w9", "w2"], "answer_start": [0, 3]}}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("own.json", json.dumps({"data": [ROW, ROW]})),
+        ("own.json", json.dumps([ROW, ROW], indent=1)),
+        ("own.jsonl", f"{json.dumps(ROW)}\r\n\r\n{json.dumps(ROW)}"),
+    ],
+)
+def test_squad_in_hugging_faces_layouts(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert squad.read(tmp_path) == [("Which?", "w1 w2", (3, 5))] * 2
+
+
+def test_a_few_bad_answers_are_skipped_and_counted_in_the_summary(project):
+    bad = ROW | {"answers": {"text": ["w2"], "answer_start": [1]}}
+    (project.path / "own.json").write_text(json.dumps([*[ROW] * 40, bad]))
+    reads = """
+def dataset(build=dataset):
+    from epochbench.datasets import squad
+    assert len(squad.read(Path("own.json"))) == 40
+    return build()
+"""
+    run = project.bench("--model", project.model("net", reads), "--strategy=single")
+    assert run.returncode == 0
+    assert "WARNING: own.json: skipped 1 of 41 questions" in run.stdout
+
+
 @pytest.fixture(scope="module")
 def xquad(shared_project):
     file = reference_data("squad/xquad.en.json")

@@ -67,8 +67,12 @@ def test_equal_batches_are_found_inside_any_object(rig, tmp_path):
 
 
 def test_deepspeeds_default_clipping_would_be_caught(rig, tmp_path):
-    model, config = write_model(tmp_path, "net"), '{"gradient_clipping": 1.0}'
-    assert_wrong("clipping, to a norm of 1", rig, model, "deepspeed_zero2", deepspeed_config=config)
+    (clips := tmp_path / "clips.py").write_text(
+        "from epochbench.engines.zero import Zero\n"
+        "class strategy(Zero):\n"
+        "    stage, config = 2, classmethod(lambda cls, case, _, n: Zero.config.__func__(cls, case, 1, n))"
+    )
+    assert_wrong("clipping, to a norm of 1", rig, write_model(tmp_path, "net"), str(clips))
 
 
 def test_a_module_beside_the_model_file_is_read_anew_for_the_reference(rig, tmp_path):

@@ -161,14 +161,47 @@ def test_after_sigkill_no_rank_lives_and_resume_runs_only_what_is_missing(projec
     assert (len(stamps), touched) == (3, set())
 
 
-def test_a_lost_agent_takes_its_ranks_along_and_hangs_nothing(project):
-    process, _ = start_held(project)
-    psutil.Process(int(wait_until((project.path / "reached1").read_text))).parent().kill()
-    assert finish(process).returncode == 1
+def agent_of_held(project):
+    return psutil.Process(int(wait_until((project.path / "reached1").read_text))).parent()
+
+
+def test_a_lost_agent_is_started_again_and_costs_only_its_case(project):
+    process, arguments = start_held(project)
+    agent_of_held(project).kill()
+    run = finish(process)
+    assert run.returncode == 1
+    assert "It was started again" in run.stdout
+    assert "--resume --benchmark-save=run" in run.stdout
     saved = project.saved("run")
-    assert len(saved.benchmarks) == 3
-    assert all(f"the agent on {HOST} was lost" in entry["reason"] for entry in saved.unmeasured)
+    assert (len(saved.benchmarks), saved.json["epochbench"]["complete"]) == (5, False)
+    assert f"the agent on {HOST} was lost" in saved["held-ddp"]["reason"]
     assert project.processes() == []
+
+    (project.path / "hold").unlink()
+    assert "Resumed with 5 of 6" in project.bench(*arguments, "--resume").stdout
+    assert project.saved("run").json["epochbench"]["complete"]
+
+
+def test_a_stopped_agent_does_not_outlive_a_killed_pytest(cold_project):
+    process, _ = start_held(cold_project, "-k", "held")
+    agent_of_held(cold_project).suspend()
+    process.kill()
+    finish(process)
+    wait_until(lambda: not cold_project.processes(), seconds=20)
+
+
+def test_with_a_full_results_folder_a_run_is_saved_once(project, small_disk):
+    process, arguments = start_held(project, f"--results-dir={small_disk}")
+    with pytest.raises(OSError, match="No space"):
+        (small_disk / "filler").write_bytes(bytes(2**21))
+    (project.path / "hold").unlink()
+    output = finish(process).stdout
+    assert ("Saved as" in output, "was not saved" in output) == (True, False)
+    assert not project.saved("run").json["epochbench"]["complete"]
+
+    (small_disk / "filler").unlink()
+    assert project.bench(*arguments, "--resume").returncode == 0
+    assert len(project.saved("run").benchmarks) == 6
 
 
 def test_a_full_disk_is_named_and_damages_no_earlier_file(project, small_disk):
@@ -205,14 +238,8 @@ def test_a_fork_that_cannot_use_cuda_leads_to_cold_starts_that_train_the_same(ow
 
 def test_a_node_that_goes_silent_is_lost_and_hangs_nothing(project):
     """A stopped agent keeps its connection open, as a node that has lost power does."""
-    impatient = (
-        "from epochbench.launch import startup, watch\n"
-        "watch.ANSWER_SECONDS = watch.PATIENCE = startup._EXIT_SECONDS = 3"
-    )
-    (project.path / "bench/conftest.py").write_text(impatient)
     process, _ = start_held(project, "--hang-timeout=5", "-k", "held")
-    agent = psutil.Process(int(wait_until((project.path / "reached1").read_text))).parent()
-    agent.suspend()
+    agent_of_held(project).suspend()
     assert finish(process).returncode == 1
     assert "was lost: it did not answer" in project.saved("run")["held-ddp"]["reason"]
     wait_until(lambda: not project.processes(), seconds=20)

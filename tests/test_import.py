@@ -108,7 +108,7 @@ def test_a_name_is_the_same_in_every_encoding(tmp_path, encoding, typed, name):
     content = f"hardware,epoch_time\n{typed},1\n".encode(encoding, "ignore")
     (tmp_path / "t.csv").write_bytes(content)
     expected = name.encode(encoding, "ignore").decode(encoding)
-    assert sheet.read(tmp_path / "t.csv").rows[2]["hardware"] == expected
+    assert sheet.read(tmp_path / "t.csv", {})[0].rows[2][0] == expected
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from support.written import T4, allocation, make_case, node
 
 from epochbench import InputError
 from epochbench.launch import slurm
+from epochbench.launch.job import LAUNCHER_VARIABLE, of_launcher
 from epochbench.plan import matrix
 from epochbench.plan.allocation import NoRoom
 from epochbench.plan.layout import Layout
@@ -267,3 +268,34 @@ def test_a_cgroup_limits_the_memory(tmp_path, membership, files, limit):
 )
 def test_slurm_limits_the_memory(env, mib):
     assert slurm.granted_memory_bytes(env) == (mib and mib * 2**20)
+
+
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}
+OPEN_MPI = {"RANK": "5", "SIZE": "8", "LOCAL_SIZE": "4", "LOCAL_RANK": "1"}
+MPICH = {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALNRANKS": "4", "MPI_LOCALRANKID": "1"}
+
+
+@pytest.mark.parametrize(
+    "env", [TORCHRUN, MPICH, {f"OMPI_COMM_WORLD_{name}": n for name, n in OPEN_MPI.items()}]
+)
+def test_a_launchers_task_is_read_and_hidden_from_the_ranks(env):
+    found = of_launcher({"RANK": "0", "WORLD_SIZE": "2"} | env)
+    assert (found.task, found.tasks, found.nodes, found.tasks_per_node) == (5, 8, 2, 4)
+    assert all(map(LAUNCHER_VARIABLE.fullmatch, env))
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"RANK": "3", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "gone"},
+        {"PMI_RANK": "1", "PMI_SIZE": "2"},  # srun sets these too
+        TORCHRUN | {"RANK": "0", "WORLD_SIZE": "1"},
+    ],
+)
+def test_stale_variables_and_a_lone_task_are_no_launcher(env):
+    assert of_launcher(env) is None
+
+
+def test_the_tasks_that_srun_says_have_ended():
+    output = "srun: error: n[2-4]: tasks 1-2,7: Exited with exit code 1\nx\nsrun: error: n9: task 8: Killed"
+    assert slurm.ended_tasks(output) == 4

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from epochbench import InputError
+from epochbench.launch import rendezvous
 from epochbench.launch.channel import Channel
 from epochbench.launch.messages import Notice, Order, Stop
-from epochbench.launch.slurm import rendezvous
 
 
 @pytest.fixture

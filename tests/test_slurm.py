@@ -6,10 +6,12 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
-from support.lab import SlurmProject, running_lab
+from support.lab import LAB, SlurmProject, running_lab
 from support.project import finish, wait_until
 from support.user_files import HOLDS, on_rank_one
 from support.user_workloads import TOO_LARGE, TOO_LARGE_FIELDS
+
+from epochbench.launch import rendezvous
 
 pytestmark = pytest.mark.slurm
 
@@ -151,7 +153,72 @@ def test_failures_on_the_other_node_and_then_its_loss(cluster):
         assert "rank 1 on node2" in saved[f"{name}-ddp"]["reason"]
     assert saved["healthy-ddp"]["status"] == saved["after-ddp-cpu-1x2"]["status"] == "passed"
     assert "the agent on node2 was lost" in saved["loses-ddp"]["reason"]
-    assert "the agent on node2 was lost" in saved["after-ddp-cpu-2x1"]["reason"]
+    assert saved["after-ddp-cpu-2x1"]["hosts"] == BOTH
+
+
+def test_a_lost_task_of_srun_stops_the_run_as_incomplete(cluster):
+    lose = on_rank_one("os.kill(os.getppid(), signal.SIGKILL); time.sleep(99)")
+    options = f"--model={cluster.model('loses', lose)},net.py", "-k", "2x1", "--benchmark-save=cut"
+    run = cluster.run("srun", "-N2", *BENCH, *options)
+    assert "only Slurm can start its task again" in run.stdout
+    assert "--resume --benchmark-save=cut" in run.stdout
+    saved = cluster.saved("cut")
+    assert [entry["status"] for entry in saved.unmeasured] == ["crashed", "skipped", "skipped"]
+    assert not saved.json["epochbench"]["complete"]
+
+
+def test_a_task_that_exits_before_it_joins_is_not_waited_for(cluster):
+    wrapper = """sh -c '[ $SLURMD_NODENAME = node1 ] && exec "$@"' sh"""
+    process = cluster.start("salloc", "-N2", *BENCH, EPOCHBENCH_WRAPPER=wrapper)
+    assert "the agent on node2 never joined" in finish(process, rendezvous.JOIN_SECONDS - 30).stdout
+
+
+# bubblewrap is a real container runtime. Only inside does /mnt hold the mark.
+CONTAINER = "bwrap --dev-bind / / --tmpfs /mnt --dir /mnt/inside"
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+@pytest.mark.parametrize("through", ["sbatch", "salloc"])
+def test_every_rank_runs_inside_the_wrapper(cluster, through):
+    cluster.model("net", "assert Path('/mnt/inside').exists()")
+    options = *BENCH[2:], "-k", "2x1", "--benchmark-save=inside"
+    if through == "sbatch":
+        with (cluster.path / "slurm/site.sh").open("a") as site:
+            site.write(f'export EPOCHBENCH_WRAPPER="{CONTAINER}"')
+        cluster.await_job(cluster.submit("slurm/nodes.sbatch", *options))
+    else:
+        cluster.run("salloc", "-N2", *BENCH[:2], *options, EPOCHBENCH_WRAPPER=CONTAINER)
+    assert hosts_by_topology(cluster.saved("inside")) == {"2x1": BOTH}
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_mpirun_fills_the_whole_table(cluster):
+    mpirun = "mpirun", "--allow-run-as-root", "--bind-to", "none", "--host", "node1,node2"
+    shell = "--mca", "plm_rsh_agent", f"{LAB} on"
+    run = cluster.run(*mpirun, *shell, *BENCH, "--benchmark-save=mpi")
+    assert (run.returncode, run.stdout.count("test session starts")) == (0, 1)
+    assert hosts_by_topology(cluster.saved("mpi")) == WHOLE_TABLE
+    assert cluster.saved("mpi").json["machine_info"]["launcher"] == "mpirun"
+
+
+def test_torchrun_fills_the_whole_table(cluster):
+    torchrun = "torchrun", "--nnodes=2", "--master-addr=10.77.0.1", "--no-python"
+    tasks = [
+        cluster.start(
+            LAB,
+            "on",
+            host,
+            torchrun[0],
+            f"--node-rank={rank}",
+            *torchrun[1:],
+            *BENCH,
+            "--benchmark-save=torch",
+        )
+        for rank, host in enumerate(BOTH)
+    ]
+    runs = list(map(finish, tasks))
+    assert [(run.returncode, "4 passed" in run.stdout) for run in runs] == [(0, True), (0, False)]
+    assert hosts_by_topology(cluster.saved("torch")) == WHOLE_TABLE
 
 
 def test_scancel_saves_and_resume_completes_the_run(cluster):

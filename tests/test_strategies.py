@@ -1,16 +1,13 @@
 """Every engine, under every setting, makes the baseline's updates."""
 
-import json
 import shutil
 
 import pytest
 from support.machine import FASHION_MNIST, needs_images
 from support.rig import losses
 from support.user_files import write_model
-from support.written import make_case
 
-from epochbench import InputError, locations
-from epochbench.engines import zero_config
+from epochbench import locations
 from epochbench.plan.source import names_in
 
 DISTRIBUTED = sorted(set(names_in(locations.STRATEGIES)) - {"single", "dataparallel"})
@@ -179,38 +176,3 @@ def test_what_cannot_run_is_skipped_with_the_reason(cold_project):
     assert "needs GPUs" in reasons["net-dataparallel-cpu-1x2-e2-quick"]
     assert "make horovod" in reasons["net-horovod-cpu-1x2-e2-quick"]
     assert "no hardware support for tf32" in reasons["net-single-cpu-1x1-e2-quick-tf32"]
-
-
-def overlaid(theirs):
-    case = make_case(strategy="deepspeed_zero2", deepspeed_config=json.dumps(theirs))
-    return zero_config.build(case, stage=2, offload=False, clip_norm=None, parameters=1)
-
-
-def test_a_users_deepspeed_json_is_laid_over_ours():
-    config = overlaid(
-        {
-            "train_batch_size": 64,
-            "train_micro_batch_size_per_gpu": "auto",
-            "fp16": {"enabled": "auto"},
-            "zero_optimization": {"reduce_bucket_size": 7000},
-        }
-    )
-    assert (config["train_micro_batch_size_per_gpu"], config["gradient_clipping"]) == (32, 0)
-    assert config["zero_optimization"].items() >= {"stage": 2, "reduce_bucket_size": 7000}.items()
-
-
-@pytest.mark.parametrize(
-    ("theirs", "message"),
-    [
-        ({"train_batch_size": 128}, '"train_batch_size" to 128, .* needs 64'),
-        ({"train_micro_batch_size_per_gpu": 64}, "to 64, .* needs 32"),
-        ({"gradient_accumulation_steps": 2}, "--grad-accum"),
-        ({"zero_optimization": {"stage": 3}}, "stage"),
-        ({"zero_optimization": True}, "must be an object"),
-        ({"bf16": {"enabled": True}}, "--precision"),
-        ({"optimizer": {"type": "Adam"}}, "the same work"),
-    ],
-)
-def test_deepspeed_json_that_disagrees_is_refused(theirs, message):
-    with pytest.raises(InputError, match=message):
-        overlaid(theirs)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.machine import reference_data
+from support.project import cli
 
 from epochbench import InputError
 from epochbench.results import trace
@@ -79,6 +80,62 @@ def test_a_cuda_trace_without_kernels_is_unavailable_and_a_bad_file_costs_no_oth
     assert "unavailable: the run used CUDA but its trace has no kernels" in run.stdout
     assert "pytest.ini is truncated, or is not a trace" in run.stdout
     assert "100.0%" in run.stdout
+
+
+NOW = 5_400_000_000_000
+STEP = [event("kernel", "gemm", NOW, 900), event("kernel", "ncclDevKernel", NOW + 900, 100)]
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize(("start", "length"), [(0, 0), (0, 5), (2**63, 5), (NOW, -4), (NOW, NOW)])
+def test_an_event_with_an_impossible_time_is_dropped_and_noted(tmp_path, start, length, first):
+    stray = event("kernel", "gemm", start, length)
+    path = write(tmp_path / "t.json", [stray, *STEP] if first else [*STEP, stray])
+    assert (trace.breakdown(path).span_us, trace.breakdown(path).compute_us) == (1000, 900)
+    assert "dropped: 1 event of 3 had an impossible time" in cli("trace", path).stdout
+
+
+def test_each_gpu_of_a_file_has_its_own_row(tmp_path):
+    events = [event("kernel", "gemm", 100 * n, 100) | {"args": {"device": n % 2}} for n in range(8)]
+    rows = json.loads(cli("trace", "--json", write(tmp_path / "t.json", events)).stdout)
+    assert [(row["gpu"], row["computation_fraction"]) for row in rows] == [("0", 0.5), ("1", 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("name", "communicates"),
+    [
+        ("void (anonymous namespace)::multimem_all_reduce_kernel<float, 16>(float*)", True),
+        ("void vllm::cross_device_reduce_1stage<half, 2>(vllm::RankData*)", True),
+        ("tensorrt_llm::kernels::oneShotAllReduceKernel", True),
+        ("rccl_main_kernel", True),
+        ("triton_poi_fused_all_gather_into_tensor_0", False),
+        ("void softmax<BlockAllReduce<float>>(float*)", False),
+        ("small_gather_kernel", False),
+    ],
+)
+def test_collectives_of_other_libraries(tmp_path, name, communicates):
+    path = write(tmp_path / "t.json", [event("kernel", name, NOW, 600)])
+    assert trace.breakdown(path).communication_us == 600 * communicates
+
+
+@pytest.mark.parametrize(
+    ("events", "reason"),
+    [
+        ([event("mtia_ccp_events", "job", NOW, 1)], "does not know: mtia_ccp_events"),
+        ([event("xpu_runtime", "launch", NOW, 1), *STEP], "does not know: xpu_runtime"),
+        ([event(None, "aten::mm", NOW, 1) | {"pid": "CUDA functions"}], "old format"),
+        ([event("kernel", "gemm", 0, 0)] * 20 + STEP, "20 events of 23 had an impossible time"),
+    ],
+)
+def test_what_cannot_be_divided_is_unavailable(tmp_path, events, reason):
+    with pytest.raises(trace.Unavailable, match=reason):
+        trace.read(write(tmp_path / "t.json", [event("cpu_op", "aten::mm", NOW, 9), *events]))
+
+
+def test_the_autograd_profilers_old_format(tmp_path):
+    old = [{"name": "aten::mm", "ph": "X", "ts": 10, "dur": 90, "pid": "CPU functions"}]
+    (tmp_path / "t.json").write_text(json.dumps(old))
+    assert trace.breakdown(tmp_path / "t.json").compute_us == 90
 
 
 WHOLE = json.dumps({"traceEvents": [event("kernel", "gemm", n, 1) for n in range(99)]}).encode()

@@ -33,6 +33,10 @@ class NotOurChild:
     def __init__(self, pid):
         self.process = psutil.Process(pid)
 
+    def send_signal(self, number):
+        with suppress(psutil.NoSuchProcess):
+            self.process.send_signal(number)
+
     def wait(self, seconds):
         _, alive = psutil.wait_procs([self.process], seconds)
         for process in alive:

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from epochbench import locations
-from epochbench.cli import machine, memory, reports, runs
+from epochbench.cli import importing, machine, memory, reports, runs
 from epochbench.errors import CaseFailure, InputError
 
 app = typer.Typer(
@@ -23,7 +23,7 @@ for _command in (machine.init, machine.fetch, machine.doctor, reports.report, re
 app.command()(memory.memory)
 app.command()(runs.compare)
 app.command()(runs.pin)
-app.command("import")(runs.import_timings)
+app.command("import")(importing.import_timings)
 app.command()(machine.trace)
 app.command()(machine.board)
 

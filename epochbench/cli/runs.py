@@ -1,6 +1,5 @@
 """The commands that work on saved runs. None of them needs torch."""
 
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -85,57 +84,3 @@ def pin(
             warn(f"{record.id} was not pinned, as it is {record.caveat}")
         elif record.disturbed:
             warn(f"WARNING: other load slowed {record.id}, so its pin is loose. Pin a quiet run.")
-
-
-def import_timings(
-    file: Annotated[Path, Argument(metavar="FILE.csv")],
-    name: Annotated[str, Option(help="The saved run's name.")],
-    model: Annotated[str | None, Option(help="If the file has none. Default: NAME.")] = None,
-    hardware: Annotated[str | None, Option(help="If the file has none.")] = None,
-    strategy: Annotated[str | None, Option(help="If the file has none.")] = None,
-    devices_per_node: Annotated[
-        int | None, Option(min=1, max=99_999, help="If the file has none.")
-    ] = None,
-    epochs: Annotated[int | None, Option(min=1, help="If the file has none.")] = None,
-    includes_startup: Annotated[
-        bool, Option("--includes-startup", help="The times are of whole processes.")
-    ] = False,
-    decimal: Annotated[
-        str | None, Option(help="The decimal mark, if it is unclear: . or ,")
-    ] = None,
-    storage: Storage = STORAGE,
-) -> None:
-    """Turn a table of timings from elsewhere into a saved run, marked as imported."""
-    from epochbench.importing import document, sheet, timings
-    from epochbench.results.storage.benchmark_private import folder_in
-    from epochbench.results.storage.writer import save_as_next, strict_json
-
-    if not re.fullmatch(r"[^\\/:*?<>|\0-\x1f]{1,100}", name):
-        raise InputError(r"--name needs 1 to 100 characters, and none of \ / : * ? < > |")
-    if decimal not in (None, ".", ","):
-        raise InputError("--decimal is either . or ,")
-    table = sheet.read(file)
-    told = {"model": model, "hardware": hardware, "strategy": strategy, "epochs": epochs}
-    for column, value in (told | {"devices_per_node": devices_per_node}).items():
-        if value and column in table.columns:
-            raise InputError(f"{file} has a {column} column. Remove --{column.replace('_', '-')}.")
-    given = timings.Given(
-        model=model or name,
-        hardware=hardware or f"the hardware of {name}",
-        strategy=strategy,
-        devices_per_node=devices_per_node,
-        epochs=epochs,
-        decimal=decimal,
-    )
-    cases = timings.read(table, given)
-    of_steps = table.time_column == "step_time"
-    run = document.build(
-        cases, source=file.name, includes_startup=includes_startup, of_steps=of_steps
-    )
-    path = save_as_next(folder_in(storage), name, strict_json(run))
-
-    if table.ignored:
-        warn(f"these columns were not used: {', '.join(table.ignored)}")
-    if assumed := timings.assumed_topology(table, given):
-        warn(f"assumed {assumed}. If that is wrong, import again with --devices-per-node.")
-    print(f"Imported {len(cases)} cases as {path}")

@@ -1,36 +1,22 @@
 """Extractive question answering: SQuAD JSON cut into token windows, or generated windows."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from epochbench import files
+from epochbench.datasets import squad_files
 from epochbench.datasets.download import download
+from epochbench.datasets.squad_files import Answered, Question, find
 from epochbench.errors import InputError
 
 GENERATED_ID = "generated-spans-v1-seed0"
 
 _URL = "https://rajpurkar.github.io/SQuAD-explorer/dataset"
-_TRAINING_FILES = ("train-v1.1.json", "train-v2.0.json")
-_LARGEST_MIB = 256
 _LONGEST_QUESTION = 64  # tokens, as in BERT's own recipe
-
-
-class Question(NamedTuple):
-    text: str
-    context: str
-    answer: tuple[int, int] | None  # a range of characters; None where v2.0 has no answer
-
-
-class Answered(NamedTuple):
-    question: Question
-    answers: list[str]  # every one that counts as right
 
 
 class Windows(NamedTuple):
@@ -39,90 +25,25 @@ class Windows(NamedTuple):
     characters: Tensor  # each token's range in the context, or (0, 0)
 
 
-class _Answer(BaseModel):
-    text: str
-    answer_start: int
-
-
-class _Entry(BaseModel):
-    id: str | int = "?"
-    question: str
-    answers: list[_Answer]
-
-
-class _Paragraph(BaseModel):
-    context: str
-    qas: list[_Entry]
-
-
-class _Article(BaseModel):
-    paragraphs: list[_Paragraph]
-
-
-class _File(BaseModel):
-    data: list[_Article]
-
-
-def find(data: Path) -> Path | None:
-    """`data` itself, or the training file or the only JSON file in it or in its `squad` folder."""
-    if data.is_file():
-        return data
-    folders = data, data / "squad"
-    for path in (folder / name for name in _TRAINING_FILES for folder in folders):
-        if path.is_file():
-            return path
-    found = sorted(path for folder in folders for path in folder.glob("[!.]*.json"))
-    if len(found) > 1:
-        raise InputError(f"{data} holds {found[0].name} and {found[1].name}. Point --data at one.")
-    return found[0] if found else None
-
-
 def fetch(data: Path) -> None:
     if path := find(data):
         read(path)
     else:
         named = data.suffix == ".json"
-        download(_URL, data if named else data / "squad" / _TRAINING_FILES[0], read)
+        download(_URL, data if named else data / "squad" / squad_files.TRAINING_FILES[0], read)
 
 
 def read(data: Path) -> list[Question]:
-    return [question for question, _ in _read(data)]
-
-
-def _read(data: Path) -> list[Answered]:
-    if (path := find(data)) is None:
-        raise InputError(
-            f"{data} has no SQuAD JSON for bert_qa. Run `epochbench fetch bert_qa --data "
-            f"{shlex.quote(str(data))}`, or leave bert_qa out with --model."
-        )
-    try:
-        parsed = _File.model_validate_json(files.read_text(path, limit_mib=_LARGEST_MIB))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"]))
-        raise InputError(
-            f"{path} is truncated or not in SQuAD's format ({where or 'file'}: {problem['msg']})."
-        ) from None
-    questions = [
-        Answered(
-            Question(entry.question.strip(), part.context, _span(entry, part.context, path)),
-            [answer.text for answer in entry.answers],
-        )
-        for article in parsed.data
-        for part in article.paragraphs
-        for entry in part.qas
-    ]
-    if not questions:
-        raise InputError(f"{path} holds no questions.")
-    return questions
+    return [question for question, _ in squad_files.read(data)]
 
 
 def held_out(data: Path, trained: int) -> list[Answered]:
     """The dev file's questions, or those on other paragraphs than the first `trained`."""
     path = find(data) or data
-    if (dev := path.with_name(path.name.replace("train", "dev"))) != path and dev.is_file():
-        return _read(dev)
-    questions = _read(data)
+    for dev in (path.with_name(path.name.replace("train", name)) for name in ("dev", "validation")):
+        if dev != path and dev.is_file():
+            return squad_files.read(dev)
+    questions = squad_files.read(data)
     seen = {question.context for question, _ in questions[:trained]}
     if not (unseen := [one for one in questions if one.question.context not in seen]):
         raise InputError(
@@ -130,18 +51,6 @@ def held_out(data: Path, trained: int) -> list[Answered]:
             "dev-v1.1.json beside it."
         )
     return unseen
-
-
-def _span(entry: _Entry, context: str, path: Path) -> tuple[int, int] | None:
-    if not entry.answers:
-        return None
-    text, start = entry.answers[0].text, entry.answers[0].answer_start
-    if start < 0 or not text.strip() or not context.startswith(text, start):
-        raise InputError(
-            f"{path}: the answer {text!r} to question {entry.id} is not at character {start} of "
-            "its context. Correct its answer_start."
-        )
-    return start + len(text) - len(text.lstrip()), start + len(text.rstrip())
 
 
 def windows(

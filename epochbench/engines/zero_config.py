@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from epochbench.accelerator import ACCELERATORS
+from epochbench.engines.building import deepspeed_conflicts
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 
@@ -13,33 +14,15 @@ _LARGEST_BUCKET = 50_000_000  # elements
 _SMALLEST_BUCKET = 500_000
 _BUCKETS_PER_MODEL = 16
 
-# What the case decides, and where a user changes it.
-_BATCH_ADVICE = 'Remove it or set it to "auto", and use --batch and --grad-accum'
-_PRECISION_ADVICE = "Remove it and use --precision, where bf16-native is DeepSpeed's own bf16"
-_FIXED = {
-    "train_batch_size": _BATCH_ADVICE,
-    "train_micro_batch_size_per_gpu": _BATCH_ADVICE,
-    "gradient_accumulation_steps": _BATCH_ADVICE,
-    "zero_optimization.stage": "Remove it, or name that stage alone in --strategy",
-    "bf16.enabled": _PRECISION_ADVICE,
-    "bfloat16.enabled": _PRECISION_ADVICE,
-    "fp16.enabled": _PRECISION_ADVICE,
-    "torch_autocast.enabled": _PRECISION_ADVICE,
-}
-
 
 def build(
     case: Case, *, stage: int, offload: bool, clip_norm: float | None, parameters: int
 ) -> Config:
     ours = _ours(case, stage, offload, clip_norm, parameters)
     theirs = json.loads(case.deepspeed_config or "{}")
-    for key in ("optimizer", "scheduler"):
-        if key in theirs:
-            raise InputError(
-                f'--deepspeed-config sets "{key}". Remove it: every strategy must use the '
-                "workload's, or they would not do the same work."
-            )
-    return _overlay(ours, theirs, case)
+    merged = _overlay(ours, theirs)
+    deepspeed_conflicts.refuse(case, ours, merged)
+    return merged
 
 
 def _ours(
@@ -80,21 +63,15 @@ def _ours(
     }
 
 
-def _overlay(ours: Config, theirs: Config, case: Case, prefix: str = "") -> Config:
+def _overlay(ours: Config, theirs: Config, prefix: str = "") -> Config:
     merged = dict(ours)
     for key, value in theirs.items():
-        name = prefix + key
         if value == "auto":  # as in configurations written for Hugging Face's Trainer
             continue
-        if isinstance(value, dict) and name not in _FIXED:
-            value = _overlay(ours.get(key) or {}, value, case, f"{name}.")
-        elif isinstance(ours.get(key), dict):
-            raise InputError(f'--deepspeed-config: "{name}" must be an object, in braces.')
-        elif name in _FIXED and value != (planned := ours.get(key, False)):
-            raise InputError(
-                f'--deepspeed-config sets "{name}" to {json.dumps(value)}, but '
-                f"{case.strategy.name} at {case.topology} needs {json.dumps(planned)}. "
-                f"{_FIXED[name]}."
-            )
+        own = ours.get(key)
+        if isinstance(value, dict):
+            value = _overlay(own if isinstance(own, dict) else {}, value, f"{prefix}{key}.")
+        elif isinstance(own, dict):
+            raise InputError(f'--deepspeed-config: "{prefix}{key}" must be an object, in braces.')
         merged[key] = value
     return merged

@@ -9,6 +9,7 @@ from epochbench.errors import CaseFailure
 from epochbench.plan.allocation import Allocation, Placement, hardware_name
 from epochbench.plan.case import Case, Device
 from epochbench.results.check_result import CheckResult, Component, slowdowns
+from epochbench.results.telemetry import HARMLESS_LOAD
 from epochbench.runner.context import RunContext
 
 _DEFAULT_SECONDS: dict[Device, float] = {"cpu": 10, "cuda": 120}
@@ -60,7 +61,7 @@ def check(run: RunContext, case: Case) -> Mapping[Component, CheckResult | CaseF
             else:
                 failures[device] = CaseFailure.of(ending)
                 del speeds[device]
-        now = slowdowns({device: attempts[-1].step_seconds for device, attempts in speeds.items()})
+        now = _slowdowns({device: attempts[-1] for device, attempts in speeds.items()})
         least = {device: min(slower, least.get(device, slower)) for device, slower in now.items()}
         if all(percent <= run.options.device_tolerance for percent in least.values()):
             break
@@ -74,10 +75,24 @@ def check(run: RunContext, case: Case) -> Mapping[Component, CheckResult | CaseF
             rounds=tuple(speed.step_seconds for speed in attempts),
             peers=alike[device.hardware] - 1,
             slowdown_percent=least.get(device),
+            disturbed=any(map(_is_disturbed, attempts)),
             evidence=_evidence(attempts[-1], oversubscribed=crowded),
         )
         for device, attempts in speeds.items()
     }
+
+
+def _slowdowns(speeds: Mapping[Component, tasks.DeviceSpeed]) -> dict[Component, float]:
+    """A disturbed device is no measure for a quiet one."""
+    times = {device: speed.step_seconds for device, speed in speeds.items()}
+    quiet = {device: times[device] for device in speeds if not _is_disturbed(speeds[device])}
+    return {d: slower for d, slower in slowdowns(times).items() if d not in quiet} | slowdowns(
+        quiet
+    )
+
+
+def _is_disturbed(speed: tasks.DeviceSpeed) -> bool:
+    return (speed.other_load or 0) > HARMLESS_LOAD or any(one.was_shared for one in speed.sensors)
 
 
 def _evidence(speed: tasks.DeviceSpeed, *, oversubscribed: bool) -> dict[str, str]:

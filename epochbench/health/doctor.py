@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from epochbench import files, tasks, text
 from epochbench.errors import CaseFailure, InputError
-from epochbench.launch import slurm, startup
+from epochbench.launch import startup
 from epochbench.launch.launcher import Launcher
 from epochbench.launch.watch import Job, Limits
 from epochbench.plan.allocation import Allocation
@@ -26,7 +26,7 @@ class Finding(NamedTuple):
 
 
 def examine(shared: Path, asked: Device | None) -> Iterator[Finding]:
-    job = slurm.current_job()
+    job = startup.current_job()
     startup.follow_unless_leader(job, shared)
     with closing(Launcher(job, shared, hang_seconds=_HANG_SECONDS)) as launcher:
         wanted = [asked] if asked else None

@@ -8,7 +8,8 @@ from importlib.metadata import version
 from statistics import fmean
 from typing import Any
 
-from epochbench.importing.timings import Key, Timing
+from epochbench.importing.keys import Key
+from epochbench.importing.timings import Timing
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.metrics import METRICS
 from epochbench.results.storage import benchmark_private
@@ -20,37 +21,31 @@ _NOT_IN_A_TABLE = ["device", "hosts", "global_batch", "samples_per_epoch", "epoc
 _NOT_IN_A_TABLE += [name for name in METRICS if METRICS[name].column and name not in _FROM_ROUNDS]
 
 
-def build(
-    timings: Mapping[Key, Timing], *, source: str, includes_startup: bool, of_steps: bool = False
-) -> dict[str, Any]:
+def build(timings: Mapping[Key, Timing], *, includes_startup: bool) -> dict[str, Any]:
     benchmarks, unmeasured = [], []
     for key, timing in timings.items():
-        rounds = [seconds for seconds in timing.epoch_seconds.values() if seconds]
-        epochs = key.epochs or (None if None in timing.epoch_seconds else len(timing.epoch_seconds))
+        rounds, epochs = timing.rounds, key.epochs or timing.epochs
         settings = {"epochs": epochs, "precision": key.precision, "batch": key.batch}
         stated = [f"{name}={value}" for name, value in settings.items() if value]
-        stated += filter(None, [key.batch_mode, "steps" * of_steps])
+        stated += filter(None, [key.batch_mode, f"{key.round}s" * (key.round != "epoch")])
         work = " ".join([key.model, "imported", *stated, *["with start-up"] * includes_startup])
         case_id = "-".join([key.model, key.strategy, str(key.topology), *stated, key.hardware])
         params = {**key._asdict(), **settings, "topology": str(key.topology), "device": None}
-        info = {**params, "imported": source, "includes_startup": includes_startup}
-        info |= {"times_steps": True, "epochs": None} if of_steps else {}
-        if len(rounds) < len(timing.epoch_seconds):
-            reason = "the source gives no time: the run never finished"
-            unmeasured.append(
-                {"id": case_id, "status": "crashed", "reason": reason, "work": work, **info}
-            )
+        del params["round"]
+        info = {**params, "imported": timing.source, "includes_startup": includes_startup}
+        info |= {f"times_{key.round}s": True, "epochs": None} if key.round != "epoch" else {}
+        if timing.failure:
+            status, reason = timing.failure
+            ending = {"id": case_id, "status": status, "reason": reason, "work": work}
+            unmeasured.append(ending | info)
             continue
-        info = dict.fromkeys(_NOT_IN_A_TABLE) | info | {"final_loss": timing.final_loss}
-        if key.batch and key.batch_mode:
-            devices = 1 if key.batch_mode == "global" else key.topology.devices
-            info["global_batch"] = samples = key.batch * devices
-            if of_steps:
-                info |= {"steps_per_epoch": 1, "samples_per_epoch": samples}
-                info |= {
-                    "step_seconds": fmean(rounds),
-                    "samples_per_second": samples / fmean(rounds),
-                }
+        info = dict.fromkeys(_NOT_IN_A_TABLE) | info
+        info |= {"final_loss": timing.final_loss, "global_batch": key.global_batch}
+        if key.round != "epoch":
+            samples = key.global_batch or 1
+            info |= {"samples_per_epoch": samples, "samples_per_second": samples / fmean(rounds)}
+        if key.round == "step":
+            info |= {"steps_per_epoch": 1, "step_seconds": fmean(rounds)}
         info["null_reasons"] = {name: _ABSENT for name, value in info.items() if value is None}
         record = CaseRecord.model_validate({"id": case_id, "status": "passed", **info})
         benchmarks.append(
@@ -67,7 +62,7 @@ def build(
         )
     command = shlex.join(["epochbench", *sys.argv[1:]])
     return {
-        "machine_info": {"imported": source},
+        "machine_info": {"imported": ", ".join(dict.fromkeys(t.source for t in timings.values()))},
         "commit_info": {},
         "benchmarks": benchmarks,
         "datetime": datetime.now(UTC).isoformat(),

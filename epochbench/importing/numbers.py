@@ -12,6 +12,7 @@ _NUMBER = r"\d[\d.,]*(?:e[-+]?\d+)?|[.,]\d+"
 _SECONDS_IN = {
     unit: seconds
     for units, seconds in {
+        "us µs μs": 1e-6,
         "ms": 1e-3,
         "s sec secs second seconds": 1,
         "m min mins minute minutes": 60,
@@ -44,16 +45,25 @@ class Numbers:
             raise InputError(f"{cell!r} is not a whole number.")
         return int(value)
 
+    def rate(self, cell: str) -> float:
+        if not 1e-6 <= (value := self.number(cell)) <= 1e9:
+            raise InputError(f"{cell!r} cannot be a throughput. Write - for a run that has none.")
+        return value
+
     def seconds(self, cell: str, unit: str = "s") -> float:
-        """`59.01`, `59.01 s`, `1m41.687s`, `1:41.687`, `1:02:03`, or Slurm's `1-02:03:04`."""
+        """`59.01`, `59.01 s`, `1m41.687s`, `1:41.687`, `1:02:03`, or Slurm's `1-02:03:04`.
+
+        In a column of hours, `1:30` is hours and minutes.
+        """
         text = _tidy(cell)
         mark = _evident_mark(text)
         if clock := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)", text):
-            parts = list(zip(clock.groups("0"), ("d", "h", "m", "s"), strict=True))
+            in_hours = clock[2] is None and unit in ("h", "d")
+            parts = list(zip(clock.groups("0"), "ddhm" if in_hours else "dhms", strict=True))
         elif re.fullmatch(_NUMBER, text):
             parts = [(text, unit)]
         else:
-            parts = re.findall(rf"({_NUMBER})([a-z]+)", text)
+            parts = re.findall(rf"({_NUMBER})([a-zµμ]+)", text)
         is_whole = clock or text in ("".join(map("".join, parts)), *(n for n, _ in parts[:1]))
         if not parts or not is_whole or any(unit not in _SECONDS_IN for _, unit in parts):
             raise InputError(f"{cell!r} is not a time. Write it like 59.01 s, 1m41.7s or 1:41.7.")
@@ -86,7 +96,7 @@ class Numbers:
 def _tidy(cell: str) -> str:
     text = cell.lower().replace("\N{MINUS SIGN}", "-")[:200]
     text = re.sub(r"(?<=\d)[ '\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d))", "", text)
-    return re.sub(r"(?<=[a-z]) | (?=[a-z])", "", text).lstrip("'")
+    return re.sub(r"(?<=[a-z]) | (?=[a-zµμ])", "", text).lstrip("'")
 
 
 def _evident_mark(text: str) -> str | None:

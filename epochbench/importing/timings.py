@@ -1,169 +1,149 @@
-"""Reads a sheet's rows as cases."""
+"""Reads the tables' rows as cases with their times."""
 
+import itertools
 import re
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from epochbench.errors import InputError
+from epochbench.errors import FailureStatus, InputError
+from epochbench.importing.columns import Table, unclear
+from epochbench.importing.keys import Given, Key, Keys
 from epochbench.importing.numbers import MISSING, Numbers
-from epochbench.importing.sheet import Sheet
-from epochbench.plan.topology import Topology
+from epochbench.importing.titles import RATES
 
-_STRATEGIES = {
-    r"single(_gpu|_device)?|baseline": "single",
-    r"dp|data_?parallel": "dataparallel",
-    r"(torch_)?ddp": "ddp",
-    r"(?:deepspeed_)?(?:zero|stage)_?([123])(_offload)?": r"deepspeed_zero\1\2",
-    r"(fsdp|hsdp|horovod)": r"\1",
+MOST_CASES = 10_000
+
+_FAILURES: dict[FailureStatus, str] = {
+    "oom": r"\boom\b|out.?of.?memory",
+    "timeout": r"time.?out|timed.?out|time.?limit|\bhung\b",
+    "crashed": r"crash|fail|error|killed|cancel|\bdnf\b",
 }
+# A time that rises in every row, and by this much in all, is likely a running total.
+_CUMULATIVE_GROWTH = 1.5
 
 
-@dataclass(frozen=True, kw_only=True)
-class Given:
-    """What the user says of all rows, where the file lacks it."""
-
-    model: str
-    hardware: str
-    strategy: str | None
-    devices_per_node: int | None
-    epochs: int | None
-    decimal: str | None
+class Timing(NamedTuple):
+    source: str
+    rounds: list[float]
+    epochs: int | None  # if each has a row
+    final_loss: float | None
+    failure: tuple[FailureStatus, str] | None
 
 
-class Key(NamedTuple):
-    hardware: str
-    model: str
-    strategy: str
-    topology: Topology
-    epochs: int | None
-    precision: str | None
-    batch: int | None
-    batch_mode: str | None
-
-
-@dataclass
-class Timing:
+class _Row(NamedTuple):
+    table: Table
     line: int
-    final_loss: float | None = None
-    # By epoch id, or one average under None. A time is None if the run never finished.
-    epoch_seconds: dict[int | None, float | None] = field(default_factory=dict)
+    seconds: float | None
+    loss: float | None
+    failure: tuple[FailureStatus, str] | None
 
 
-def read(sheet: Sheet, given: Given) -> dict[Key, Timing]:
-    cells = (
-        row.get(name, "")
-        for row in sheet.rows.values()
-        for name in (sheet.time_column, "final_loss")
-    )
-    numbers = Numbers(cells, sheet.delimiter, given.decimal)
-    named = {strategy_name(row.get("strategy", "")) for row in sheet.rows.values()}
-    names_stages = bool(named & {"deepspeed_zero1", "deepspeed_zero3"})
-    spellings: dict[str, str] = {}  # the first way in which each name was written
-    timings: dict[Key, Timing] = {}
-    for line, row in sheet.rows.items():
-        try:
-            key = _key(row, given, numbers, spellings, names_stages=names_stages)
-            _add(timings.setdefault(key, Timing(line)), row, key, numbers, sheet)
-        except InputError as error:
-            raise InputError(f"{sheet.path}, row {line}: {error}") from None
-    return timings
+_Rows = dict[int | None, _Row]  # by epoch id, or one under None
 
 
-def assumed_topology(sheet: Sheet, given: Given) -> str | None:
-    """What `read` takes for granted, where nothing says how devices are spread over nodes."""
-    columns = sheet.columns
-    is_stated = columns & {"devices_per_node", "topology"} or columns >= {"workers", "nodes"}
-    if is_stated or given.devices_per_node:
-        return None
-    return "one node" if "workers" in columns else "one device a node"
+def read(tables: list[Table], given: Given) -> dict[Key, Timing]:
+    keys = Keys(tables, given)
+    cases: defaultdict[Key, _Rows] = defaultdict(dict)
+    for table in tables:
+        roles = table.time.role or "", "final_loss"
+        cells = (row.get(role, "") for row in table.rows.values() for role in roles)
+        numbers = Numbers(cells, table.delimiter, given.decimal)
+        for line, row in table.rows.items():
+            with _in(table, line):
+                key = keys.of(table, row, numbers)
+                epoch = numbers.count(row["epoch_id"]) if "epoch_id" in row else None
+                _require_new(cases[key], epoch, table, line)
+                cases[key][epoch] = _row(table, line, key, numbers)
+            if len(cases) > MOST_CASES:
+                raise InputError(f"one import takes up to {MOST_CASES:,} cases. Split the table.")
+    _require_clear_epochs([rows for rows in cases.values() if None not in rows])
+    return {key: _timing(rows) for key, rows in cases.items()}
 
 
-def strategy_name(text: str, *, names_stages: bool = False) -> str:
-    word = re.sub(r"[\s_-]+", "_", text.lower().rstrip("."))
-    if word == "deepspeed":  # beside other stages, it is Lightning's name for stage 2
-        return "deepspeed_zero2" if names_stages else word
-    for pattern, name in _STRATEGIES.items():
-        if match := re.fullmatch(pattern, word):
-            return match.expand(name)
-    return text
+@contextmanager
+def _in(table: Table, line: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{table.path}, row {line}: {error}") from None
 
 
-def _key(
-    row: dict[str, str],
-    given: Given,
-    numbers: Numbers,
-    spellings: dict[str, str],
-    *,
-    names_stages: bool,
-) -> Key:
-    def text(name: str, default: str | None) -> str | None:
-        if name in row and not row[name]:
-            raise InputError(f"its {name} is empty. Fill in every row, or delete this one.")
-        value = row.get(name, default)
-        return value and spellings.setdefault(f"{name} {value.casefold()}", value)
-
-    def count(name: str, default: int | None = None) -> int | None:
-        if (value := text(name, None)) is None:
-            return default
-        if (number := numbers.count(value)) == 0:
-            raise InputError(f"its {name} is 0.")
-        return number
-
-    if topology_text := text("topology", None):
-        topology = Topology.parse(topology_text)
-    else:
-        per_node = count("devices_per_node", given.devices_per_node)
-        topology = _topology(count("nodes"), per_node, count("workers"))
-    strategy = text("strategy", given.strategy) or ("single" if topology.devices == 1 else None)
-    if strategy is None:
-        raise InputError("it has several devices and no strategy. Name one with --strategy.")
-    strategy = strategy_name(strategy, names_stages=names_stages)
-    precision = text("precision", None)
-    return Key(
-        text("hardware", given.hardware) or "",
-        text("model", given.model) or "",
-        strategy,
-        topology,
-        count("epochs", given.epochs),
-        precision and precision.lower(),
-        *_batch(topology, count("batch_per_device"), count("global_batch"), count("batch")),
-    )
-
-
-def _batch(
-    topology: Topology, each: int | None, in_all: int | None, unspecified: int | None
-) -> tuple[int | None, str | None]:
-    if each and in_all and each * topology.devices != in_all:
+def _require_new(rows: _Rows, epoch: int | None, table: Table, line: int) -> None:
+    first = next(iter(rows.values()), None) if epoch is None else rows.get(epoch, rows.get(None))
+    if not first:
+        return
+    if first.table is not table:
         raise InputError(
-            f"{topology.devices} batches of {each} are not its global batch of {in_all}."
+            f"it repeats the case in {first.table.path}, row {first.line}. Keep one, or tell them "
+            "apart with a column such as hardware."
         )
-    if each or in_all:
-        return (each, "per-device") if each else (in_all, "global")
-    return unspecified, None
+    differing = [title for title, cells in table.unused.items() if cells[line] != cells[first.line]]
+    advice = f", or say with --column what {' or '.join(differing)} holds" * bool(differing)
+    raise InputError(f"it repeats the case that begins in row {first.line}. Keep one{advice}.")
 
 
-def _topology(nodes: int | None, per_node: int | None, workers: int | None) -> Topology:
-    if workers is None:
-        return Topology(nodes=nodes or 1, per_node=per_node or 1)
-    per_node = workers // nodes if nodes else min(workers, per_node or workers)
-    if not per_node or workers % per_node or (nodes and workers % nodes):
-        raise InputError(f"{workers} workers do not fill whole nodes.")
-    return Topology(nodes=workers // per_node, per_node=per_node)
-
-
-def _add(timing: Timing, row: dict[str, str], key: Key, numbers: Numbers, sheet: Sheet) -> None:
-    epoch = numbers.count(row["epoch_id"]) if "epoch_id" in row else None
-    if epoch in timing.epoch_seconds:
-        raise InputError(f"it repeats the case that begins in row {timing.line}. Keep one.")
-    cell = row[sheet.time_column]
-    seconds = None if cell.lower() in MISSING else numbers.seconds(cell, sheet.time_unit)
-    if seconds and epoch is None and sheet.time_column in ("time", "total_time"):
+def _row(table: Table, line: int, key: Key, numbers: Numbers) -> _Row:
+    row, role = table.rows[line], table.time.role or ""
+    cell, loss = row[role], row.get("final_loss", "")
+    for words, status in itertools.product((cell, row.get("status", "")), _FAILURES):
+        if re.search(_FAILURES[status], words.lower()):
+            return _Row(table, line, None, None, (status, f"the source says: {words}"))
+    if cell.lower() in MISSING:
+        reason = "the source gives no time: the run never finished"
+        return _Row(table, line, None, None, ("crashed", reason))
+    if role in RATES:
+        samples = 1 if role == "steps_per_second" else key.global_batch or 1
+        devices = key.topology.devices if role.endswith("per_device") else 1
+        seconds = samples / (numbers.rate(cell) * devices)
+    else:
+        seconds = numbers.seconds(cell, table.time.unit or "s")
+    if "epoch_id" not in row and role in ("time", "total_time", "cumulative_time"):
         if key.epochs is None:
             raise InputError(
                 "its time could be one epoch's or the whole run's. Give the run's --epochs, or "
-                "name the column epoch_time."
+                f"--column '{table.time.title}=epoch_time'."
             )
         seconds /= key.epochs
-    timing.epoch_seconds[epoch] = seconds
-    if (loss := row.get("final_loss", "")).lower() not in MISSING:
-        timing.final_loss = numbers.number(loss)
+    return _Row(
+        table, line, seconds, None if loss.lower() in MISSING else numbers.number(loss), None
+    )
+
+
+def _ordered(rows: _Rows) -> list[_Row]:
+    return [rows[epoch] for epoch in sorted(rows, key=lambda epoch: epoch or 0)]
+
+
+def _require_clear_epochs(cases: list[_Rows]) -> None:
+    if not cases:
+        return
+    table, line, *_ = _ordered(cases[0])[0]
+    time, ids = table.time, table.columns["epoch_id"]
+    series = [[row.seconds for row in _ordered(rows) if row.seconds] for rows in cases]
+    series = [times for times in series if len(times) > 1]
+    with _in(table, line):
+        is_one_each = all(len(rows) == 1 for rows in cases)
+        counts_on = any(epoch and epoch > 1 for rows in cases for epoch in rows)
+        if is_one_each and counts_on and ids.word == "epoch" and not ids.is_told:
+            raise unclear(ids, "could count a run's epochs, or name one", "epochs", "epoch_id")
+        growth = {"total_time": 1, "time": _CUMULATIVE_GROWTH}.get(time.role or "")
+        rises = growth and all(t == sorted(t) and t[-1] >= growth * t[0] for t in series)
+        if rises and (series or (counts_on and time.role == "total_time")):
+            why = "could be each epoch's time, or the time so far"
+            raise unclear(time, why, "epoch_time", "cumulative_time")
+
+
+def _timing(rows: _Rows) -> Timing:
+    ordered = _ordered(rows)
+    table, line, *_ = ordered[0]
+    rounds = [row.seconds for row in ordered if row.seconds]
+    failure = next((row.failure for row in ordered if row.failure), None)
+    if table.time.role == "cumulative_time" and None not in rows and not failure:
+        rounds = [now - before for before, now in itertools.pairwise([0, *rounds])]
+        if rows.keys() not in ({*range(len(rows))}, {*range(1, len(rows) + 1)}) or min(rounds) <= 0:
+            with _in(table, line):
+                raise InputError("a cumulative time must rise, and have a row for every epoch.")
+    loss = next((row.loss for row in reversed(ordered) if row.loss is not None), None)
+    epochs = None if None in rows else len(rows)
+    return Timing(table.path.name, [] if failure else rounds, epochs, loss, failure)

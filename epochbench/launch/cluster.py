@@ -1,9 +1,11 @@
 """The leader's connections to its agents."""
 
+import ipaddress
 import selectors
 import socket
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from epochbench.launch.channel import Channel
@@ -19,6 +21,7 @@ class Cluster:
         self.agents = range(len(connections))
         self.hosts = dict(enumerate(hosts))
         self.lost: dict[int, str] = {}
+        self.heard_at: dict[int, float] = {}
         self._channels = [Channel(connection, Notice) for connection in connections]
         self._backlog: list[tuple[int, Notice]] = []  # what came while `ask` was waiting
         self._selector = selectors.DefaultSelector()
@@ -68,6 +71,15 @@ class Cluster:
             self._selector.unregister(self._channels[agent])
             self._channels[agent].connection.close()  # should it wake up, it ends its ranks
 
+    def address_of(self, host: str) -> str:
+        """That from which its agent came, as a cloud machine's name often does not resolve."""
+        for agent in (agent for agent in self.alive if self.hosts[agent] == host):
+            if (connection := self._channels[agent].connection).family == socket.AF_INET:
+                with suppress(OSError):
+                    if not ipaddress.ip_address(address := connection.getpeername()[0]).is_loopback:
+                        return str(address)
+        return host
+
     def describe_loss(self, agent: int) -> str:
         return f"the agent on {self.hosts[agent]} was lost: {self.lost[agent]}"
 
@@ -75,6 +87,7 @@ class Cluster:
         notices = []
         for key, _ in self._selector.select(timeout):
             agent = key.data
+            self.heard_at[agent] = time.monotonic()
             try:
                 received = self._channels[agent].receive()
             except (OSError, ValueError) as error:

@@ -16,6 +16,8 @@ from epochbench.launch.heartbeat import Progress, Stage
 PATIENCE = 10
 ANSWER_SECONDS = 20
 _POLL_SECONDS = 0.25
+# An agent reports on its running jobs twice a second.
+_LATE_SECONDS, _SILENT_SECONDS = 2, 10
 _GRACE_SECONDS = 3  # for the rank that began a failure to report, after a peer already has
 
 _job_numbers = itertools.count()
@@ -84,7 +86,7 @@ class Watch:
         self._values: dict[int, str] = {}
         self._faults: dict[int, messages.Fault] = {}
         self._progress: dict[int, Progress] = {}
-        self._advanced_at = self._worked_at = time.monotonic()
+        self._began = self._advanced_at = self._worked_at = time.monotonic()
         self._longest_wait = 0.0
         self._first_fault_at = math.inf
 
@@ -160,11 +162,25 @@ class Watch:
                 f"the case exceeded its --case-timeout of {limits.case_seconds:g} s"
             )
         quiet = now - self._advanced_at
-        if quiet > limits.hang_seconds and quiet > self._quiet_allowed():
+        if (
+            quiet > limits.hang_seconds
+            and self._agents_report(now)
+            and quiet > self._quiet_allowed()
+        ):
             raise self._timeout(
                 f"no rank made progress for {quiet:.0f} s (if that is normal here, raise "
                 "--hang-timeout)"
             )
+
+    def _agents_report(self, now: float) -> bool:
+        """While one does not, its ranks cannot be judged. One that stays silent is lost."""
+        heard = self._cluster.heard_at
+        silences = {a: now - max(heard.get(a, 0), self._began) for a in self._busy_agents()}
+        for agent, seconds in silences.items():
+            if seconds > max(self._limits.hang_seconds, _SILENT_SECONDS):
+                self._cluster.lose(agent, f"it did not answer for {seconds:.0f} s")
+        self._require_agents()
+        return max(silences.values()) < _LATE_SECONDS
 
     def _quiet_allowed(self) -> float:
         if not self._running <= self._progress.keys():

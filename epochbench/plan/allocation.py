@@ -165,7 +165,8 @@ class Allocation:
         if topology.nodes > len(room):
             return (
                 f"it needs {topology.nodes} nodes and this run has {len(room)}. "
-                f"Ask Slurm for them with -N {topology.nodes}"
+                f"Ask Slurm for them with -N {topology.nodes}, or start pytest on each with "
+                "mpirun or torchrun"
             )
         offers = ", ".join(f"{host} has {n}" for host, n in zip(self.nodes, room, strict=True))
         if device == "cuda":

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import hjson
+
 from epochbench import files
 from epochbench.errors import InputError, unknown
 from epochbench.plan.source import Source
@@ -125,9 +127,19 @@ def existing_path(text: str) -> Path:
     return path
 
 
+class _Float(float):
+    """hjson makes an int of a whole float that it finds small, which would change a case's id."""
+
+    def __abs__(self) -> float:
+        return math.inf
+
+
 def json_object(text: str) -> str:
-    """The JSON file at this path, in a form that does not depend on how it was saved."""
-    path = any_path(text)
+    """The file at this path, as JSON that does not depend on how it was saved.
+
+    It is read as Hjson, as DeepSpeed does, so it may have comments and trailing commas.
+    """
+    content = files.read_text(path := any_path(text), limit_mib=1)
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
@@ -136,9 +148,9 @@ def json_object(text: str) -> str:
         return dict(pairs)
 
     try:
-        value = json.loads(files.read_bytes(path, limit_mib=1), object_pairs_hook=without_repeats)
-    except (ValueError, RecursionError) as error:
+        value = hjson.loads(content, object_pairs_hook=without_repeats, parse_float=_Float)
+    except (ValueError, RecursionError, IndexError, OverflowError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(value, dict):
+    if not (isinstance(value, dict) and (value or "{" in content)):
         raise InputError(f"{path} must hold a JSON object, in braces.")
     return json.dumps(value, sort_keys=True)

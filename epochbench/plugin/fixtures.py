@@ -32,11 +32,24 @@ class Check:
     component: Component
     tolerance_percent: float
     _session: Session
+    _expected: Expected
 
     def run(self) -> CheckResult:
         """Measure it among its peers. The first call measures them all."""
         found = self._session.checks.measure(self.component)
-        return found or pytest.skip("it needs two working nodes")
+        if not found:
+            pytest.skip("it needs two working nodes")
+        if found.disturbed and not self._passes(found):
+            pytest.skip(
+                f"inconclusive: {found.name} was slow, but other load disturbed it. Repeat the "
+                "check on a quiet machine"
+            )
+        return found
+
+    def _passes(self, found: CheckResult) -> bool:
+        peers = self._expected.among_peers(found, self.tolerance_percent)
+        pinned = self._expected.step_seconds(found)
+        return found.slowdown_percent in peers and found.step_seconds in pinned
 
 
 @pytest.fixture
@@ -89,4 +102,5 @@ def link_check(request: pytest.FixtureRequest) -> Check:
 def _check(request: pytest.FixtureRequest, tolerance_percent: float) -> Check:
     component = component_of(request.node)
     assert component is not None
-    return Check(component, tolerance_percent, request.config.stash[SESSION])
+    session = request.config.stash[SESSION]
+    return Check(component, tolerance_percent, session, session.expected(request.path.parent))

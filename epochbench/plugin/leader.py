@@ -1,4 +1,4 @@
-"""Makes this pytest process the leader of a run, or under srun perhaps one of its agents."""
+"""Makes this pytest process the leader of a run, or under a launcher perhaps one of its agents."""
 
 import itertools
 import os
@@ -11,7 +11,8 @@ from typing import Any
 import pytest
 
 from epochbench.errors import InputError
-from epochbench.launch import slurm, startup
+from epochbench.launch import startup
+from epochbench.launch.job import Job
 from epochbench.plan.options import GROUPS, Options, options_of, read_one
 from epochbench.plugin import pytest_private
 from epochbench.plugin.collection import Collection
@@ -36,7 +37,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 @contextmanager
 def lead(config: pytest.Config) -> Iterator[None]:
-    job = None if pytest_private.is_xdist_worker(config) else slurm.current_job()
+    job = None if pytest_private.is_xdist_worker(config) else startup.current_job()
     with _as_usage_error():
         shared = read_one(Options, "results_dir", partial(_typed, config)) or Options().results_dir
     startup.follow_unless_leader(job, shared)
@@ -69,7 +70,7 @@ def _typed(config: pytest.Config, flag: str) -> object:
     return value
 
 
-def _session(config: pytest.Config, job: slurm.Job | None) -> Session:
+def _session(config: pytest.Config, job: Job | None) -> Session:
     options = Options.read(partial(_typed, config))
     parallel = pytest_private.is_xdist_worker(config) or config.getoption("numprocesses", None)
     _refuse_conflicts(config, options, job, parallel=bool(parallel))
@@ -79,7 +80,7 @@ def _session(config: pytest.Config, job: slurm.Job | None) -> Session:
 
 
 def _refuse_conflicts(
-    config: pytest.Config, options: Options, job: slurm.Job | None, *, parallel: bool
+    config: pytest.Config, options: Options, job: Job | None, *, parallel: bool
 ) -> None:
     ways = ("save", "autosave", "json", "compare")
     used = [f"--benchmark-{way}" for way in ways if config.getoption(f"benchmark_{way}")]
@@ -93,7 +94,7 @@ def _refuse_conflicts(
     if parallel and options.require_expectations:
         raise InputError("--require-expectations cannot be used with -n, which asserts no time.")
     if parallel and job and job.tasks > 1:
-        raise InputError("-n cannot be used under srun with several tasks. Remove -n.")
+        raise InputError(f"-n cannot be used with several tasks of {job.launcher}. Remove -n.")
     if options.resume and not config.getoption("benchmark_save"):
         raise InputError("--resume needs the name of the run: add --benchmark-save=NAME.")
 

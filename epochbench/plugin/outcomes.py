@@ -45,6 +45,14 @@ class Outcomes:
         finally:
             _ignore_stop_signals()
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> None:
+        if case_of(item) and not self._only_looking():
+            try:
+                self._session.run.nodes.restart_lost()
+            except InputError as error:
+                raise item.session.Interrupted(str(error)) from None
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         benchmark = pytest_private.fixture_of(item, "benchmark")
@@ -89,6 +97,9 @@ class Outcomes:
             benchmark.extra_info.update(failed)
         elif error and case:
             found = CaseRecord.without_time(case, _status(error), _reason(error))
+            is_cut_short = isinstance(error, CaseFailure) and self._session.run.nodes.losses
+            if is_cut_short or isinstance(error, InputError):
+                self._session.training.cut_short.add(case)
         elif error and component:
             found = CheckResult(**dict(component), status=_status(error), reason=_reason(error))
         if case and isinstance(found, CaseRecord):

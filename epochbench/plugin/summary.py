@@ -3,6 +3,7 @@
 import shlex
 from collections import ChainMap
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,9 @@ class Summary:
             run, cases = self._session.run, self._session.training.selected
             machine_info["nodes"] = run.nodes.allocation.describe()
             machine_info["threads"] = sorted({case.threads for case in cases})
-            machine_info["slurm_job"] = run.job.id if run.job else None
+            is_slurm = run.job and run.job.launcher == "Slurm"
+            machine_info["slurm_job"] = run.job.id if is_slurm and run.job else None
+            machine_info["launcher"] = run.job.launcher if run.job else None
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._save_error:
@@ -84,22 +87,28 @@ class Summary:
         ended: list[CaseRecord | CheckResult] = [*records.values(), *skipped, *results.values()]
         section = {
             "schema": SCHEMA,
-            "complete": not unreached and results.keys() >= set(session.checks.selected),
+            "complete": training.is_complete and results.keys() >= set(session.checks.selected),
             "command": shlex.join(["pytest", *map(str, self._config.invocation_params.args)]),
+            "run_id": session.run.journal.id,
             "setup_seconds": session.setup_seconds,
             "libraries": dict(ChainMap(*(one.libraries for one in training.results.values()))),
             "unmeasured": [{"id": one.id, **one.stored()} for one in ended if not one.rounds],
         }
         try:
-            self._saved = plugin.save(section, replacing=session.run.journal.saved_as)
-            if self._saved:
-                session.run.journal.note_saved(self._saved)
+            self._saved = plugin.save(
+                section,
+                replacing=session.run.journal.saved_as,
+                is_resumed=session.run.options.resume,
+            )
         except InputError as error:
             self._save_error = error
+        if self._saved:
+            with suppress(InputError):  # --resume also finds it by its run_id
+                session.run.journal.note_saved(self._saved)
 
     def _footer(self) -> Iterator[str]:
         session, run, training = self._session, self._session.run, self._session.training
-        yield from (f"WARNING: {warning}" for warning in run.nodes.warnings)
+        yield from (text.plain(f"WARNING: {warning}") for warning in run.nodes.warnings)
         yield from run.nodes.notes
         for model, error in run.inspector.refused.items():
             yield text.plain(f"ERROR: {model.name} has no cases: {error}")
@@ -125,7 +134,7 @@ class Summary:
             yield f"Saved as {self._short(self._saved)}"
         if self._save_error:
             yield f"ERROR: the run was not saved: {self._save_error}"
-        if run.name and (self._save_error or len(training.records) < len(cases)):
+        if run.name and (self._save_error or not training.is_complete):
             name = shlex.quote(run.name)
             yield f"To finish the run, repeat the command with --resume --benchmark-save={name}"
 

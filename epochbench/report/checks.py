@@ -75,6 +75,7 @@ def _verdicts(parts: Sequence[CheckResult], what: str) -> Points:
     passed = sum(part.status == "passed" for part in parts)
     points = [f"{passed} of {len(parts)} {what} passed."]
     points += [f"{part.status.upper()}: {text.plain(part.reason or part.name)}" for part in failed]
+    points += [text.plain(f"{p.reason}.") for p in parts if p.status == "skipped" and p.reason]
     alone = {part.kind for part in parts if part.rounds and part.slowdown_percent is None}
     if alone - {"whole"}:
         points.append("Some have no peers, so only a pinned figure can fail them.")

@@ -118,9 +118,7 @@ def _figures(cell: Cell, places: Sequence[str]) -> _Row:
         for name, show in spreads.items():
             title, values = COLUMNS[name].title, [getattr(seed, name) for seed in cell.seeds]
             figures[title] = _with_spread(figures[title], values, show)
-    if record.times_steps:
-        return {"step" if title == "epoch" else title: entry for title, entry in figures.items()}
-    return figures
+    return {record.round_name if title == "epoch" else title: figures[title] for title in figures}
 
 
 def _with_spread(

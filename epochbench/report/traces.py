@@ -1,4 +1,4 @@
-"""`epochbench trace`: one row for each trace file."""
+"""`epochbench trace`: one row for each trace file, or for each of its GPUs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +22,11 @@ def read(paths: Sequence[Path]) -> tuple[list[dict[str, Any]], list[str]]:
     rows, errors = [], []
     for path in paths:
         try:
-            rows.append({"file": str(path), **trace.breakdown(path).model_dump()})
+            found = trace.read(path)
+            for gpu, parts in found.breakdowns.items():
+                about = {"gpu": gpu} if len(found.breakdowns) > 1 else {}
+                about |= {"note": found.note} if found.note else {}
+                rows.append({"file": str(path), **about, **parts.model_dump()})
         except trace.Unavailable as reason:
             nothing = dict.fromkeys([*_TIMES.values(), "overlap_percent", "computation_fraction"])
             rows.append({"file": str(path), **nothing, "unavailable": str(reason)})
@@ -33,7 +37,13 @@ def read(paths: Sequence[Path]) -> tuple[list[dict[str, Any]], list[str]]:
 
 def table(rows: Sequence[dict[str, Any]]) -> list[str]:
     header = ["file", *(f"{name} us" for name in _TIMES), "overlap", "computation", ""]
-    return text.table(header, [[row["file"], *_cells(row)] for row in rows], text_columns=1)
+    notes = dict.fromkeys(f"{row['file']}: {row['note']}." for row in rows if "note" in row)
+    lines = text.table(header, [[_name(row), *_cells(row)] for row in rows], text_columns=1)
+    return [*lines, *map(text.plain, notes)]
+
+
+def _name(row: dict[str, Any]) -> str:
+    return f"{row['file']}, GPU {row['gpu']}" if "gpu" in row else str(row["file"])
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

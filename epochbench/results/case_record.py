@@ -54,6 +54,7 @@ class _Identity(Record):
     imported: str | None = None
     includes_startup: bool = False
     times_steps: bool = False  # an imported table's, whose epoch is one step
+    times_samples: bool = False  # or one sample, if it gives a throughput and no batch
 
 
 class CaseRecord(Metrics, OptionalSettings, _Identity):
@@ -121,7 +122,7 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
     @property
     def round_name(self) -> str:
         """What `epoch_seconds` is the time of."""
-        return "step" if self.times_steps else "epoch"
+        return "step" if self.times_steps else "sample" if self.times_samples else "epoch"
 
     @property
     def repeats(self) -> int:

@@ -70,6 +70,7 @@ class CheckResult(Component):
     transfers: tuple[Transfer, ...] = ()  # of a link's best attempt
     peers: int = 0
     slowdown_percent: float | None = None  # in its best attempt. None: it has no peers
+    disturbed: bool = False  # by other load, in any attempt
     evidence: dict[str, str] = Field(default_factory=dict)
 
     def stored(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from epochbench import tasks
 from epochbench.errors import CaseFailure, InputError
-from epochbench.launch import slurm
+from epochbench.launch.job import Job
 from epochbench.launch.launcher import Launcher
 from epochbench.plan import script
 from epochbench.plan.case import ENDLESS, Case
@@ -24,7 +24,7 @@ class RunContext:
     """Each part is made when it is first used, so that `--help` starts no process."""
 
     def __init__(
-        self, options: Options, *, job: slurm.Job | None, name: str | None, display: Display
+        self, options: Options, *, job: Job | None, name: str | None, display: Display
     ) -> None:
         self.options = options
         self.job = job
@@ -67,6 +67,7 @@ class RunContext:
             task, doing = tasks.PrepareData(case=case, file=file), f"prepare {name}'s data"
             with self.display.activity(f"preparing the data of {name}"):
                 self._data[key] = self.nodes.run_or_stop(task, tasks.Data, case.device, doing=doing)
+            self.nodes.warnings += self._data[key].warnings
         data = self._data[key]
         if data.samples < case.batch:
             raise InputError(

@@ -59,6 +59,21 @@ class Nodes:
         if "cuda" in self.devices and not self.launcher.cold:
             self._inspect(gpus=True)
 
+    @property
+    def losses(self) -> list[str]:
+        """Of the agents that the run still counts on."""
+        cluster = self.launcher.cluster
+        cluster.poll(0)
+        return [cluster.describe_loss(a) for a in cluster.lost if a in self.allocation.agents]
+
+    def restart_lost(self) -> None:
+        if losses := "; ".join(self.losses):
+            try:
+                self.launcher.restart()
+            except InputError as error:
+                raise InputError(f"{losses}, and could not be replaced: {error}") from None
+            self.warnings.append(f"{losses}. It was started again.")
+
     def leave_out(self, host: str, reason: str) -> None:
         agents = self.allocation.nodes[host]
         for agent in agents:
@@ -163,7 +178,7 @@ class Nodes:
     def _gpu_warnings(self) -> Iterator[str]:
         job, infos = self.launcher.job, self.allocation.agents
         seen = {host: len(self.allocation.gpus(host)) for host in self.allocation.nodes}
-        if not job or not any(seen.values()):
+        if not (job and job.launcher == "Slurm" and any(seen.values())):
             return
         by_name, names = slurm.gpus_by_node(job), self.launcher.agents.hosts  # as Slurm names them
         granted = {info.host: by_name.get(names[agent], 0) for agent, info in infos.items()}

@@ -28,6 +28,7 @@ class Training:
         self.records: dict[Case, CaseRecord] = {}
         self.resumed: dict[str, Result] = {}
         self.results: dict[Case, Result] = {}
+        self.cut_short: set[Case] = set()  # by a lost agent or a full disk, and so worth resuming
         self._run = run
         self._without_data: dict[Source, InputError] = {}
         self._flops: dict[tuple[Path, Context, int], Measurement] = {}
@@ -47,6 +48,10 @@ class Training:
         if not cases:
             raise next(iter(run.inspector.refused.values()))
         return cases
+
+    @property
+    def is_complete(self) -> bool:
+        return self.records.keys() >= set(self.selected) and not self.cut_short
 
     def prepare(self) -> dict[str, Planned]:
         """Do all that can fail on bad input. Returns what is planned for each id."""

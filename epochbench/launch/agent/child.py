@@ -86,7 +86,7 @@ def become(order: Start, fds: Descriptors, listener: int | None, agent: int) -> 
 
 def _detach(agent: int) -> None:
     os.setpgid(0, 0)  # so that one signal ends the job together with its loader workers
-    _die_with_parent()
+    signal_at_parents_death(signal.SIGKILL)
     if os.getppid() != agent:
         os._exit(1)
     signal.set_wakeup_fd(-1)
@@ -96,8 +96,8 @@ def _detach(agent: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def signal_at_parents_death(number: signal.Signals) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def _run(order: Start, fds: Descriptors) -> NoReturn:
@@ -148,7 +148,7 @@ def _end(ended: Ended, fds: Descriptors, *, tidily: bool = False) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _die_with_parent()  # which may now be a wrapper
+    signal_at_parents_death(signal.SIGKILL)  # the parent may now be a wrapper
     _fds = Descriptors(*(os.open(path, os.O_RDWR) for path in sys.argv[1:]))
     _order = Start.model_validate_json(read_all(_fds.mailbox))
     overwrite(_fds.mailbox, "")

@@ -17,10 +17,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from epochbench.errors import InputError
-from epochbench.launch import messages, network
+from epochbench.launch import messages, network, rendezvous
+from epochbench.launch.agent import child
 from epochbench.launch.agent.process import Process
 from epochbench.launch.channel import Channel
-from epochbench.launch.slurm import rendezvous
+from epochbench.launch.job import LAUNCHER_VARIABLE
 
 REPORT_SECONDS = 0.5
 _STACK_SECONDS = 0.5
@@ -119,20 +120,23 @@ def _warm(order: messages.Warm) -> None:
     gc.enable()
 
 
-def main(how: str, where: str, first_task: str = "0") -> None:
-    """`first_task` keeps the tasks of several job steps apart."""
+def main(how: str, where: str, task: str = "0") -> None:
+    """With --join-step, `task` is the step's first, which keeps several steps' tasks apart."""
     # The leader decides when to stop, and saves first. An agent leaves when the leader does.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     # Without this, torch.cuda.is_available() starts CUDA, and no fork could use it afterwards.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    for name in list(filter(LAUNCHER_VARIABLE.fullmatch, os.environ)):
+        del os.environ[name]
     if how == "--fd":
+        child.signal_at_parents_death(signal.SIGCONT)  # if it was stopped, it must still clean up
         connection = socket.socket(fileno=int(where))
         connection.set_inheritable(False)
     else:
         try:
-            task = int(first_task) + int(os.environ["SLURM_PROCID"])
-            connection = rendezvous.join(Path(where), task)
+            offset = int(os.environ["SLURM_PROCID"]) if how == "--join-step" else 0
+            connection = rendezvous.join(Path(where), int(task) + offset)
         except InputError as error:
             sys.exit(f"epochbench agent on {socket.gethostname()}: {error}")
     silence = os.open(os.devnull, os.O_RDWR)

@@ -5,26 +5,13 @@ import re
 import socket
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+
+from epochbench.launch.job import Job
 
 SHARE_THE_GPUS = "Ask Slurm for --gpus-per-node in place of --gpus-per-task or --gpu-bind"
 
 # Slurm numbers its special steps (batch, extern, interactive) from the top of 32 bits.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    id: str
-    # task: one of the copies that srun started. batch: a job script. shell: salloc or srun --pty.
-    role: Literal["task", "batch", "shell"]
-    step: str
-    task: int
-    tasks: int
-    nodes: int
-    tasks_per_node: int
-    on_a_node: bool
 
 
 def current_job(env: Mapping[str, str] = os.environ) -> Job | None:
@@ -57,6 +44,13 @@ def counts(text: str) -> list[int]:
     """Expand Slurm's `2(x3),1` to [2, 2, 2, 1]."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
     return [int(count) for count, times in runs for _ in range(int(times or 1))]
+
+
+def ended_tasks(output: str) -> int:
+    """How many tasks have failed, by what srun has printed."""
+    lists = re.findall(r"(?m)^srun: error: \S+: tasks? ([\d,-]+): ", output)
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", ",".join(lists))
+    return len({task for low, high in ranges for task in range(int(low), int(high or low) + 1)})
 
 
 def own_node() -> str:

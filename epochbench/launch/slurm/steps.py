@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from epochbench.launch import slurm
+from epochbench.launch.job import Job
 
 # srun takes these as options, and they describe the job's tasks, not one agent a node.
 _TASK_LAYOUT = re.compile(
@@ -32,7 +32,7 @@ class Step(NamedTuple):
     nodes: int
 
 
-def one_task_a_node(job: slurm.Job, gpus: Mapping[str, int]) -> Iterator[Step]:
+def one_task_a_node(job: Job, gpus: Mapping[str, int]) -> Iterator[Step]:
     """`gpus` is what the job holds on each node.
 
     A step that inherits the job's request can get fewer. And Slurm refuses a step more GPUs a node

@@ -12,7 +12,7 @@ from pytest_benchmark.utils import get_machine_id
 from epochbench import files
 from epochbench.errors import InputError
 from epochbench.results.fingerprint import Planned
-from epochbench.results.storage import writer
+from epochbench.results.storage import saved, writer
 
 
 def folder_in(storage: Path) -> Path:
@@ -66,7 +66,7 @@ class Plugin:
         found: dict[Any, dict[str, Any]] = {}
         elsewhere = set()
         for path, run in self._session.storage.load(*([] if wanted is True else [wanted])):
-            for benchmark in run["benchmarks"]:
+            for benchmark in run.get("benchmarks", ()):
                 plan = planned.get(benchmark.get("param"))
                 if plan is None or benchmark["group"] != plan.work:
                     continue
@@ -89,7 +89,9 @@ class Plugin:
         """Its own saving is not atomic, writes NaN, and saves nothing if every case failed."""
         self._session.handle_saving = save
 
-    def save(self, section: dict[str, Any], replacing: Path | None) -> Path | None:
+    def save(
+        self, section: dict[str, Any], replacing: Path | None, *, is_resumed: bool
+    ) -> Path | None:
         """Returns the file in the storage folder, if one was asked for."""
         session = self._session
         name = session.save or session.autosave
@@ -105,6 +107,8 @@ class Plugin:
             session.storage.save(document, name)
             return None
         folder: Path = session.storage.path / session.machine_id
+        if is_resumed and not replacing:
+            replacing = saved.with_run_id(folder, name, section["run_id"])
         if replacing and replacing.parent == folder and replacing.exists():
             files.write_atomically(replacing, content)
             return replacing

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+import uuid
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -25,12 +26,14 @@ class _Manifest(Record):
     format: Literal[1] = 1
     name: str | None
     saved_as: Path | None = None
+    id: str | None = None
 
 
 class Journal:
     def __init__(self, folder: Path, manifest: _Manifest) -> None:
         self.folder = folder
         self.scratch = folder / ".scratch"  # seen by every node, and removed at the end
+        self.id = manifest.id
         self._manifest = manifest
         with files.writing(folder):
             self._lock = _lock(folder / ".lock")
@@ -49,8 +52,8 @@ class Journal:
                 with suppress(FileExistsError):
                     folder.mkdir()
                     break
-        journal = cls(folder, _Manifest(name=name))
-        journal.note_saved(None)
+        journal = cls(folder, _Manifest(name=name, id=uuid.uuid4().hex))
+        journal._write_manifest()
         return journal
 
     @classmethod
@@ -70,8 +73,11 @@ class Journal:
         """The file that this run saved before it was resumed, and now completes."""
         return self._manifest.saved_as
 
-    def note_saved(self, path: Path | None) -> None:
+    def note_saved(self, path: Path) -> None:
         self._manifest = self._manifest.model_copy(update={"saved_as": path})
+        self._write_manifest()
+
+    def _write_manifest(self) -> None:
         files.write_atomically(self.folder / "run.json", self._manifest.model_dump_json().encode())
 
     def case_folder(self, case: Case) -> Path:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -40,12 +41,14 @@ class SavedRun:
     time: datetime | None = None
     command: str | None = None
     is_example: bool = False  # the run that a clone comes with
+    run_id: str | None = None
 
 
 class _Origin(BaseModel):
     time: datetime | None = None
     command: str | None = None
     example: bool = False
+    run_id: str | None = None
 
 
 class _Stats(BaseModel):
@@ -60,17 +63,19 @@ class _Benchmark(BaseModel):
 
 
 class Unreadable(InputError):
-    """A file that is damaged, or is not epochbench's."""
+    """A file that is damaged, too large, too new, or not epochbench's."""
 
 
 def load(wanted: Sequence[str], storage: Path, warn: Callable[[str], None]) -> list[SavedRun]:
     """The runs asked for, or all the user's own. Unreadable files are named and skipped."""
     paths = [find(text, storage) for text in wanted] or stored(storage)
     runs = []
-    for path in dict.fromkeys(paths):
+    for path in (unique := dict.fromkeys(paths)):
         try:
             runs.append(read(path))
         except Unreadable as error:
+            if len(unique) == 1:
+                raise
             warn(f"skipped: {error}")
     if not runs:
         raise InputError(f"found no saved run in {storage}. Save one with --benchmark-save=NAME.")
@@ -102,21 +107,30 @@ def find(text: str, storage: Path) -> Path:
     return numbered[0]
 
 
+def with_run_id(folder: Path, name: str, run_id: str | None) -> Path | None:
+    for path in (path for path in stored(folder) if run_id and name_of(path) == name):
+        with suppress(Unreadable):
+            if read(path).run_id == run_id:
+                return path
+    return None
+
+
 def name_of(path: Path) -> str:
     return re.sub(r"^\d{4,}_", "", path.stem)
 
 
 def read(path: Path) -> SavedRun:
-    files.require_size(path, limit_mib=LARGEST_MIB)
     try:
         document = json.loads(files.read_bytes(path, limit_mib=LARGEST_MIB))
-    except (InputError, ValueError, RecursionError) as error:
+    except InputError as error:
+        raise Unreadable(str(error)) from None
+    except (ValueError, RecursionError) as error:
         raise Unreadable(f"{path} is damaged: {error}") from None
     section = document.get("epochbench") if isinstance(document, dict) else None
     if not isinstance(section, dict) or not isinstance(schema := section.get("schema"), int):
         raise Unreadable(f"{path} was not saved by epochbench.")
     if schema > SCHEMA:
-        raise InputError(
+        raise Unreadable(
             f"{path} has schema {schema}, and this epochbench reads up to {SCHEMA}. Upgrade it."
         )
     try:
@@ -132,7 +146,8 @@ def read(path: Path) -> SavedRun:
         origin = _Origin.model_validate(section | {"time": document.get("datetime")})
         time = origin.time and origin.time.replace(tzinfo=origin.time.tzinfo or UTC)
         contents = records, nodes, checks, _versions(document, nodes)
-        return SavedRun(name_of(path), path, *contents, time, origin.command, origin.example)
+        about = time, origin.command, origin.example, origin.run_id
+        return SavedRun(name_of(path), path, *contents, *about)
     except ValidationError as error:
         raise Unreadable(f"{path} is damaged: {first_problem(error)[:200]}") from None
     except (InputError, KeyError, TypeError, AttributeError) as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, StackDataset, TensorDataset
 
 from epochbench import tasks
-from epochbench.errors import InputError
+from epochbench.errors import InputError, InputWarning
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.plan.case import ENDLESS
 from epochbench.worker import loading
@@ -24,6 +25,14 @@ _SAMPLES_IN_FINGERPRINT = 16
 
 def prepare(task: tasks.PrepareData, heartbeat: Heartbeat) -> tasks.Data:
     heartbeat.enter(Stage.LOADING_DATA)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", InputWarning)
+        data = _prepare(task, heartbeat)
+    ours = dict.fromkeys(str(one.message) for one in caught if one.category is InputWarning)
+    return data.model_copy(update={"warnings": tuple(ours)})
+
+
+def _prepare(task: tasks.PrepareData, heartbeat: Heartbeat) -> tasks.Data:
     path = task.case.model.path
     workload = loading.load_workload(path, task.case.context)
     with loading.blaming(path, "building its data set"):

@@ -26,6 +26,7 @@ from epochbench.record import Record
 
 JOIN_SECONDS = 180  # shared file systems may hide a new file from other nodes for a minute
 _HANDSHAKE_SECONDS = 10
+_STALE_SECONDS = 30  # for the leader to replace the file of an earlier job of the same name
 _TOKEN_BYTES = 32  # a challenge, and also a SHA-256 proof
 _TASK_BYTES = 4
 _NODE_BYTES = 255
@@ -57,14 +58,15 @@ class Reception:
                 out.write(Invitation(host=host, port=port, secret=self._secret).model_dump_json())
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def wait_for(
-        self, agents: int, give_up: Callable[[], bool] = lambda: False
-    ) -> list[socket.socket]:
-        """The connections of those that joined in time, in the order of their Slurm tasks."""
+    def wait_for(self, agents: int, ended: Callable[[], int] = lambda: 0) -> list[socket.socket]:
+        """The connections of those that joined in time, in the order of their tasks.
+
+        `ended` counts the tasks that have exited, and so never will.
+        """
         joined: dict[int, socket.socket] = {}
         deadline = time.monotonic() + JOIN_SECONDS
         try:
-            while len(joined) < agents and time.monotonic() < deadline and not give_up():
+            while len(joined) + ended() < agents and time.monotonic() < deadline:
                 with suppress(queue.Empty):
                     task, connection = self._joined.get(timeout=0.1)
                     joined[task] = connection
@@ -97,20 +99,23 @@ class Reception:
 
 def join(file: Path, task: int) -> socket.socket:
     """The agent's side."""
-    invitation = _await_invitation(file)
-    host = invitation.host or os.environ["SLURM_LAUNCH_NODE_IPADDR"]
-    try:
-        connection = socket.create_connection((host, invitation.port), _HANDSHAKE_SECONDS)
-        _authenticate(connection, invitation.secret, own=b"agent", other=b"leader")
-        connection.sendall(
-            task.to_bytes(_TASK_BYTES) + slurm.own_node().encode().ljust(_NODE_BYTES)
-        )
-    except OSError as error:
-        raise InputError(
-            f"cannot join the leader at {host}:{invitation.port}: {error}. Its name must resolve "
-            "on this node, and no firewall may block the job's nodes."
-        ) from error
-    return _for_long_use(connection)
+    deadline = time.monotonic() + _STALE_SECONDS
+    while True:
+        invitation = _await_invitation(file)
+        host = invitation.host or os.environ["SLURM_LAUNCH_NODE_IPADDR"]
+        try:
+            connection = socket.create_connection((host, invitation.port), _HANDSHAKE_SECONDS)
+            _authenticate(connection, invitation.secret, own=b"agent", other=b"leader")
+            node = slurm.own_node().encode().ljust(_NODE_BYTES)
+            connection.sendall(task.to_bytes(_TASK_BYTES) + node)
+            return _for_long_use(connection)
+        except OSError as error:
+            if not (isinstance(error, ConnectionRefusedError) and time.monotonic() < deadline):
+                raise InputError(
+                    f"cannot join the leader at {host}:{invitation.port}: {error}. Its name must "
+                    "resolve on this node, and no firewall may block the job's nodes."
+                ) from error
+        time.sleep(0.5)
 
 
 def _await_invitation(file: Path) -> Invitation:

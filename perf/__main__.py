@@ -12,6 +12,7 @@ ON_REQUEST = (
     "script_cost",
     "forecast",
     "memory",
+    "faults",
     "gate_accuracy",
     "report_scale",
     "trace_memory",

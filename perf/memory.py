@@ -47,7 +47,7 @@ def accuracy(folder: Path) -> None:
 def cost(folder: Path, strategy: str) -> None:
     model = llama(folder / "large", 4096, 11008, 32, 32000)
     options = "--preset=full", "--precision=bf16-native", "--hardware=a100-80gb"
-    command = [BIN / "epochbench", "memory", model, f"--strategy={strategy}", *options]
+    command = [str(BIN / "epochbench"), "memory", model, f"--strategy={strategy}", *options]
     began, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         leader = psutil.Process(process.pid)

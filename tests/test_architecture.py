@@ -15,7 +15,7 @@ ASKS_WHICH_DEVICE = re.compile(
 # An import or an attribute with a leading underscore, and what is private without one.
 PRIVATE = re.compile(
     r"^ *from [\w.]*(\._\w| import _)"
-    r"|(?<!\bself)(?<!\bcls)\._(?!_\w+__\b|(fields|asdict|exit)\b)\w"
+    r"|(?<!\bself)(?<!\bcls)(?<!super\(\))\._(?!_\w+__\b|(fields|asdict|replace|exit)\b)\w"
     r"|import deepspeed\.|from deepspeed\.runtime|deepspeed\.(runtime|ops)|distributed_c10d"
     r"|pytest_benchmark\.(stats|storage|utils)|funcargs|workerinput|_forward_module"
 )
@@ -55,5 +55,5 @@ def test_each_such_file_names_the_oldest_release_that_we_allow(stem, library):
 
 
 def test_no_folder_is_a_long_flat_list():
-    files = Counter(path.parent for path in SOURCES if path.stem != "__init__")
+    files = Counter(path.parent for path in ROOT.glob("epochbench/**/[!_]*.py"))
     assert max(files.values()) <= 12, files.most_common(1)

@@ -70,7 +70,8 @@ def test_deepspeeds_default_clipping_would_be_caught(rig, tmp_path):
     (clips := tmp_path / "clips.py").write_text(
         "from epochbench.engines.zero import Zero\n"
         "class strategy(Zero):\n"
-        "    stage, config = 2, classmethod(lambda cls, case, _, n: Zero.config.__func__(cls, case, 1, n))"
+        "    stage = 2\n"
+        "    def config(self, case, _, size): return super().config(case, 1.0, size)"
     )
     assert_wrong("clipping, to a norm of 1", rig, write_model(tmp_path, "net"), str(clips))
 

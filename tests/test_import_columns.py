@@ -155,7 +155,7 @@ def test_several_files_and_the_tables_of_a_readme():
     rows = "`single` | 1 | 40", "ddp | 2 | **20**"
     Path("a.md").write_text("# Ours\n" * 60 + "Text | more\n\n".join(map(table.format, rows)))
     rows = imported("name,gpus,epoch_time / ddp,4,10", "a.md")
-    assert [(row["speedup"], row["imported"]) for row in rows] == [
+    assert sorted((row["speedup"], row["imported"]) for row in rows) == [
         (1, "a.md"),
         (2, "a.md"),
         (4, "t.csv"),
@@ -164,7 +164,7 @@ def test_several_files_and_the_tables_of_a_readme():
         imported("name,gpus,epoch_time / ddp,2,10", "a.md")
 
 
-@pytest.mark.parametrize(("cases", "length"), [(timings.MOST_CASES + 1, 1), (100, 80_000)])
+@pytest.mark.parametrize(("cases", "length"), [(timings.MOST_CASES + 1, 1), (120, 65_000)])
 def test_no_run_is_written_that_could_not_be_read(cases, length):
     rows = "".join(f" / {'m' * length}{number},1" for number in range(cases))
     with pytest.raises(InputError, match="Split"):

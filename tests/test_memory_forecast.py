@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.project import cli
 
 from epochbench import InputError
-from epochbench.plan import cards
+from epochbench.runner.memory import cards
 from epochbench.worker.memory import forecast
 
 GIB = 2**30

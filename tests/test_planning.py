@@ -30,6 +30,7 @@ class Files:
             takes_deepspeed_config=strategy.name.startswith("deepspeed"),
             skip_reasons=[None] * len(cases),
             known_faults=[None] * len(cases),
+            tp_sizes=[1] * len(cases),
         )
 
 
@@ -297,5 +298,5 @@ def test_stale_variables_and_a_lone_task_are_no_launcher(env):
 
 
 def test_the_tasks_that_srun_says_have_ended():
-    output = "srun: error: n[2-4]: tasks 1-2,7: Exited with exit code 1\nx\nsrun: error: n9: task 8: Killed"
+    output = "srun: error: n[2-4]: tasks 1-2,7: Exited\nx\nsrun: error: n9: task 8: Killed"
     assert slurm.ended_tasks(output) == 4

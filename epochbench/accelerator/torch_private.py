@@ -27,6 +27,9 @@ __all__ += ["LoaderIterator", "tree_leaves", "tree_map_only"]
 
 NEEDS_VALUES = DataDependentOutputException, DynamicOutputShapeException  # of fake tensors
 
+# What DDP, Fabric, torch.compile and the older FSDP put into a parameter's name.
+WRAPPERS = {"module", "_forward_module", "_original_module", "_orig_mod", "_fsdp_wrapped_module"}
+
 LAZY_IMPORTS = "torch._dynamo", "torch.utils.serialization.config"  # slow, and at first use
 
 builtin_linear = torch._C._nn.linear

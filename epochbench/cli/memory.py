@@ -29,8 +29,7 @@ def memory(
     **settings: object,
 ) -> None:
     """Forecast each case's peak memory and whether it fits, with no GPU."""
-    from epochbench.plan import cards
-    from epochbench.runner.memory import forecast
+    from epochbench.runner.memory import cards, forecast
 
     as_json = one_of(["terminal", "json"])(form) == "json"
     options = Options.read(lambda flag: settings.get(_name(flag)) or None)

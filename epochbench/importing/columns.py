@@ -55,7 +55,8 @@ def read(sheet: Sheet, told: titles.Told, *, has_batch: bool) -> Table:
     time = _time([used[role] for role in titles.TIMES if role in used], has_batch=has_batch)
     used = {role: c for role, c in used.items() if role not in titles.TIMES or c == time}
     unused = [column for column in cells if column.title and column not in used.values()]
-    _require_clear_counts(used, unused, cells)
+    _require_no_hidden_count(used, unused, cells)
+    _require_clear_devices(used, cells)
     return Table(
         sheet.path,
         sheet.delimiter,
@@ -118,7 +119,7 @@ def _time(found: list[Column], *, has_batch: bool) -> Column:
     return max(usable, key=lambda column: column.is_told)
 
 
-def _require_clear_counts(
+def _require_no_hidden_count(
     used: dict[str, Column], unused: Iterable[Column], cells: dict[Column, list[str]]
 ) -> None:
     counted = used.keys() & set(_COUNTS)
@@ -130,9 +131,11 @@ def _require_clear_counts(
         is_like_one = (
             not counted and {1, 2} <= set(values) and values != [*range(1, len(values) + 1)]
         )
-        if values and min(values) and (is_like_one or _MAY_COUNT_DEVICES.search(column.word)):
+        if values and 0 not in values and (is_like_one or _MAY_COUNT_DEVICES.search(column.word)):
             raise unclear(column, "may count devices", *_COUNTS[:0:-1], "unused")
 
+
+def _require_clear_devices(used: dict[str, Column], cells: dict[Column, list[str]]) -> None:
     column = used.get("devices")
     if not column or column.is_told or not (devices := _whole(cells[column])):
         return

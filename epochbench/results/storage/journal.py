@@ -28,6 +28,9 @@ class _Manifest(Record):
     saved_as: Path | None = None
     id: str | None = None
 
+    def write_to(self, folder: Path) -> None:
+        files.write_atomically(folder / "run.json", self.model_dump_json().encode())
+
 
 class Journal:
     def __init__(self, folder: Path, manifest: _Manifest) -> None:
@@ -52,8 +55,8 @@ class Journal:
                 with suppress(FileExistsError):
                     folder.mkdir()
                     break
-        journal = cls(folder, _Manifest(name=name, id=uuid.uuid4().hex))
-        journal._write_manifest()
+        journal = cls(folder, manifest := _Manifest(name=name, id=uuid.uuid4().hex))
+        manifest.write_to(folder)
         return journal
 
     @classmethod
@@ -75,10 +78,7 @@ class Journal:
 
     def note_saved(self, path: Path) -> None:
         self._manifest = self._manifest.model_copy(update={"saved_as": path})
-        self._write_manifest()
-
-    def _write_manifest(self) -> None:
-        files.write_atomically(self.folder / "run.json", self._manifest.model_dump_json().encode())
+        self._manifest.write_to(self.folder)
 
     def case_folder(self, case: Case) -> Path:
         return self.folder / case.id

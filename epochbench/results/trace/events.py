@@ -30,6 +30,7 @@ _COLLECTIVE = re.compile(
     r"|(?<!sm)all_?(reduce|gather|to_?all|2all)|reduce_?scatter"
 )
 _DAY_US, _SECOND_US = 86_400e6, 1e6
+_LATEST_US = 1e16  # centuries after 1970
 
 
 class Intervals:
@@ -57,7 +58,7 @@ class Events:
                 continue
             start, length = _number(event, "ts", path), _number(event, "dur", path)
             self.count += 1
-            if not 0 <= length <= _DAY_US:
+            if not (0 <= length <= _DAY_US and -_LATEST_US < start < _LATEST_US):
                 self.dropped += 1
             elif start == 0:
                 at_zero.append((intervals, float(length)))

@@ -9,12 +9,12 @@ from epochbench.plan.case import SCRIPT_CLOSING_STEPS, WARM_UP_STEPS
 from epochbench.results.result import RankReport
 from epochbench.results.script import Observation
 from epochbench.worker import loading
-from epochbench.worker.script import weights
-from epochbench.worker.script.audit import Audit
+from epochbench.worker.script.checks import weights
+from epochbench.worker.script.checks.audit import Audit
+from epochbench.worker.script.checks.overlap import Overlap
+from epochbench.worker.script.checks.remarks import Shuffling, Waits
 from epochbench.worker.script.counting import Counter
 from epochbench.worker.script.discovery import Discovery
-from epochbench.worker.script.overlap import Overlap
-from epochbench.worker.script.remarks import Shuffling, Waits
 from epochbench.worker.script.stopwatch import Stopwatch
 from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.telemetry import tensorboard

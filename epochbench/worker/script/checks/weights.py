@@ -4,14 +4,12 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from epochbench.accelerator.torch_private import whole
+from epochbench.accelerator.torch_private import WRAPPERS, whole
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.worker import fingerprint
 from epochbench.worker.script.events import Listener, Update
 from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.verify import replicas
-
-_WRAPPERS = {"module", "_forward_module", "_original_module", "_orig_mod", "_fsdp_wrapped_module"}
 
 
 class Names(dict[int, str]):
@@ -20,7 +18,7 @@ class Names(dict[int, str]):
     def __init__(self, watcher: Watcher) -> None:
         for number, model in enumerate(watcher.models, start=1):
             for name, weight in model.named_parameters():
-                plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+                plain = ".".join(part for part in name.split(".") if part not in WRAPPERS)
                 self.setdefault(id(weight), plain + f" of model {number}" * (number > 1))
 
     def __missing__(self, key: int) -> str:

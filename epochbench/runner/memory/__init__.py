@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from epochbench import tasks
 from epochbench.errors import CaseFailure, InputError
-from epochbench.plan import cards, matrix
+from epochbench.plan import matrix
 from epochbench.plan.allocation import Allocation, memory_per_device
 from epochbench.plan.case import BASELINE_STRATEGY, Case, Device, Recipe
 from epochbench.plan.hardware import Gpu
@@ -17,6 +17,7 @@ from epochbench.plan.options import Options
 from epochbench.plan.source import Source
 from epochbench.plan.topology import Topology
 from epochbench.runner.context import RunContext
+from epochbench.runner.memory import cards
 from epochbench.runner.progress import Display
 from epochbench.workload import Context
 

@@ -1,0 +1,1 @@
+"""What a rank can find wrong with a script."""

@@ -161,3 +161,16 @@ def test_last_failed_brings_the_baseline_along(project):
     again = project.bench(*options, "--lf").stdout
     assert "1 failed, 1 passed" in again
     assert "and must be at most 0 (entry 1" in again
+
+
+def test_a_long_run_says_early_how_long_it_will_take(project):
+    slow = project.model("slow", "def hook(step): time.sleep(0.1)")
+    options = "--strategy=ddp", "--topology=1x2", "--epochs=4500"  # an hour of steps
+    process = project.start("pytest", "bench", "--model", slow, *options)
+    said = next(line for line in process.stdout if "baseline's pace" in line)
+    process.terminate()
+    process.communicate()
+    ideal, unscaled = (60 * int(h) + int(m) for h, m in re.findall(r"(\d+)h(\d+)m", said))
+    assert "for 2 cases" in said
+    assert ideal >= 85
+    assert unscaled == pytest.approx(ideal * 4 / 3, rel=0.05)

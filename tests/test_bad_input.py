@@ -54,13 +54,13 @@ def test_a_bad_option(shared_project, arguments, message):
 
 def test_a_model_file_that_raises(project):
     (project.path / "broken.py").write_text("x = 1\nx / 0\n")
-    run = project.bench("--model", "mnist_rnn,broken.py")
+    run = project.bench("--model", "broken.py")
     assert_one_message(run, "broken.py, line 2, raised ZeroDivisionError while being imported")
 
 
 def test_missing_data_stops_the_run_before_any_training(project):
     (project.path / "empty").mkdir()
-    run = project.bench("--model", f"{project.model('net')},mnist_rnn", "--data", "empty")
+    run = project.bench("--model", "mnist_rnn", "--data", "empty")
     assert_one_message(run, "`epochbench fetch mnist_rnn --data")
     assert not list(project.path.glob("results/*/*/*.log"))
 
@@ -74,7 +74,7 @@ def test_missing_data_stops_the_run_before_any_training(project):
         ("", "model=network()", "model must be a function, not a Sequential"),
         ("", "batch_size=0", "batch_size = 0: Input should be greater than 0"),
         ("", "batchsize=8", "unexpected keyword argument 'batchsize'"),
-        ("def dataset(): return iter([])", "", "must be a map-style data set"),
+        ("def dataset(): return iter([])", "", "a stream .* with no length"),
         ("def dataset(): open('absent.csv')", "", "FileNotFoundError while building its data set"),
     ],
 )

@@ -75,7 +75,8 @@ def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project
 
     others = {"--gres", "--gpus-per-task", "--ntasks-per-node", "--pty", "--between", "--group-by"}
     others |= {"--junitxml", "--prof", "--gpus", "--gpus-per-node", "--exclusive", "--gpu-bind"}
-    others |= {"--all-verdicts", "--lr"}
+    others |= {"--all-verdicts", "--lr", "--mem", "--nv", "--map-by", "--bind-to", "--nnodes"}
+    others |= {"--node-rank", "--master-addr", "--no-python"}
     assert flags(text) - flags(suite + tools) <= others
     assert flags(own) - flags(text) <= {"--help", "--trace"}
 

@@ -120,9 +120,13 @@ def test_the_format_page_lists_every_saved_field(saved):
 
 
 def test_the_output_is_the_table_and_none_of_the_libraries_noise(first):
-    assert re.search(r"strategy +topology +epoch +samples/s +final loss +speedup", first.stdout)
+    assert re.search(
+        r"strategy +topology +epoch +samples/s +final loss +accuracy +speedup", first.stdout
+    )
     assert re.search(r"ddp +1x2 .* MiB +verified", first.stdout)
     assert "The quick preset only checks the set-up" in first.stdout
+    assert "Name (time in" not in first.stdout
+    assert "Next: pytest bench -k 'ddp and mnist' --benchmark-save=first --preset=" in first.stdout
     assert not re.search(r"Warning|\[Gloo\]|distributed_backend|\[INFO\]|\x1b", first.stdout)
 
 

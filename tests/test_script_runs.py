@@ -82,7 +82,7 @@ def test_two_versions_are_saved_profiled_resumed_and_reported(project):
     assert "Resumed with 4 of 4" in project.bench(*options, "--resume").stdout
     report = " ".join(project.run("epochbench", "report", "a").stdout.split())
     assert "Script: examples/train_ddp.py --batch-size 8" in report
-    assert "This is weak scaling" in report
+    assert ": weak scaling" in report
     shutil.copy(project.saved("a").path, project.path / "b.json")
     assert "--repeats" in project.run("epochbench", "compare", "a", "b.json").stdout
     os.truncate(project.path / "examples/train_ddp.py", 9)

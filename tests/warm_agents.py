@@ -23,6 +23,9 @@ from epochbench.runner import inspector, nodes
 LIBRARIES = (
     *nodes.FIRST_LIBRARIES,
     *inspector.TRAINING_LIBRARIES,
+    "torchvision",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
     "epochbench.engines.fsdp",
     "epochbench.engines.zero",
     "deepspeed.runtime.zero.muon.muon_optimizer",

@@ -22,11 +22,14 @@ from epochbench.plugin.summary import Summary
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import Display
 
+_USUAL = "--script", "--model", "--strategy", "--topology", "--preset", "--steps"
+
 
 def add_options(parser: pytest.Parser) -> None:
+    usual = parser.getgroup("epochbench: what most runs need", after="general")
     for title, model in GROUPS.items():
-        group = parser.getgroup(f"epochbench: {title}")
         for flags, option, default in options_of(model):
+            group = usual if flags[0] in _USUAL else parser.getgroup(f"epochbench: {title}")
             takes: Any = {"metavar": option.metavar} if option.metavar else {"action": "store_true"}
             takes |= {"action": "append", "nargs": "?"} if option.repeats else {}
             advice = f"{option.help}." + f" Default: {default}." * bool(default)

@@ -59,6 +59,9 @@ class Summary:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        ended = *self._session.training.records.values(), *self._session.checks.results.values()
+        if ended and self._session.timed:
+            benchmark_private.Plugin(self._config).hide_table(sum(bool(e.rounds) for e in ended))
         try:
             yield
         finally:  # also when --benchmark-compare-fail raises
@@ -137,6 +140,19 @@ class Summary:
         if run.name and (self._save_error or not training.is_complete):
             name = shlex.quote(run.name)
             yield f"To finish the run, repeat the command with --resume --benchmark-save={name}"
+        elif any(record.rounds for record in training.records.values()):
+            yield text.plain(f"Next: {self._next_command()}")
+
+    def _next_command(self) -> str:
+        records = self._session.training.records.values()
+        is_quick = any(r.preset == "quick" and r.follows_preset and not r.script for r in records)
+        if self._saved and not is_quick:
+            storage = self._short(self._saved.parents[1])
+            run = self._session.run.name if storage == Path(".benchmarks") else None
+            wanted = run or str(self._short(self._saved))
+            return shlex.join(["epochbench", "report", wanted, "--output", "report.html"])
+        more = ["--preset=standard"] * is_quick + ["--benchmark-save=mine"] * (not self._saved)
+        return shlex.join(["pytest", *map(str, self._config.invocation_params.args), *more])
 
     def _short(self, path: Path) -> Path:
         here = self._config.invocation_params.dir

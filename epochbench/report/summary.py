@@ -14,7 +14,6 @@ from epochbench.results.result import Result
 
 # Below this, one hiccup of the machine is a large part of an epoch.
 _TRUSTED_EPOCH_SECONDS = 1.0
-_LARGER = {"quick": "--preset standard", "standard": "--preset full"}
 
 
 def lines(records: Mapping[Case, CaseRecord]) -> Iterator[str]:
@@ -60,9 +59,10 @@ def _versions(records: Iterable[CaseRecord]) -> Iterator[str]:
 
 
 def _cautions(timed: Sequence[CaseRecord]) -> Iterator[str]:
-    if any(record.preset == "quick" and record.follows_preset for record in timed):
+    if quick := [record for record in timed if record.preset == "quick" and record.follows_preset]:
         yield "The quick preset only checks the set-up. To report figures, use --preset standard."
-    if short := [r for r in timed if (r.epoch_seconds or 0) < _TRUSTED_EPOCH_SECONDS]:
+    short = [r for r in timed if (r.epoch_seconds or 0) < _TRUSTED_EPOCH_SECONDS]
+    if short := [record for record in short if record not in quick]:
         remedies = " or ".join(dict.fromkeys(map(_longer, short)))
         yield (
             f"In {len(short)} of {len(timed)} cases an epoch took under "
@@ -80,7 +80,7 @@ def _longer(record: CaseRecord) -> str:
         return "more --steps"
     if not record.follows_preset:
         return "a larger data set in your model's file"
-    return _LARGER.get(record.preset or "", "fewer devices")
+    return "--preset full" if record.preset == "standard" else "fewer devices"
 
 
 def tracebacks(results: Iterable[Result]) -> Iterator[str]:

@@ -35,7 +35,8 @@ class CaseRunner:
         self._nodes, self._case, self._data = run.nodes, case, run.data_for(case)
         self._is_too_large = is_too_large
         self._folder = run.journal.case_folder(case)
-        self._on_progress: Callable[[str, Progress], None] = CaseProgress(case, run.display)
+        self.progress = CaseProgress(case, run.display)
+        self._on_progress: Callable[[str, Progress], None] = self.progress
         self._placements = run.nodes.place(case.device, case.topology, one_process=case.one_process)
         self._limits = Limits(run.options.hang_timeout, run.options.case_timeout, time.monotonic())
         self._memory_limit = case.memory_limit

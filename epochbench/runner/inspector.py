@@ -10,8 +10,9 @@ from epochbench.plan.source import Source
 from epochbench.runner.nodes import Nodes
 from epochbench.workload import Context
 
-# These take twice as long as torch, so they wait for the first model.
+# These take as long as torch, so they wait for the first model.
 TRAINING_LIBRARIES = (
+    "epochbench.engines.fabric_import",  # before any that imports Fabric
     "epochbench.worker.data.prepare",
     "epochbench.worker.fingerprint",
     "epochbench.worker.health.device_speed",

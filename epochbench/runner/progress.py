@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from epochbench import text
@@ -12,6 +12,8 @@ from epochbench.plan.case import Case
 
 _FIRST_LOG_SECONDS = 10
 _LONGEST_LOG_GAP_SECONDS = 300
+_PACE_SECONDS = 2
+_LONG_RUN_SECONDS = 300
 
 # Draw on the line below pytest's own, and return to where pytest was writing.
 _BELOW = "\033D\033[A\0337\033[B\r\033[K{}\0338"
@@ -57,6 +59,9 @@ class Display:
 
 class CaseProgress:
     def __init__(self, case: Case, display: Display) -> None:
+        # Called once, with the seconds before the first timed step and those of the epochs.
+        self.on_pace: Callable[[float, float], None] | None = None
+        self._began = time.monotonic()
         self._case = case
         self._display = display
         self._first_seen: dict[str, tuple[float, int]] = {}
@@ -84,4 +89,22 @@ class CaseProgress:
         since, done_then = self._first_seen.setdefault(label, (now, done))
         if done <= done_then:
             return math.inf
-        return (now - since) / (done - done_then) * (self._case.epochs * progress.steps - done)
+        pace, steps = (now - since) / (done - done_then), self._case.epochs * progress.steps
+        if self.on_pace and now - since >= _PACE_SECONDS:
+            self.on_pace(since - self._began, pace * steps)
+            self.on_pace = None
+        return pace * (steps - done)
+
+
+def outlook(baseline: Case, others: Sequence[Case], before: float, epochs: float) -> str | None:
+    """From the baseline's seconds before its epochs and in them. None for a short run."""
+    fixed = before * (1 + len(others))  # set-up, and the search of --batch max
+    ideal = fixed + epochs * (1 + sum(1 / case.topology.devices for case in others))
+    slow = fixed + epochs * (1 + len(others))
+    if slow < _LONG_RUN_SECONDS:
+        return None
+    said = f"At its baseline's pace, {baseline.model.name} takes {text.clock_time(ideal)}"
+    if others:
+        said += f" for {1 + len(others)} cases if they scale perfectly"
+        said += f", and {text.clock_time(slow)} with no speedup"
+    return f"{said}." + " --steps 50 gives a projection sooner." * (not baseline.steps)

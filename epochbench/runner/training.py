@@ -1,7 +1,7 @@
 """A run's training cases: plans them, resumes them, and keeps each one's record."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from epochbench.errors import CaseFailure, InputError
@@ -18,6 +18,7 @@ from epochbench.results.telemetry import Measurement, PeakSource, peak_tflops
 from epochbench.runner import resume
 from epochbench.runner.case_runner import CaseRunner
 from epochbench.runner.context import RunContext
+from epochbench.runner.progress import outlook
 from epochbench.runner.script_runner import OUT, ScriptRunner
 from epochbench.workload import Context
 
@@ -102,6 +103,8 @@ class Training:
         else:
             trained = measured.case if measured else case
             runner = CaseRunner(run, trained, is_too_large=self._is_too_large(case))
+        if case.is_baseline:
+            runner.progress.on_pace = partial(self._say_how_long, case)
         with run.display.activity(f"{case.id}: starting"):
             if not measured:
                 measured = runner.train(run.options.repeats, near=self._last_batch_like(case))
@@ -125,6 +128,12 @@ class Training:
         if self._is_too_large(case) and (smallest := self._smallest_that_fits(wanted, expected)):
             return smallest
         return NoBaseline(reason=f"the baseline has no valid time ({record.status})")
+
+    def _say_how_long(self, baseline: Case, before: float, epochs: float) -> None:
+        ahead = (c for c in self.selected if not (self.matrix[c] or c.id in self.resumed))
+        others = [case for case in ahead if case != baseline == case.baseline()]
+        if said := outlook(baseline, others, before, epochs * self._run.options.repeats):
+            self._run.display.say(said)
 
     def _is_too_large(self, case: Case) -> bool:
         """For one device."""

@@ -50,7 +50,9 @@ class Rig:
         given = {"preset": "quick", "threads": 1, **self._options.settings, **settings}
         given |= {"model": [find_model(model)], "strategy": [find_strategy(strategy)]}
         given |= {"topology": [Topology.parse("1x1" if strategy == "single" else topology)]}
-        *_, (case, reason) = matrix.build(given, self.nodes.allocation, run.inspector).items()
+        if not (cases := matrix.build(given, self.nodes.allocation, run.inspector)):
+            raise run.inspector.refused[given["model"][0]]
+        *_, (case, reason) = cases.items()
         # A CPU that only emulates a precision can still show that it is computed rightly.
         if reason and not (case.device == "cpu" and "no hardware support" in reason):
             pytest.skip(reason)

@@ -1,5 +1,6 @@
 """Our use of pytest-benchmark's private parts. Tested from pytest-benchmark 5.3."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from epochbench import files
 from epochbench.errors import InputError
 from epochbench.results.fingerprint import Planned
 from epochbench.results.storage import saved, writer
+
+_OF_TABLE = re.compile("--benchmark-(columns|sort|group-by|name|time-unit)")
 
 
 def folder_in(storage: Path) -> Path:
@@ -88,6 +91,13 @@ class Plugin:
     def save_through(self, save: Callable[[], None]) -> None:
         """Its own saving is not atomic, writes NaN, and saves nothing if every case failed."""
         self._session.handle_saving = save
+
+    def hide_table(self, ours: int) -> None:
+        """Unless it would show more than epochbench's own table does."""
+        session, typed = self._session, map(str, self._config.invocation_params.args)
+        is_asked_for = session.compare or session.verbose or any(map(_OF_TABLE.match, typed))
+        if not (is_asked_for or session.histogram or len(session.benchmarks) > ours):
+            session.quiet = True
 
     def save(
         self, section: dict[str, Any], replacing: Path | None, *, is_resumed: bool

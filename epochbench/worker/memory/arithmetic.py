@@ -69,6 +69,8 @@ class _Zero(Rule):
         state = parts["optimizer_state"] / self.gradient_bytes * master
         weights = parts["weights"] / (ranks if stage == 3 else 1) * keeps_weights
         share, largest = self.gradient_bytes / ranks * keeps_state, sizes.largest * sizes.width
+        is_offloaded = _is_offloaded(zero, "offload_optimizer")
+        is_own_master = stage == 3 and sizes.width == _FP32 and not is_offloaded
         bucket = zero["reduce_bucket_size"] * sizes.width
         if phase == "update":
             piece = (
@@ -88,7 +90,7 @@ class _Zero(Rule):
             if stage == 3:
                 buffers += sizes.width * (zero["stage3_max_live_parameters"] + sizes.largest)
         return {
-            "weights": weights + master,
+            "weights": weights if is_own_master else weights + master,
             "gradients": gradients,
             "optimizer_state": state,
             "activations": parts["activations"],

@@ -170,7 +170,7 @@ def test_a_long_run_says_early_how_long_it_will_take(project):
     said = next(line for line in process.stdout if "baseline's pace" in line)
     process.terminate()
     process.communicate()
-    ideal, unscaled = (60 * int(h) + int(m) for h, m in re.findall(r"(\d+)h(\d+)m", said))
+    ideal, unscaled = (60 * int(h) + int(m) for h, m in re.findall(r"(\d+):(\d\d):\d\d", said))
     assert "for 2 cases" in said
     assert ideal >= 85
     assert unscaled == pytest.approx(ideal * 4 / 3, rel=0.05)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from epochbench.accelerator.torch_private import whole
 from epochbench.engines import setup_code
-from epochbench.engines.building import tp_plan
+from epochbench.engines.building import meta, tp_plan
 from epochbench.engines.fsdp import FSDP
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
@@ -62,7 +62,10 @@ class TensorParallel(Strategy):
         return objective
 
     def shard_module(self, module: nn.Module, mesh: DeviceMesh) -> None:
-        """With one group, there is nothing to shard across."""
+        """With one group there is nothing to shard across, so what is not split just moves."""
+        for tensor in meta.own_tensors(module).values():
+            if tensor.device != self.device:
+                tensor.data = tensor.to(self.device)
 
     def step(self) -> None:
         with implicit_replication():  # foreach kernels get split and whole weights together

@@ -26,9 +26,9 @@ def model_and_batches(
 ) -> Iterator[tuple[Objective, Iterator[Any]]]:
     accelerator, data = accelerator_for(task.rank_info), task.data
     accelerator.claim(case.precision)
-    accelerator.stop_tuning()
     group.become_alone(accelerator)
     workload = loading.load_workload(case.model.path, case.context)
+    accelerator.stop_tuning()
     indices = Sampler(case, data.samples, 0, is_stream=data.is_stream).epoch(0).flatten(0, 1)
     loading.seed_everything(0)
     source = open_batches(data, workload.dataset, workload, accelerator)

@@ -50,6 +50,7 @@ class Reference:
         self.model = Objective(self.workload, plain if in_bf16 else self.case, in_bf16=in_bf16)
         self.model.to(accelerator.device)
         accelerator.restore_precision(self.case.precision)
+        accelerator.stop_tuning(repeatable=True)  # the file may have turned it on again
         self.tolerance = Tolerance.of(self.model, self.case)
         self._drew: bytes | None = None
 

@@ -11,6 +11,7 @@ from epochbench.plan.profiler import Profiler
 from epochbench.plan.source import Source
 from epochbench.record import Record
 from epochbench.results.check_result import Transfer
+from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.telemetry import Sensor
 from epochbench.workload import Context
 
@@ -57,6 +58,11 @@ class Data(Record):
     held_out: "Data | None" = None  # for the evaluation
     why_no_held_out: str | None = None
     warnings: tuple[str, ...] = ()
+
+
+class BuiltModel(Record):
+    fingerprint: Fingerprint
+    libraries: tuple[str, ...]  # that building it imported
 
 
 class TakeFingerprint(Task):
@@ -148,6 +154,7 @@ class MemoryForecast(Record):
 class MemoryForecasts(Record):
     forecasts: tuple[MemoryForecast, ...] = ()
     reason: str | None = None  # why there are none
+    libraries: tuple[str, ...] = ()  # that the model imported
 
 
 class CheckNode(Task):

@@ -1,18 +1,27 @@
 """`epochbench memory` against the peaks that runs then measure, and its cost for a large model.
 
-Under tests/stand_ins/gpu/run, the peaks are those of torch's allocator.
+Under tests/stand_ins/gpu/run, with STAND_IN_GPUS=4, the peaks are those of torch's allocator.
 """
 
-import json
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 from transformers import AutoConfig
 
 from epochbench.files import MIB
-from perf.common import BIN, bench, scratch
+from epochbench.plan import matrix
+from epochbench.plan.options import Options
+from epochbench.results.case_record import CaseRecord
+from epochbench.results.result import NoBaseline
+from epochbench.results.verification import Verification
+from epochbench.runner import memory
+from epochbench.runner.case_runner import CaseRunner
+from epochbench.runner.context import RunContext
+from epochbench.runner.progress import Display
+from perf.common import BIN, scratch
 
 STRATEGIES = "ddp", "fsdp", "deepspeed_zero1", "deepspeed_zero2", "deepspeed_zero3"
 _SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
@@ -21,31 +30,41 @@ _SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
 def llama(folder: Path, *sizes: int) -> str:
     config = AutoConfig.for_model("llama", **dict(zip(_SIZES, sizes, strict=True)))
     config.save_pretrained(folder)
-    return f"--model=hf:{folder}"
+    return f"hf:{folder}"
+
+
+class Unchecked(CaseRunner):
+    """The checks take most of a case's time here, and none of its peak."""
+
+    def verify(self) -> Verification:
+        return Verification(verdict="baseline", can_audit=False)
 
 
 def accuracy(folder: Path) -> None:
-    options = llama(folder / "llama", 768, 2048, 5, 8192), f"--strategy={','.join(STRATEGIES)}"
-    settings = *options, "--topology=1x2,1x4", "--batch=2", "--batch-mode=per-device"
-    rows = json.loads(
-        subprocess.check_output([BIN / "epochbench", "memory", *settings, "--format=json"])
-    )
-    _, run = bench(folder, *settings, "--steps=3", "--epochs=1", "--min-speedup=0")
-    peaks = {
-        (record.strategy, str(record.topology)): record.peak_allocated_bytes
-        or record.peak_memory_bytes
-        for record in run.records
-    }
-    for row in rows:
-        if peak := peaks[row["strategy"], row["topology"]]:
+    typed = {"--model": llama(folder / "llama", 512, 1536, 8, 4096), "--preset": "quick"}
+    typed |= {"--strategy": ",".join(STRATEGIES), "--topology": "1x2,1x4", "--threads": "1"}
+    typed |= {"--batch": "1", "--batch-mode": "per-device", "--steps": "4", "--epochs": "1"}
+    options = Options.read((typed | {"--results-dir": str(folder)}).get)
+    rows = memory.forecast(options.settings, None)
+    with closing(RunContext(options, job=None, name=None, display=Display(None))) as run:
+        cases = matrix.build(options.settings, run.nodes.allocation, run.inspector)
+        by_id = {case.id: case for case in cases}
+        for case, _, _, found, _ in rows:
+            assert found
+            run.inspector.preload([case.strategy])
+            run.fingerprint_of(case)  # as a run does, which has the agents import the model's code
+            record = CaseRecord.of(Unchecked(run, by_id[case.id]).train(), NoBaseline(reason=""))
+            said = sum(found.parts.values())
+            peak = record.peak_allocated_bytes or record.peak_memory_bytes or 0
             print(
-                f"  {row['strategy']} at {row['topology']}: {row['peak_memory_bytes'] / MIB:.0f} "
-                f"against {peak / MIB:.0f} MiB, {row['peak_memory_bytes'] / peak - 1:+.0%}"
+                f"  {case.strategy.name} at {case.topology}: {said / MIB:.0f} against "
+                f"{peak / MIB:.0f} MiB, {said / peak - 1:+.0%}",
+                flush=True,
             )
 
 
 def cost(folder: Path, strategy: str) -> None:
-    model = llama(folder / "large", 4096, 11008, 32, 32000)
+    model = f"--model={llama(folder / 'large', 4096, 11008, 32, 32000)}"
     options = "--preset=full", "--precision=bf16-native", "--hardware=a100-80gb"
     command = [str(BIN / "epochbench"), "memory", model, f"--strategy={strategy}", *options]
     began, peak = time.perf_counter(), 0

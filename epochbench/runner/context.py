@@ -88,7 +88,9 @@ class RunContext:
                 self.display.activity(f"building {case.model.name}"),
                 suppress(CaseFailure, InputError),
             ):
-                self._fingerprints[key] = self.nodes.run_anywhere(task, Fingerprint, case.device)
+                built = self.nodes.run_anywhere(task, tasks.BuiltModel, case.device)
+                self._fingerprints[key] = built.fingerprint
+                self.inspector.import_late(built.libraries)
         return self._fingerprints[key]
 
     def close(self) -> None:

@@ -65,8 +65,12 @@ class Inspector:
 
     def preload(self, strategies: Iterable[Source]) -> None:
         """Import what these engines would import in every rank. Only selected ones are worth it."""
-        if names := [name for s in strategies for name in self._late_imports.pop(s, ())]:
-            self._learn(names)
+        self.import_late([name for s in strategies for name in self._late_imports.pop(s, ())])
+
+    def import_late(self, libraries: Sequence[str]) -> None:
+        """After planning, when the fork must be confirmed again."""
+        if libraries:
+            self._learn(libraries)
             self._nodes.confirm_fork()
 
     def _learn(self, libraries: Sequence[str]) -> None:

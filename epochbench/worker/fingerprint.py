@@ -1,6 +1,7 @@
 """Takes a workload's fingerprint."""
 
 import hashlib
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -21,8 +22,9 @@ _SCHEDULE_EPOCHS = 1, 3, 10, 100  # fixed, so that --epochs changes no fingerpri
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
-def of_workload(task: tasks.TakeFingerprint, heartbeat: Heartbeat) -> Fingerprint:
+def of_workload(task: tasks.TakeFingerprint, heartbeat: Heartbeat) -> tasks.BuiltModel:
     heartbeat.enter(Stage.SETTING_UP)
+    before = set(sys.modules)
     workload = loading.load_workload(task.model.path, task.context)
     loading.seed_everything(0)
     weights = list((network := meta.build(workload)[0]).parameters())
@@ -31,12 +33,13 @@ def of_workload(task: tasks.TakeFingerprint, heartbeat: Heartbeat) -> Fingerprin
     for epochs in _SCHEDULE_EPOCHS:
         with suppress(Exception):  # it may be a table, and have no entry for so many
             schedules.append(sampled_schedule(workload, epochs))
-    return Fingerprint(
+    found = Fingerprint(
         network=digest([None if is_lazy(weight) else tuple(weight.shape) for weight in weights]),
         trained_parameters=digest([i for i, w in enumerate(weights) if not w.requires_grad]),
         optimizer=digest([_settings(optimizer, weights), _rounded(workload.clip_norm)]),
         schedule=digest(_rounded(schedules)),
     )
+    return tasks.BuiltModel(fingerprint=found, libraries=loading.libraries_since(before))
 
 
 def sampled_schedule(workload: Workload, epochs: int) -> list[float]:

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-import threading
 import traceback
 from functools import cache
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from epochbench import files, locations, tasks
-from epochbench.accelerator import gpus, torch_private
+from epochbench.accelerator import torch_private
 from epochbench.engines.building import meta, tp_plan
 from epochbench.engines.strategy import Strategy
 from epochbench.engines.tensor_parallel import TensorParallel
@@ -37,7 +36,7 @@ def read_model(task: tasks.ReadModel, _: Heartbeat) -> tasks.ModelReading:
         recipe = Recipe.model_validate(numbers | of_file)
     except ValidationError as error:
         raise InputError(f"{path}: {first_problem(error)}.") from None
-    return tasks.ModelReading(recipe=recipe, libraries=_libraries_since(before))
+    return tasks.ModelReading(recipe=recipe, libraries=loading.libraries_since(before))
 
 
 def read_strategy(task: tasks.ReadStrategy, _: Heartbeat) -> tasks.StrategyReading:
@@ -57,7 +56,7 @@ def read_strategy(task: tasks.ReadStrategy, _: Heartbeat) -> tasks.StrategyReadi
             known_faults=tuple(strategy.known_fault(case) for case in task.cases),
         )
     return tasks.StrategyReading(
-        review=review, libraries=_libraries_since(before), late_imports=strategy.late_imports
+        review=review, libraries=loading.libraries_since(before), late_imports=strategy.late_imports
     )
 
 
@@ -86,16 +85,3 @@ def _engines_failure(error: InputError) -> str | None:
     importing = {Path(frame.filename).parent for frame in frames if frame.name == "<module>"}
     is_ours = importing & {locations.STRATEGIES, locations.ENGINES}
     return f"{type(cause).__name__}: {cause}" if is_ours else None
-
-
-def _libraries_since(before: set[str]) -> tuple[str, ...]:
-    """The installed modules that a file brought in, if a process can still fork after them."""
-    if gpus.is_started() or threading.active_count() > 1:
-        return ()
-    return tuple(
-        name
-        for name, module in list(sys.modules.items())
-        if name not in before
-        and not name.startswith("_epochbench_")
-        and (name.startswith("epochbench.") or "-packages/" in loading.file_of(module))
-    )

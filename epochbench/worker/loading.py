@@ -5,6 +5,7 @@ import importlib.util
 import random
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 
 from epochbench import files, locations
+from epochbench.accelerator import gpus
 from epochbench.errors import InputError
 from epochbench.workload import Context, Workload
 
@@ -103,6 +105,19 @@ def forget_own_modules() -> None:
     """So that the next file imports them anew."""
     for name in own_modules():
         del sys.modules[name]
+
+
+def libraries_since(before: set[str]) -> tuple[str, ...]:
+    """The installed modules that a file brought in, if a process can still fork after them."""
+    if gpus.is_started() or threading.active_count() > 1:
+        return ()
+    return tuple(
+        name
+        for name, module in list(sys.modules.items())
+        if name not in before
+        and not name.startswith("_epochbench_")
+        and (name.startswith("epochbench.") or "-packages/" in file_of(module))
+    )
 
 
 def file_of(module: object) -> str:

@@ -74,6 +74,7 @@ class _Forecaster:
             capacity = cases[0].memory_limit or memory_per_device(where)
             runnable = [case for case in cases if not planned[case]]
             found = self._forecast(runnable, capacity) if runnable else tasks.MemoryForecasts()
+            self._run.inspector.import_late(found.libraries)
             by_case = dict(zip(runnable, found.forecasts, strict=False))
             for case in cases:
                 yield Row(case, name, capacity, by_case.get(case), planned[case] or found.reason)

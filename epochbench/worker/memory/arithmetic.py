@@ -84,7 +84,8 @@ class _Zero(Rule):
             buffers = max(temporaries, share * (stage < 3)) + bucket * (stage == 3)
         else:
             made = parts["gradients"]
-            gradients = share + (made if stage == 1 else min(made, largest))
+            holds_all = stage == 1 and self.case.grad_accum > 1  # until the step's last pass
+            gradients = share + (made if holds_all else min(made, largest))
             buckets = bucket * (2 if zero["overlap_comm"] else 1) + max(bucket, largest)
             buffers = parts["buffers"] + buckets * (made > 0 or stage == 3)
             if stage == 3:

@@ -1,6 +1,7 @@
 """A case's peak memory, its largest batch and the bytes that it sends."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from epochbench.worker.memory.timeline import Parts, total
 
 def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryForecasts:
     heartbeat.enter(Stage.SETTING_UP)
-    case = task.cases[0]
+    case, before = task.cases[0], set(sys.modules)
     engine, device = loading.load_strategy(case.strategy.path), ACCELERATORS[case.device]
     is_traced = case.is_baseline or issubclass(engine, FSDP | TensorParallel)
     if not (rule := arithmetic.Rule if is_traced else arithmetic.rule_for(engine)):
@@ -69,7 +70,8 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
             method="traced" if is_traced else "arithmetic",
         )
 
-    return tasks.MemoryForecasts(forecasts=tuple(map(of, task.cases)))
+    libraries = loading.libraries_since(before)
+    return tasks.MemoryForecasts(forecasts=tuple(map(of, task.cases)), libraries=libraries)
 
 
 def _start(

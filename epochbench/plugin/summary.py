@@ -59,7 +59,8 @@ class Summary:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
-        ended = *self._session.training.records.values(), *self._session.checks.results.values()
+        records, results = self._session.training.records, self._session.checks.results
+        ended: list[CaseRecord | CheckResult] = [*records.values(), *results.values()]
         if ended and self._session.timed:
             benchmark_private.Plugin(self._config).hide_table(sum(bool(e.rounds) for e in ended))
         try:

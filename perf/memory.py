@@ -5,22 +5,16 @@ Under tests/stand_ins/gpu/run, with STAND_IN_GPUS=4, the peaks are those of torc
 
 import subprocess
 import time
-from contextlib import closing
 from pathlib import Path
 
 import psutil
 from transformers import AutoConfig
 
 from epochbench.files import MIB
-from epochbench.plan import matrix
-from epochbench.plan.options import Options
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.result import NoBaseline
-from epochbench.results.verification import Verification
 from epochbench.runner import memory
-from epochbench.runner.case_runner import CaseRunner
-from epochbench.runner.context import RunContext
-from epochbench.runner.progress import Display
+from perf import direct
 from perf.common import BIN, scratch
 
 STRATEGIES = "ddp", "fsdp", "deepspeed_zero1", "deepspeed_zero2", "deepspeed_zero3"
@@ -33,27 +27,15 @@ def llama(folder: Path, *sizes: int) -> str:
     return f"hf:{folder}"
 
 
-class Unchecked(CaseRunner):
-    """The checks take most of a case's time here, and none of its peak."""
-
-    def verify(self) -> Verification:
-        return Verification(verdict="baseline", can_audit=False)
-
-
 def accuracy(folder: Path) -> None:
     typed = {"--model": llama(folder / "llama", 512, 1536, 8, 4096), "--preset": "quick"}
     typed |= {"--strategy": ",".join(STRATEGIES), "--topology": "1x2,1x4", "--threads": "1"}
     typed |= {"--batch": "1", "--batch-mode": "per-device", "--steps": "4", "--epochs": "1"}
-    options = Options.read((typed | {"--results-dir": str(folder)}).get)
-    rows = memory.forecast(options.settings, None)
-    with closing(RunContext(options, job=None, name=None, display=Display(None))) as run:
-        cases = matrix.build(options.settings, run.nodes.allocation, run.inspector)
+    with direct.planned(folder, typed) as (run, cases):
         by_id = {case.id: case for case in cases}
-        for case, _, _, found, _ in rows:
+        for case, _, _, found, _ in memory.forecast(run.options.settings, None):
             assert found
-            run.inspector.preload([case.strategy])
-            run.fingerprint_of(case)  # as a run does, which has the agents import the model's code
-            record = CaseRecord.of(Unchecked(run, by_id[case.id]).train(), NoBaseline(reason=""))
+            record = CaseRecord.of(direct.train(run, by_id[case.id]), NoBaseline(reason=""))
             said = sum(found.parts.values())
             peak = record.peak_allocated_bytes or record.peak_memory_bytes or 0
             print(

@@ -1,8 +1,10 @@
 """Cores of a rank's own, the warning about other load, and what follows from timed stretches."""
 
 import os
+import random
 import subprocess
 import sys
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -84,6 +86,17 @@ def test_a_projection_keeps_the_pace_and_lies_in_its_interval(times, steps, epoc
     assert (whole.total_interval is None) == (len(times) == 1)
     low, high = whole.total_interval or [whole.total_seconds] * 2
     assert low <= whole.total_seconds <= high
+
+
+def test_a_projections_interval_holds_a_run_on_a_machine_that_drifts():
+    def interval(times):
+        return segments.project([segments.of_steps(times)], steps=1, epochs=1).total_interval
+
+    assert interval([1] * 50) == pytest.approx((1 / 1.162, 1.162), abs=1e-3)
+    # Each block of steps has a speed of its own, and so has the later run.
+    speed = partial(random.Random(0).lognormvariate, 0, 0.2)
+    intervals = [interval([speed() for _ in range(5)]) for _ in range(2000)]
+    assert 0.94 < sum(low < speed() < high for low, high in intervals) / 2000 < 0.98
 
 
 def test_a_cut_run_projects_the_whole_recipe(rig, tmp_path):

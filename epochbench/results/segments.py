@@ -7,11 +7,13 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from epochbench.results.spread import mean_interval
+from epochbench.results.spread import prediction_interval
 
 _SEGMENTS_PER_EPOCH = 40
 # Neighbouring steps share their noise, so only a few long blocks are near to independent.
 _BLOCKS = 5
+# How far the next run may be off for reasons that no block shows: docs/measurements.md#projection.
+_BETWEEN_RUNS = 0.15
 
 
 class Segment(NamedTuple):
@@ -44,7 +46,8 @@ def project(repeats: Sequence[Sequence[Segment]], *, steps: int, epochs: int) ->
     blocks = _merged([part for parts in repeats for part in parts], max(_BLOCKS, len(repeats)))
     step_seconds = sum(block.seconds for block in blocks) / sum(block.steps for block in blocks)
     total = step_seconds * steps * epochs
-    factors = mean_interval([block.seconds / block.steps for block in blocks])
+    # A machine's speed drifts and does not average out, so the whole counts as one more block.
+    factors = prediction_interval([block.seconds / block.steps for block in blocks], _BETWEEN_RUNS)
     interval = factors and (total * factors[0], total * factors[1])
     return Projection(epochs, step_seconds * steps, total, interval)
 

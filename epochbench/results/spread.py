@@ -42,6 +42,14 @@ def mean_interval(times: Sequence[float]) -> tuple[float, float] | None:
     return None if margin is None else (1 / margin, margin)
 
 
+def prediction_interval(times: Sequence[float], unseen: float) -> tuple[float, float] | None:
+    """For one more such time, as factors on the mean. `unseen` is a logarithm that widens it."""
+    if not (of_mean := mean_interval(times)):
+        return None
+    margin = math.exp(math.hypot(math.log(of_mean[1]) * math.sqrt(len(times) + 1), unseen))
+    return 1 / margin, margin
+
+
 def _margin(*spreads: Spread) -> float | None:
     if not all(spread.freedom for spread in spreads):
         return None

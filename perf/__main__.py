@@ -5,7 +5,7 @@ import sys
 
 from epochbench.errors import unknown
 
-DEFAULT = ("step_time", "sweep", "commands", "projection", "data_memory", "scale")
+DEFAULT = ("first_result", "step_time", "sweep", "commands", "projection", "data_memory", "scale")
 ON_REQUEST = (
     "verdicts",
     "check_cost",

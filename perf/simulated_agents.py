@@ -12,7 +12,6 @@ from epochbench.launch.heartbeat import Progress, Stage
 from epochbench.plan.hardware import Gpu, NodeInfo
 from epochbench.record import Record
 from epochbench.results import segments
-from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.result import RankEpoch, RankReport
 from epochbench.results.verification import Verification
 
@@ -61,8 +60,6 @@ def _value(task: messages.Task, agent: int) -> Record:
         )
     if isinstance(task, tasks.PrepareData):
         return tasks.Data(id="simulated", samples=10**6, file=None)
-    if isinstance(task, tasks.TakeFingerprint):
-        return Fingerprint(**dict.fromkeys(Fingerprint.model_fields, "simulated"))
     if isinstance(task, tasks.CheckEquivalence):
         return Verification(verdict="verified")
     epoch = RankEpoch(

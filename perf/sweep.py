@@ -1,14 +1,14 @@
-"""Twelve short cases against one torchrun for each, and what a case costs beyond its training."""
+"""Thirty short cases against one torchrun for each, and what a case costs beyond its work."""
 
 from collections import defaultdict
 from xml.etree import ElementTree
 
+from epochbench.plan.case import WARM_UP_STEPS
 from epochbench.results.case_record import CaseRecord
-from epochbench.worker.data.sampling import WARM_UP_STEPS
 from perf.common import BIN, bench, scratch, seconds_of, show
 
-ROUNDS = 3
-STEPS = 10
+ROUNDS, SEEDS, STEPS = 3, 5, 10
+UNTIMED_STEPS = WARM_UP_STEPS + 2  # the last two are audited
 
 
 def torchrun(row: CaseRecord) -> float:
@@ -18,8 +18,9 @@ def torchrun(row: CaseRecord) -> float:
 
 
 def main() -> None:
-    ours, theirs, extra = [], [], defaultdict(list)
-    options = "--model=mnist_rnn", f"--steps={STEPS}", "--epochs=1", "--seed=0,1", "--threads=1"
+    ours, theirs, checks, extra = [], [], defaultdict(list), defaultdict(list)
+    options = ["--model=mnist_rnn", f"--steps={STEPS}", "--epochs=1", "--threads=1"]
+    options.append(f"--seed={','.join(map(str, range(SEEDS)))}")
     for _ in range(ROUNDS):
         with scratch() as folder:
             seconds, run = bench(folder, *options, f"--junitxml={folder}/junit.xml")
@@ -27,12 +28,15 @@ def main() -> None:
         taken = {test.attrib["name"]: float(test.attrib["time"]) for test in tests}
         rows = [row for row in run.records if row.epoch_seconds]
         ours.append(seconds)
-        theirs.append(sum(map(torchrun, rows)))
+        # The script takes no seed, so one run of it stands for each of a strategy's cases.
+        theirs.append(SEEDS * sum(torchrun(row) for row in rows if row.seed == 0))
         for row in rows[1:]:  # the first also counts the model's FLOPs
-            training = row.rounds[0] * (1 + WARM_UP_STEPS / STEPS)
-            extra[row.strategy].append(taken[f"test_train[{row.id}]"] - training)
+            training, check = row.rounds[0] * (1 + UNTIMED_STEPS / STEPS), row.check_seconds or 0
+            checks[row.strategy].append(check)
+            extra[row.strategy].append(taken[f"test_train[{row.id}]"] - training - check)
     show(f"{len(rows)} cases with epochbench, checks included", ours, " s")
     show("with one torchrun each", theirs, " s")
     show("ratio", [slow / fast for slow, fast in zip(theirs, ours, strict=True)], "x")
     for strategy, costs in extra.items():
-        show(f"one more case of {strategy}, beyond its training", costs, " s")
+        show(f"{strategy}, a case beyond its training and its check", costs, " s")
+        show("  its check", checks[strategy], " s")

@@ -1,6 +1,7 @@
 """What training and the checks share in one run: the agents, the run's folder and the data."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from epochbench.plan.case import ENDLESS, Case
 from epochbench.plan.options import Options
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.storage.journal import Journal
+from epochbench.runner import libraries
 from epochbench.runner.inspector import Inspector
 from epochbench.runner.nodes import Nodes
 from epochbench.runner.progress import Display
@@ -40,7 +42,11 @@ class RunContext:
         options, self.has_started_agents = self.options, True
         launcher = Launcher(self.job, options.results_dir, options.hang_timeout, options.cold_start)
         self._closers.append(launcher.close)
-        with self.display.activity("importing torch and inspecting the hardware"):
+        with (
+            self.display.activity("importing torch and inspecting the hardware"),
+            ThreadPoolExecutor() as meanwhile,
+        ):
+            meanwhile.submit(libraries.packages_by_module)  # it reads every package's list of files
             return Nodes(launcher, options.settings.get("device"))
 
     @cached_property

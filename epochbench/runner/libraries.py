@@ -8,7 +8,7 @@ from importlib import metadata
 
 def versions(modules: Iterable[str]) -> dict[str, str]:
     """Of the packages that these top-level modules come from."""
-    packages = sorted({name for module in modules for name in _packages().get(module, ())})
+    packages = sorted({name for module in modules for name in packages_by_module().get(module, ())})
     return {name: version(name) for name in ("python", *packages)}
 
 
@@ -20,4 +20,4 @@ def version(package: str) -> str:
         return "not installed"
 
 
-_packages = cache(metadata.packages_distributions)
+packages_by_module = cache(metadata.packages_distributions)

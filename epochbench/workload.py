@@ -47,9 +47,8 @@ class Workload:
     schedule: Callable[[float, int], float] | None = None
     clip_norm: float | None = None
     after_step: Callable[[Any], object] | None = None
-    tokens: Callable[[Any], Any] | None = (
-        None  # a batch -> the targets that its loss is a mean over
-    )
+    # a batch -> the number of targets that its loss is a mean over
+    tokens: Callable[[Any], Any] | None = None
 
     eval_dataset: Callable[[], Any] | None = None
     evaluate: Callable[[Any, Any], Mapping[str, Any]] | None = None

@@ -35,13 +35,15 @@ def fetch(
     data: Annotated[
         Path, typer.Option(metavar="PATH", help="What you will pass to pytest.")
     ] = _DATA,
-    weights: Annotated[bool, typer.Option(help="For hf:NAME, get its weights too.")] = True,
+    no_weights: Annotated[
+        bool, typer.Option("--no-weights", help="For hf:NAME, get only its config and tokenizer.")
+    ] = False,
 ) -> None:
     """Download what is missing of a model's data, tokenizer and weights."""
     from epochbench.plan.source import find_model
 
     source, data = find_model(model), data.expanduser().resolve()
-    if not (weights or source.hf_model):
+    if no_weights and not source.hf_model:
         raise InputError("--no-weights is for a model named hf:NAME. Remove it.")
 
     from epochbench import Context, models
@@ -50,7 +52,7 @@ def fetch(
 
     with loading.blaming(source.path, "downloading"):
         if source.hf_model:
-            pretrained.fetch(source.hf_model, weights=weights)
+            pretrained.fetch(source.hf_model, weights=not no_weights)
         elif download := models.load(model, Context(preset="full", data=data)).fetch:
             download(data)
         else:

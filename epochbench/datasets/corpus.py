@@ -16,7 +16,6 @@ from epochbench.errors import InputError
 
 GENERATED_ID = "generated-tokens-v1"
 IGNORED = -100  # as a label
-BYTE_VOCABULARY = 256
 
 _JSON_LINES = ".jsonl", ".ndjson", ".json"
 _LARGEST_MIB = 512

@@ -86,9 +86,8 @@ def _slowdowns(speeds: Mapping[Component, tasks.DeviceSpeed]) -> dict[Component,
     """A disturbed device is no measure for a quiet one."""
     times = {device: speed.step_seconds for device, speed in speeds.items()}
     quiet = {device: times[device] for device in speeds if not _is_disturbed(speeds[device])}
-    return {d: slower for d, slower in slowdowns(times).items() if d not in quiet} | slowdowns(
-        quiet
-    )
+    disturbed = {d: slower for d, slower in slowdowns(times).items() if d not in quiet}
+    return disturbed | slowdowns(quiet)
 
 
 def _is_disturbed(speed: tasks.DeviceSpeed) -> bool:

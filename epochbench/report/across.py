@@ -6,25 +6,28 @@ from collections.abc import Iterator, Sequence
 from epochbench import text
 from epochbench.plan.settings import SCALING
 from epochbench.report import findings, tables
-from epochbench.report.analysis import costs, history, scaling
+from epochbench.report.analysis import costs, history
+from epochbench.report.analysis.hardware import SharedCase, different_work
 from epochbench.report.analysis.prices import Prices
-from epochbench.report.analysis.scaling import Cell, Race, Section
+from epochbench.report.analysis.scaling import Cell, Section
 from epochbench.report.blocks import Answer, Block, Heading, Histories, Note, Plots, Points, Table
 from epochbench.results.storage.saved import SavedRun
 
-_RACE_COLUMNS = "total_seconds", "epoch_seconds", "samples_per_second", "mfu", "final_loss"
+_HARDWARE_COLUMNS = "total_seconds", "epoch_seconds", "samples_per_second", "mfu", "final_loss"
 
 
-def hardware(sections: Sequence[Section], races: Sequence[Race], prices: Prices) -> Iterator[Block]:
-    different = list(dict.fromkeys(scaling.different_work(sections)))
-    if races or different:
+def hardware(
+    sections: Sequence[Section], shared: Sequence[SharedCase], prices: Prices
+) -> Iterator[Block]:
+    different = list(dict.fromkeys(different_work(sections)))
+    if shared or different:
         yield Heading("Across hardware")
     alike: defaultdict[tuple[object, ...], list[Section]] = defaultdict(list)
     for section in (section for section in sections if section.ranked):
         alike[section.work, section.method, section.fingerprint].append(section)
     yield from (Answer(_best_hardware(each, prices)) for each in alike.values() if len(each) > 1)
-    for race in races:
-        yield from _race(race, prices)
+    for case in shared:
+        yield from _shared_case(case, prices)
     if different:
         yield Points(different)
 
@@ -47,18 +50,18 @@ def _best_hardware(sections: Sequence[Section], prices: Prices) -> str:
     return f"{answer} {among} is cheapest on {where[best]}, as {best.name}: {cost}."
 
 
-def _race(race: Race, prices: Prices) -> Iterator[Block]:
-    reference = race.reference.record
-    yield Note(f"{race.work}: {race.case}. Speedups are over {reference.hardware}.")
-    yield Plots(race)
-    cells = sorted(race.cells, key=lambda cell: -(cell.hardware_speedup or 0))
+def _shared_case(case: SharedCase, prices: Prices) -> Iterator[Block]:
+    reference = case.reference.record
+    yield Note(f"{case.work}: {case.name}. Speedups are over {reference.hardware}.")
+    yield Plots(case)
+    cells = sorted(case.cells, key=lambda cell: -(cell.hardware_speedup or 0))
     training = costs.Training.of(reference)
 
     def cost(cell: Cell) -> str | None:
         price = prices.get(cell.record.hardware or "")
         return price.show(training.device_hours(cell)) if price else None
 
-    titles = {name: tables.COLUMNS[name].title for name in _RACE_COLUMNS}
+    titles = {name: tables.COLUMNS[name].title for name in _HARDWARE_COLUMNS}
     titles["epoch_seconds"] = reference.round_name
     columns = {t: [tables.shown(cell.record, name) for cell in cells] for name, t in titles.items()}
     columns["speedup"] = [text.speedup(cell.hardware_speedup) for cell in cells]

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from epochbench.report.analysis.forecast import Series
+from epochbench.report.analysis.hardware import SharedCase
 from epochbench.report.analysis.history import History
-from epochbench.report.analysis.scaling import Race, Section
+from epochbench.report.analysis.scaling import Section
 
 _Entries = Mapping[tuple[str, str], str]  # by row and column
 
@@ -54,7 +55,7 @@ class Histories(NamedTuple):
 
 
 class Plots(NamedTuple):
-    subject: Throughput | Histories | Section | Race
+    subject: Throughput | Histories | Section | SharedCase
 
 
 Block = Heading | Answer | Note | Points | Table | Code | Plots

@@ -8,8 +8,9 @@ from epochbench.plan.case import BASELINE_STRATEGY
 from epochbench.report import across, checks, findings, forecasts, recommendation, tables
 from epochbench.report.analysis import costs
 from epochbench.report.analysis.forecast import Series
+from epochbench.report.analysis.hardware import SharedCase
 from epochbench.report.analysis.prices import Price, Prices
-from epochbench.report.analysis.scaling import Cell, Race, Section, baseline_in_place_of_single
+from epochbench.report.analysis.scaling import Cell, Section, baseline_in_place_of_single
 from epochbench.report.blocks import Answer, Block, Heading, Note, Plots, Points, Table, Throughput
 from epochbench.results import fingerprint
 from epochbench.results.storage.saved import SavedRun
@@ -18,11 +19,11 @@ from epochbench.results.storage.saved import SavedRun
 def blocks(
     runs: Sequence[SavedRun],
     sections: Sequence[Section],
-    races: Sequence[Race],
+    shared: Sequence[SharedCase],
     prices: Prices,
     predicted: Sequence[Series],
 ) -> Iterator[Block]:
-    yield from across.hardware(sections, races, prices)
+    yield from across.hardware(sections, shared, prices)
     namesakes = {(s.work, s.method, s.hardware): s for s in reversed(sections)}
     parts = []
     for section, title in zip(sections, _titles(sections), strict=True):

@@ -212,9 +212,8 @@ class Training:
             return given, "given"
         if result.peak_tflops:  # it was resumed
             return result.peak_tflops, result.peak_tflops_source
-        if (
-            len(runner.gpu_names) != 1 or result.script
-        ):  # a CPU has no peak, and nor has a mix of cards
+        # A CPU has no peak, and nor has a mix of cards.
+        if len(runner.gpu_names) != 1 or result.script:
             return None, None
         if published := peak_tflops(*key):
             return published, "published"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import random
 import re
 import sys
 import threading
@@ -14,11 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from epochbench import files, locations
-from epochbench.accelerator import gpus
+from epochbench.accelerator import gpus, host_random
 from epochbench.errors import InputError
 from epochbench.workload import Context, Workload
 
@@ -32,14 +30,8 @@ _IMPORTED_BEFORE: set[str] = set()  # the first file was loaded
 
 
 def seed_everything(seed: int) -> None:
-    seed_host(seed)
+    host_random.seed(seed)
     torch.manual_seed(seed)
-
-
-def seed_host(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
 
 
 @contextmanager

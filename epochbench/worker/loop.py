@@ -59,9 +59,11 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
         closing = loop.untimed(indices[:_AUDITED_STEPS], None, audits=task.audits)
         loop.training.judge(findings, audits=task.audits)
         is_wrong = rank.group.largest(bool(findings.fault))
-        evaluated = Evaluation(reason=task.data.why_no_held_out)
+        evaluated, board_error = Evaluation(reason=task.data.why_no_held_out), None
         if held_out and not is_wrong:
             evaluated = evaluation.evaluate(rank, held_out, batch_norm)
+        if not is_wrong:
+            board_error = tensorboard.write_epochs(task.board, case, epochs, rank.group)
         return RankReport(
             startup_seconds=startup_seconds,
             starting_loss=starting_loss,
@@ -74,9 +76,7 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
             cpu_seconds=sum(epoch.cpu_seconds for epoch in epochs),
             other_load=load.share(),
             sensors=sensors.summaries(),
-            board_error=None
-            if is_wrong
-            else tensorboard.write_epochs(task.board, case, epochs, rank.group),
+            board_error=board_error,
             setup_code=None if task.data.is_stream else _setup_code(rank),
             has_batch_norm=rank.strategy.objective.has_batch_norm(),
             files=digests,

@@ -1,19 +1,17 @@
 """Gives values to a network on the meta device, one module at a time."""
 
 import copy
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
-from epochbench.accelerator import torch_private
+from epochbench.accelerator import host_random, torch_private
 from epochbench.errors import InputError
 from epochbench.workload import Workload
 
@@ -81,7 +79,7 @@ class Initialiser:
     """
 
     def __init__(self, network: nn.Module, weights: Weights | None = None) -> None:
-        self._weights, self._random = weights, _random_state()
+        self._weights, self._random = weights, host_random.Fork()
         self._names: dict[nn.Module, str] = {}
         if any(t.is_meta for module in network.modules() for t in own_tensors(module).values()):
             self._copy = copy.deepcopy(network)
@@ -118,11 +116,8 @@ class Initialiser:
         for name in empty:
             marked = torch.full_like(before[name], _mark(before[name]), device="cpu")
             setattr(owner, name, _like(before[name], marked))
-        outside = _random_state()
-        _set_random_state(self._random)
-        torch_private.initialise(chain[::-1])
-        self._random = _random_state()
-        _set_random_state(outside)
+        with self._random.drawing():
+            torch_private.initialise(chain[::-1])
         found = {name: getattr(owner, name).detach() for name in empty}
         for name in empty:
             setattr(owner, name, before[name])
@@ -158,13 +153,3 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def _joined(path: str, name: str) -> str:
     return f"{path}.{name}".lstrip(".")
-
-
-def _random_state() -> tuple[Any, ...]:
-    return torch.get_rng_state(), random.getstate(), np.random.get_state()
-
-
-def _set_random_state(state: tuple[Any, ...]) -> None:
-    torch.set_rng_state(state[0])
-    random.setstate(state[1])
-    np.random.set_state(state[2])

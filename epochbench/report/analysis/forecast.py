@@ -33,10 +33,8 @@ class Forecast:
 
     @property
     def speed_interval(self) -> tuple[float, float]:
-        samples, (short, long) = (
-            self.samples_per_second * self.prediction.seconds,
-            self.prediction.interval,
-        )
+        samples = self.samples_per_second * self.prediction.seconds
+        short, long = self.prediction.interval
         return samples / long, samples / short
 
     @property

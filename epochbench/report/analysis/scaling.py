@@ -1,13 +1,12 @@
-"""Sets saved cases against their baselines, and machines against each other."""
+"""Sets saved cases against their baselines."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from epochbench.errors import InputError, unknown
 from epochbench.plan.case import BASELINE_STRATEGY
 from epochbench.results import fingerprint
 from epochbench.results.case_record import CaseRecord
@@ -106,16 +105,6 @@ class Section:
         return [cell for cell in self.valid if not cell.record.caveat]
 
 
-@dataclass(frozen=True)
-class Race:
-    """One case on several kinds of hardware."""
-
-    work: str
-    case: str
-    reference: Cell
-    cells: Sequence[Cell]
-
-
 def sections(runs: Sequence[SavedRun], kind: BaselineKind | None) -> list[Section]:
     found: dict[_Key, Section] = {}
     by_run: defaultdict[tuple[_Key, int], list[Cell]] = defaultdict(list)
@@ -181,43 +170,6 @@ def speedup(record: CaseRecord, over: CaseRecord) -> float:
 
 def speedup_interval(record: CaseRecord, over: CaseRecord) -> tuple[float, float] | None:
     return ratio_interval(over.spread, record.spread, sample_ratio(record, over))
-
-
-def races(all_sections: Sequence[Section], against: str | None) -> list[Race]:
-    entrants: defaultdict[tuple[str, str, Fingerprint | None], list[Cell]] = defaultdict(list)
-    for section in all_sections:
-        work = section.described_work
-        for cell in section.valid:
-            entrants[work, cell.name, section.fingerprint].append(cell)
-    chosen = against and _hardware_named(against, all_sections)
-    found = []
-    for (work, case, _), cells in entrants.items():
-        if len(cells) > 1:
-            slowest = max(cells, key=lambda cell: cell.record.epoch_seconds or 0)
-            reference = next((c for c in cells if c.record.hardware == chosen), slowest)
-            for cell in cells:
-                cell.hardware_speedup = speedup(cell.record, reference.record)
-            found.append(Race(work, case, reference, cells))
-    return found
-
-
-def different_work(all_sections: Sequence[Section]) -> Iterator[str]:
-    """Why the runs of one model on different hardware are not compared."""
-    first: dict[str, Section] = {}
-    compared = {
-        (s.hardware, s.work, s.fingerprint)
-        for s in all_sections
-        if any(c.hardware_speedup for c in s.cells)
-    }
-    for section in (s for s in all_sections if s.valid):
-        model = section.cells[0].record.model
-        other = first.setdefault(model, section)
-        is_compared = (section.hardware, section.work, section.fingerprint) in compared
-        if other.hardware == section.hardware or is_compared:
-            continue
-        if differing := differences(other.valid[0].record, section.valid[0].record):
-            where = f"on {other.hardware} and on {section.hardware}"
-            yield f"{model} {where} is not compared: {differing}."
 
 
 def differences(one: CaseRecord, other: CaseRecord) -> str:
@@ -303,14 +255,3 @@ def _mark_superlinear_steps(cells: Sequence[Cell]) -> None:
         for smaller, larger in itertools.pairwise(ladder):
             gain = speedup(larger.record, smaller.record) * smaller.devices / larger.devices
             larger.superlinear |= gain > _SUPERLINEAR
-
-
-def _hardware_named(text: str, all_sections: Sequence[Section]) -> str:
-    names = list(dict.fromkeys(section.hardware for section in all_sections if section.valid))
-    exact = [name for name in names if name.casefold() == text.casefold()]
-    matches = exact or [name for name in names if text.casefold() in name.casefold()]
-    if not matches:
-        raise unknown("hardware", text, names)
-    if len(matches) > 1:
-        raise InputError(f"--against {text!r} could be {matches[0]} or {matches[1]}. Say which.")
-    return matches[0]

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from epochbench import text
 from epochbench.report.analysis import scaling
 from epochbench.report.analysis.forecast import Series
+from epochbench.report.analysis.hardware import SharedCase
 from epochbench.report.analysis.history import History
-from epochbench.report.analysis.scaling import Cell, Race, Section
+from epochbench.report.analysis.scaling import Cell, Section
 from epochbench.report.blocks import Histories, Throughput
 from epochbench.report.output.figure import Plot
 
@@ -24,9 +25,9 @@ _LONGEST_LABEL = 30
 _GREY = "#888888"
 
 
-def of(subject: Throughput | Histories | Section | Race) -> Iterator[Plot]:
+def of(subject: Throughput | Histories | Section | SharedCase) -> Iterator[Plot]:
     match subject:
-        case Race():
+        case SharedCase():
             times = {c.record.hardware or "?": c.record.epoch_seconds for c in subject.cells}
             title = f"Average {subject.reference.record.round_name} time by hardware"
             yield from _bars(title, "seconds", times)

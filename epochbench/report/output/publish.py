@@ -13,15 +13,16 @@ from epochbench.plan.topology import Topology
 from epochbench.report import document, forecasts
 from epochbench.report.analysis import costs, prices, scaling, seeds
 from epochbench.report.analysis import forecast as forecasting
+from epochbench.report.analysis.hardware import SharedCase, shared_cases
 from epochbench.report.analysis.prices import Prices
-from epochbench.report.analysis.scaling import Race, Section
+from epochbench.report.analysis.scaling import Section
 from epochbench.report.blocks import Block, Heading, Histories, Note, Plots, Throughput
 from epochbench.report.output import formats, latex
 from epochbench.results.storage.saved import SavedRun
 
 FORMATS = ("terminal", "md", "csv", "json", "html", "tex")
 MOST_PLOTS = 18
-_MOST_RACE_PLOTS = 3
+_MOST_HARDWARE_PLOTS = 3
 _FIRST_COLUMNS = "run", "id", "work", "epoch_seconds", "total_seconds"
 
 
@@ -48,12 +49,12 @@ def report(
     def blocks() -> Iterator[Block]:
         pooled = seeds.pooled(sections)
         predicted = _predicted(runs, pooled, request) if request.topologies else []
-        return document.blocks(runs, pooled, scaling.races(pooled, against), priced, predicted)
+        return document.blocks(runs, pooled, shared_cases(pooled, against), priced, predicted)
 
     def records() -> Iterator[dict[str, Any]]:
         if request.topologies:
             raise InputError("CSV and JSON hold measurements alone. Use `epochbench forecast`.")
-        scaling.races(sections, against)
+        shared_cases(sections, against)
         return _records(sections, priced)
 
     return _render(blocks, records, request)
@@ -145,14 +146,14 @@ def _draw(blocks: list[Block], request: Request) -> formats.Images:
 
     subjects = {at: block.subject for at, block in enumerate(blocks) if isinstance(block, Plots)}
     chosen: list[tuple[int, figure.Plot]] = []
-    for kind in (Race, Throughput, Histories, Section):
+    for kind in (SharedCase, Throughput, Histories, Section):
         wanted = [
             (at, plot)
             for at, subject in subjects.items()
             if isinstance(subject, kind)
             for plot in plots.of(subject)
         ]
-        chosen += wanted[:_MOST_RACE_PLOTS] if kind is Race else wanted
+        chosen += wanted[:_MOST_HARDWARE_PLOTS] if kind is SharedCase else wanted
     if len(chosen) > MOST_PLOTS:
         blocks.append(Note(f"A report has at most {MOST_PLOTS} plots. For more, name fewer runs."))
     chosen = sorted(chosen[:MOST_PLOTS], key=lambda pair: pair[0])

@@ -90,10 +90,8 @@ def _of_stream(stream: Any, workload: Workload, task: tasks.PrepareData) -> task
     head = batches.Head(stream)
     if not (first := len(head.read(_SAMPLES_IN_FINGERPRINT))):
         raise InputError(f"{path}: dataset() returned a stream with no samples.")
-    evidence, samples = (
-        [batches.collated(head, [i], workload) for i in range(first)],
-        samples or ENDLESS,
-    )
+    evidence = [batches.collated(head, [i], workload) for i in range(first)]
+    samples = samples or ENDLESS
     return tasks.Data(id=fingerprint(evidence, samples), samples=samples, file=None, is_stream=True)
 
 

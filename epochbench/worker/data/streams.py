@@ -5,20 +5,16 @@ turns, so a stream that does not shard itself gives every topology the same glob
 """
 
 import itertools
-import random
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
-from epochbench.accelerator import Accelerator
+from epochbench.accelerator import Accelerator, host_random
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
-from epochbench.worker import loading
 from epochbench.worker.data.batches import digest_of, every_tensor, loader
 from epochbench.worker.data.sampling import STREAM_EPOCH
 from epochbench.worker.group import Group
@@ -96,7 +92,8 @@ class Reader(IterableDataset[Any]):
                 )
 
     def _cut(self, epoch: int, size: int, turn: int = 0, readers: int = 1) -> Iterator[list[Any]]:
-        own = _OwnRandomness(self._case.seed * 1_000_003 + epoch)
+        # The stream's draws must not follow the model's, which differ between ranks.
+        own = host_random.Fork(self._case.seed * 1_000_003 + epoch)
         with own.drawing():
             getattr(self._stream, "set_epoch", lambda _: None)(epoch)
             stream = iter(self._stream)
@@ -109,35 +106,6 @@ class Reader(IterableDataset[Any]):
 
     def _digest(self, sample: Any) -> str:
         """Of what the model would get. A file's name beside it must not make it differ."""
-        with _OwnRandomness(0).drawing():
+        with host_random.Fork(0).drawing():
             batch = self._collate([sample])
         return digest_of(tensors).hex() if (tensors := list(every_tensor(batch))) else repr(batch)
-
-
-class _OwnRandomness:
-    """The stream's draws must not follow the model's, which differ between ranks."""
-
-    def __init__(self, seed: int) -> None:
-        outer = _state()
-        loading.seed_host(seed)
-        self._state = _swap(outer)
-
-    @contextmanager
-    def drawing(self) -> Iterator[None]:
-        outer = _swap(self._state)
-        try:
-            yield
-        finally:
-            self._state = _swap(outer)
-
-
-def _state() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _swap(state: tuple[Any, ...]) -> tuple[Any, ...]:
-    before = _state()
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
-    return before

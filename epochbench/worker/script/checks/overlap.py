@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from epochbench.worker import loading
+from epochbench.accelerator import host_random
 from epochbench.worker.data.batches import digest_of, every_tensor
 from epochbench.worker.group import Group
 from epochbench.worker.script.events import Listener, Loader
@@ -62,6 +62,6 @@ def _one_pass(loader: Loader | None) -> tuple[list[bytes], int] | None:
         return None
     digests = []
     for index in range(0, size, max(1, size // _SAMPLES_COMPARED)):
-        loading.seed_host(index)  # for the same augmentation on each rank
+        host_random.seed(index)  # for the same augmentation on each rank
         digests += _digests(source.collate_fn([source.dataset[index]]))
     return digests, size

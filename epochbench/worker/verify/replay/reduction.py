@@ -102,10 +102,8 @@ class _Probe:
         for count, errors_away in _ROUNDS.items():
             rounds += [measure() for _ in range(count - len(rounds))]
             table = torch.tensor(rounds, dtype=torch.float64)
-            means, errors = (
-                table.mean(0),
-                table.std(0, correction=int(count > 1)) / math.sqrt(count),
-            )
+            means = table.mean(0)
+            errors = table.std(0, correction=int(count > 1)) / math.sqrt(count)
             if not abs(means[0]) > errors_away * errors[0] + self._rounding * abs(means[-1]):
                 means[0] = 0
                 break

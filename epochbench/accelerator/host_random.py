@@ -1,0 +1,47 @@
+"""The host's global random generators: Python's, NumPy's and torch's."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_State = tuple[Any, Any, torch.Tensor]
+
+
+def seed(number: int) -> None:
+    random.seed(number)
+    np.random.seed(number % 2**32)
+    torch.default_generator.manual_seed(number)
+
+
+class Fork:
+    """Draws that neither follow nor move the others'. With no seed, it starts where they are."""
+
+    def __init__(self, number: int | None = None) -> None:
+        self._state = _state()
+        if number is not None:
+            with self.drawing():
+                seed(number)
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        outer = _swap(self._state)
+        try:
+            yield
+        finally:
+            self._state = _swap(outer)
+
+
+def _state() -> _State:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _swap(state: _State) -> _State:
+    before = _state()
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+    return before

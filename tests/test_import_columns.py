@@ -166,7 +166,8 @@ def test_several_files_and_the_tables_of_a_readme():
 
 @pytest.mark.parametrize(("cases", "length"), [(timings.MOST_CASES + 1, 1), (120, 65_000)])
 def test_no_run_is_written_that_could_not_be_read(cases, length):
-    rows = "".join(f" / {'m' * length}{number},1" for number in range(cases))
+    name = "m" + "\\" * length  # JSON doubles each of these
+    rows = "".join(f" / {name}{number},1" for number in range(cases))
     with pytest.raises(InputError, match="Split"):
         imported(f"model,epoch_time{rows}")
     assert not Path(".benchmarks").exists()

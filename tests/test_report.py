@@ -119,11 +119,13 @@ def test_bad_files_are_passed_over_and_a_newer_schema_is_refused(table):
     assert "The fastest" in run.stdout
 
     table.write_text(text.replace('"schema": 1', '"schema": 2'))
-    with pytest.raises(InputError, match="has schema 2"):
+    with pytest.raises(InputError, match="none of the 4 runs could be read"):
         cli("report")
+    with pytest.raises(InputError, match="has schema 2"):
+        cli("report", table)
     os.truncate(table, 2**30)
     with pytest.raises(InputError, match="limit of 64 MiB"):
-        cli("report")
+        cli("report", table)
 
 
 def test_names_stay_text():
@@ -287,6 +289,7 @@ def test_pinning_a_disturbed_run_warns():
     assert "its pin is loose" in cli("pin", "noisy", "--expectations=e.toml").stderr
 
 
+@pytest.mark.slow
 def test_the_gates_on_real_runs(project):
     """Save and pin a run, slow the model down, and see each gate fail for that reason."""
     project.model("net", "def hook(step): time.sleep(float(os.environ['NAP']))")

@@ -27,7 +27,7 @@ TESTS = {
     "engines": ["engines", "batches", "stand_in"],
     "precision": ["precision", "memory"],
     "jobs": ["jobs", "measurements"],
-    "scripts": ["scripts"],
+    "scripts": ["scripts", "large_models_on_gpu"],
     "verdicts": ["verdicts_on_gpu", "workloads"],
 }
 MODELS = "mnist_rnn", "siamese_resnet", "bert_qa", "causal_lm"

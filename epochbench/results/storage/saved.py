@@ -77,6 +77,8 @@ def load(wanted: Sequence[str], storage: Path, warn: Callable[[str], None]) -> l
             if len(unique) == 1:
                 raise
             warn(f"skipped: {error}")
+    if paths and not runs:
+        raise InputError(f"none of the {len(unique)} runs could be read, for the reasons above.")
     if not runs:
         raise InputError(f"found no saved run in {storage}. Save one with --benchmark-save=NAME.")
     if wanted:

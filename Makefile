@@ -6,13 +6,16 @@ READY := $(VENV)/.ready
 GPU_TESTS ?= tests/gpu
 
 .PRECIOUS: %/.ready
-.PHONY: bench test test-slurm test-cuda test-gpu test-oldest perf lint docs horovod wheels install
+.PHONY: bench test test-slow test-slurm test-cuda test-gpu test-oldest perf lint docs horovod wheels install
 
 bench: $(READY)
 	$(BIN)/pytest bench $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest tests -m "not slurm and not gpu" -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest tests -m "not (slow or slurm or gpu)" -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest tests -m slow -n 2 --dist worksteal $(ARGS)
 
 test-slurm: $(READY)
 	$(BIN)/pytest tests/test_slurm.py -n 2 $(ARGS)
@@ -24,7 +27,7 @@ test-gpu: $(READY)
 	$(BIN)/pytest $(GPU_TESTS) -m "not slurm" --require-gpu $(ARGS)
 
 test-oldest: .venv-oldest/.ready
-	$(MAKE) test VENV=.venv-oldest
+	$(MAKE) test test-slow VENV=.venv-oldest
 
 perf: $(READY)
 	$(BIN)/python -m perf $(ARGS)

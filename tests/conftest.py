@@ -38,6 +38,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "verdicts(runs): gives `run` from tests/verdicts/runs.py")
+    config.addinivalue_line("markers", "slow: spends most of its time on imports or real data")
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "slurm: starts a Slurm cluster on this machine")
     if config.getoption("require_all") and not (HAS_SLURM and find_spec("horovod")):
@@ -46,19 +47,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that xdist's workers finish together."""
-    longest = (
-        "failures",
-        "large_models",
-        "verdicts",
-        "script_engines",
-        "language_models",
-        "main_job",
-        "strategies",
-        "docs",
-        "equivalence",
-        "choosing",
-        "printed_code",
-    )
+    longest = "failures", "verdicts", "strategies", "assertions", "main_job", "language_models"
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 

@@ -44,6 +44,7 @@ def limited(shared_project):
     return project
 
 
+@pytest.mark.slow
 def test_what_is_out_of_memory_under_ddp_trains_sharded_and_is_recommended(limited):
     saved = limited.saved("run")
     assert saved["large-ddp"]["status"] == "oom"

@@ -26,6 +26,7 @@ def commands(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_a_pages_commands_run_in_order(project, page):
     project.model("mnist_net", "def hook(step): time.sleep(0.002)")
     shutil.copytree(ROOT / ".benchmarks", project.path / ".benchmarks")

@@ -76,6 +76,7 @@ def test_it_is_shown_stored_and_held_to_the_expectations(project):
 
 
 @needs_images
+@pytest.mark.slow
 def test_engines_reach_the_same_accuracy_on_fashion_mnist(rig):
     engines = "single", "ddp", "fsdp", "deepspeed_zero3"
     results = [rig.train("mnist_rnn", name, data=FASHION_MNIST, epochs=1) for name in engines]
@@ -105,6 +106,7 @@ def test_f1_is_symmetric_and_no_less_than_exact_match(one, other):
     assert match <= f1 == answers.score(other, [one])[1] <= 1
 
 
+@pytest.mark.slow
 def test_a_model_that_was_trained_on_squad_answers_most_questions():
     from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 

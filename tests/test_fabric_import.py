@@ -20,6 +20,7 @@ assert isinstance(lightning.__version__, str) and torchmetrics.MeanMetric()
 
 
 @pytest.mark.parametrize("package", ["lightning", "lightning.pytorch"])
+@pytest.mark.slow
 def test_the_trainer_is_imported_only_when_it_is_asked_for(cold_project, package):
     code = f"{FIRST}from {package} import Trainer{THEN}"
     assert cold_project.run(sys.executable, "-c", code).returncode == 0

@@ -114,6 +114,7 @@ def test_a_folder_gives_its_weights_if_it_has_them_and_says_so(tmp_path):
     assert find_model(f"HF: {folder}/").name == "my model"
 
 
+@pytest.mark.slow
 def test_lora_on_pretrained_weights_and_real_text(project):
     assert project.run("epochbench", "fetch", "examples/lora.py").returncode == 0
     options = "--model=examples/lora.py", "--strategy=ddp", "--steps=2", "--batch=2", "--epochs=1"

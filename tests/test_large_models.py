@@ -107,6 +107,7 @@ def test_an_engine_with_no_bf16_of_its_own_says_so(rig, tmp_path):
     assert "it ran under autocast" in result.remarks[0]
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_one_device_is_forecast_verified_and_timed(project):
     model = project.model("large", TOO_LARGE, TOO_LARGE_FIELDS)
     options = f"--model={model}", "--topology=1x2", "--memory-limit=235MiB"

@@ -207,6 +207,7 @@ def test_xdist_checks_correctness_only(project):
 
 
 @needs_images
+@pytest.mark.slow
 def test_the_full_preset_on_fashion_mnist(project):
     options = "--preset", "full", "--epochs", "1", "--data", FASHION_MNIST, "--benchmark-save=real"
     assert project.bench("-k", "ddp", "--model", "mnist_rnn", *options).returncode == 0

@@ -55,6 +55,7 @@ def offline(python, clone, *arguments):
     return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_it_installs_only_what_is_missing_and_fails_without_a_gpu(machine, clone):
     (python, packages), wheels = machine, clone / "wheels"
     before = sorted(packages.iterdir())

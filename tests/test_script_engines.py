@@ -7,6 +7,7 @@ from epochbench.errors import CaseFailure
 
 
 @pytest.mark.parametrize(("command", "engine"), ENGINES.items())
+@pytest.mark.slow
 def test_it_is_timed_and_verified(rig, command, engine):
     baseline = alone(rig, command)
     result = on_two(rig, command, baseline)
@@ -21,6 +22,7 @@ def test_it_is_timed_and_verified(rig, command, engine):
     assert pauses == ("Trainer" in engine,) * 2
 
 
+@pytest.mark.slow
 def test_the_second_optimizer_is_audited_too(rig):
     with pytest.raises(CaseFailure, match=r"wrong: at step 4, .*gradients are not synchronised"):
         on_two(rig, "gan.py forgets_the_generator")

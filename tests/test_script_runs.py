@@ -44,6 +44,7 @@ finally:
 
 
 @pytest.mark.parametrize("target", ["tools/tell.py", "-m tools.tell"])
+@pytest.mark.slow
 def test_a_script_starts_as_under_torchrun_and_never_saves_its_final_model(project, target):
     (project.path / "tools").mkdir()
     (project.path / "tools/tell.py").write_text(TELLS)
@@ -63,6 +64,7 @@ def test_a_script_starts_as_under_torchrun_and_never_saves_its_final_model(proje
     assert {name for name in variables.keys() - ours[0] if "SIGNALS" not in name} == set()
 
 
+@pytest.mark.slow
 def test_two_versions_are_saved_profiled_resumed_and_reported(project):
     scripts = [
         f"--script=examples/train_ddp.py --batch-size {n} --output {{out}}/m" for n in (8, 16)

@@ -105,6 +105,7 @@ def test_checkpointing_runs_each_block_twice(rig, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
+@pytest.mark.slow
 def test_compile_really_compiles(rig, tmp_path):
     extra = """
         class network(nn.Linear):
@@ -148,6 +149,7 @@ def test_time_spent_waiting_for_data_is_reported(rig, tmp_path):
 
 
 @needs_images
+@pytest.mark.slow
 def test_siamese_resnet_learns_fashion_mnist(rig):
     result = rig.train("siamese_resnet", "fsdp", data=FASHION_MNIST, epochs=1)
     assert result.verification.verdict == "verified"

@@ -12,7 +12,7 @@ from epochbench.workload import Context
 
 # These take as long as torch, so they wait for the first model.
 TRAINING_LIBRARIES = (
-    "epochbench.engines.fabric_import",  # before any that imports Fabric
+    "epochbench.worker.fabric_import",  # before any that imports Fabric
     "epochbench.worker.data.prepare",
     "epochbench.worker.fingerprint",
     "epochbench.worker.health.device_speed",

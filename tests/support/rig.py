@@ -1,5 +1,7 @@
 """Plans and runs single cases as a user's run does, without pytest around it."""
 
+from dataclasses import replace
+
 import pytest
 
 from epochbench.plan import matrix, script
@@ -14,6 +16,13 @@ from epochbench.runner.script_runner import ScriptRunner
 
 def losses(result):
     return [result.starting_loss, *result.epoch_losses]
+
+
+class ForkedScriptRunner(ScriptRunner):
+    """Spares each rank its own import of torch, where a test is not about the script's start."""
+
+    def _adjusted(self, job):
+        return replace(super()._adjusted(job), cold=False)
 
 
 class Rig:
@@ -38,7 +47,8 @@ class Rig:
         *_, case = matrix.of_scripts(
             script.parse([command]), given | settings, self.nodes.allocation
         )
-        return ScriptRunner(run, case, baseline)
+        is_forked = case.model.path.name == "plain.py" and case.device == "cpu"
+        return (ForkedScriptRunner if is_forked else ScriptRunner)(run, case, baseline)
 
     def fingerprint(self, model):
         run, case = self._plan(model, "single")

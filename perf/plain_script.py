@@ -48,6 +48,7 @@ def main(strategy: str, steps: int) -> None:
         optimizer.step()
         optimizer.zero_grad()
     print(f"{time.perf_counter() - began:.3f} s")
+    dist.barrier()  # a gloo thread that frees a tensor as Python exits aborts the process
     dist.destroy_process_group()
 
 

@@ -266,7 +266,7 @@ class Metrics(Record):
         Column("projected whole recipe", text.estimate, ("projected_total_interval",), "details"),
         _projected("total_seconds"))] = None
     projected_total_interval: Annotated[tuple[Seconds, Seconds] | None, Metric(
-        "its 95% interval", "s", read=_projected("total_interval"))] = None
+        "its 80% interval", "s", read=_projected("total_interval"))] = None
     setup_code: Annotated[str | None, Metric(
         "Python that trains under this engine", read=lambda r: r.runs[0].setup_code)] = None
 # fmt: on

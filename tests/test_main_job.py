@@ -1,7 +1,6 @@
 """`pytest bench -k ddp --benchmark-save=NAME`, and comparing two such runs."""
 
 import os
-import pty
 import re
 import subprocess
 import sys
@@ -175,20 +174,8 @@ def test_the_examples_run_by_node_id_from_another_project_with_live_progress(pro
     )
     name = "bench/test_training.py::test_train[my_model-my_strategy-cpu-1x2-e12-quick]"
     options = "--strategy", "examples/my_strategy.py", "--epochs", "12", "--benchmark-save=own"
-    ours, theirs = pty.openpty()
-    process = subprocess.Popen(
-        ["pytest", "--model", other / "my_model.py", name, *options],
-        cwd=project.path,
-        env=project.env | {"TERM": "xterm"},
-        stdout=theirs,
-    )
-    os.close(theirs)
-    screen = b""
-    with pytest.raises(OSError, match="Input/output"):  # noqa: PT012, how a closed terminal reads
-        while True:
-            screen += os.read(ours, 4096)
-    assert process.wait() == 0, screen.decode()
-    assert re.search(rb"epoch \d+/12, step \d+/128, loss [\d.]+, \d+:\d\d left", screen)
+    screen = project.run_in_terminal("pytest", "--model", other / "my_model.py", name, *options)
+    assert re.search(r"epoch \d+/12, step \d+/128, loss [\d.]+, \d+:\d\d left", screen)
     benchmarks = project.saved("own").benchmarks
     assert [b["fullname"] for b in benchmarks] == [
         name.replace("my_strategy-cpu-1x2", "single-cpu-1x1"),

@@ -40,6 +40,11 @@ def test_a_model_that_is_never_allocated_gets_its_parts_and_its_traffic(project)
     assert "cannot span nodes" in dataparallel["reason"]
 
 
+def test_a_terminal_shows_which_case_is_being_forecast(project):
+    options = "--model", project.model("net"), "--strategy=ddp"
+    assert "forecasting net-ddp-cpu" in project.run_in_terminal("epochbench", "memory", *options)
+
+
 def test_shapes_that_depend_on_the_data_are_refused(project):
     picks = "def loss(model, batch): return model(batch[0][batch[1] > 0]).mean()"
     run = project.run(

@@ -1,4 +1,4 @@
-"""`--script`: reads the command, and plans the cases of a script that is run as it is."""
+"""`--script`: reads each command, and finds and names its script."""
 
 import hashlib
 import importlib.util

@@ -2,9 +2,11 @@
 
 import json
 import os
+import pty
 import subprocess
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,6 +95,19 @@ class Project:
 
     def run(self, *command, **env):
         return finish(self.start(*command, **env))
+
+    def run_in_terminal(self, *command):
+        """What a command that succeeds has drawn."""
+        ours, theirs = pty.openpty()
+        env = self.env | {"TERM": "xterm"}
+        process = subprocess.Popen(command, cwd=self.path, env=env, stdout=theirs, stderr=theirs)
+        os.close(theirs)
+        screen = b""
+        with os.fdopen(ours, "rb", 0) as terminal, suppress(OSError):  # once it is closed
+            while chunk := terminal.read(4096):
+                screen += chunk
+        assert process.wait() == 0, screen.decode()
+        return screen.decode()
 
     def bench(self, *arguments, **env):
         return self.run("pytest", "bench", *arguments, **env)

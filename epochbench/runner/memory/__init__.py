@@ -1,5 +1,6 @@
 """`epochbench memory`: plans the cases for hardware that need not be here, and forecasts each."""
 
+import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -40,7 +41,8 @@ def forecast(given: matrix.Given, card: Gpu | None) -> list[Row]:
     here = {"device": ["cpu"]} if card else {k: given[k] for k in given.keys() & {"device"}}
     with tempfile.TemporaryDirectory() as folder:
         options = Options(settings=here, results_dir=Path(folder))
-        with closing(RunContext(options, job=None, name=None, display=Display(None))) as run:
+        display = Display(2 if os.isatty(2) else None)  # standard output may be JSON for a pipe
+        with closing(RunContext(options, job=None, name=None, display=display)) as run:
             return list(_Forecaster(run, card).rows(given))
 
 
@@ -95,6 +97,7 @@ class _Forecaster:
             is_elsewhere=bool(self._card),
         )
         try:
-            return run.nodes.run_anywhere(task, tasks.MemoryForecasts, self._here)
+            with run.display.activity(f"forecasting {cases[0].id}"):
+                return run.nodes.run_anywhere(task, tasks.MemoryForecasts, self._here)
         except CaseFailure as failure:
             return tasks.MemoryForecasts(reason=f"its step could not be traced: {failure.reason}")

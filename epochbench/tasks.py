@@ -187,6 +187,7 @@ class DeviceSpeed(Record):
     step_seconds: float
     other_load: float | None
     sensors: tuple[Sensor, ...]
+    core_wait: float = 0  # the share of its time
 
 
 class TimeCollectives(Task):

@@ -75,6 +75,20 @@ def test_a_device_that_other_load_slows_is_inconclusive(project):
     assert [entry["status"] for entry in project.saved("a").unmeasured] == ["skipped"]
 
 
+def test_devices_that_share_a_core_unevenly_are_not_blamed(project):
+    yields = """
+def hook(step):
+    if step == 3 and os.environ.get("LOCAL_RANK") == "1":  # after set-up, so both start together
+        os.nice(5)
+    sum(range(500_000))
+"""
+    one_core = "taskset", "-c", min(os.sched_getaffinity(0))
+    options = f"--model={project.model('net', yields)}", "--device-seconds=3"
+    run = project.run(*one_core, "pytest", "bench/test_devices.py", *options)
+    assert run.returncode == 0
+    assert re.search(r"inconclusive: CPU device 1 on \S+ was slow", run.stdout)
+
+
 def test_a_device_that_is_slow_only_once_passes(project):
     once = """
 if os.environ.get("LOCAL_RANK") == "1":

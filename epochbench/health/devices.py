@@ -48,6 +48,7 @@ def check(run: RunContext, case: Case) -> Mapping[Component, CheckResult | CaseF
     each = nodes.jobs(everywhere, task, case.device, threads=case.threads, logs=logs, alone=True)
     jobs = dict(zip(devices, each, strict=True))
 
+    tolerance = run.options.device_tolerance
     speeds: dict[Component, list[tasks.DeviceSpeed]] = {device: [] for device in devices}
     least: dict[Component, float] = {}
     failures: dict[Component, CaseFailure] = {}
@@ -63,11 +64,12 @@ def check(run: RunContext, case: Case) -> Mapping[Component, CheckResult | CaseF
                 del speeds[device]
         now = _slowdowns({device: attempts[-1] for device, attempts in speeds.items()})
         least = {device: min(slower, least.get(device, slower)) for device, slower in now.items()}
-        if all(percent <= run.options.device_tolerance for percent in least.values()):
+        if all(percent <= tolerance for percent in least.values()):
             break
 
     alike = Counter(device.hardware for device in speeds)
     crowded = case.threads > nodes.allocation.cores_per_rank(everywhere)
+    held_up = {d for d in least if crowded and _waiting_explains(least[d], speeds[d], tolerance)}
     return failures | {
         device: CheckResult(
             **device.model_dump(),
@@ -75,7 +77,7 @@ def check(run: RunContext, case: Case) -> Mapping[Component, CheckResult | CaseF
             rounds=tuple(speed.step_seconds for speed in attempts),
             peers=alike[device.hardware] - 1,
             slowdown_percent=least.get(device),
-            disturbed=any(map(_is_disturbed, attempts)),
+            disturbed=device in held_up or any(map(_is_disturbed, attempts)),
             evidence=_evidence(attempts[-1], oversubscribed=crowded),
         )
         for device, attempts in speeds.items()
@@ -92,6 +94,12 @@ def _slowdowns(speeds: Mapping[Component, tasks.DeviceSpeed]) -> dict[Component,
 
 def _is_disturbed(speed: tasks.DeviceSpeed) -> bool:
     return (speed.other_load or 0) > HARMLESS_LOAD or any(one.was_shared for one in speed.sensors)
+
+
+def _waiting_explains(slower: float, attempts: list[tasks.DeviceSpeed], tolerance: float) -> bool:
+    """Whether it is too slow only with its wait for a core, which devices share unevenly."""
+    running = 1 - max(speed.core_wait for speed in attempts)
+    return (100 + slower) * running <= 100 + tolerance < 100 + slower
 
 
 def _evidence(speed: tasks.DeviceSpeed, *, oversubscribed: bool) -> dict[str, str]:

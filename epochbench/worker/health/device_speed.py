@@ -7,7 +7,7 @@ from epochbench import tasks
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.worker.loop import Loop
 from epochbench.worker.rank import start
-from epochbench.worker.telemetry.cores import OtherLoad
+from epochbench.worker.telemetry.cores import OtherLoad, seconds_queued
 from epochbench.worker.telemetry.sensors import Sensors
 from epochbench.worker.verify.training import CheckedTraining
 
@@ -35,8 +35,13 @@ def time_device(task: tasks.TimeDevice, heartbeat: Heartbeat) -> tasks.DeviceSpe
         sensors = Sensors(rank.info.gpu_uuids, cpu_packages=False)
         load = OtherLoad(rank.info.cores, rank.info.threads + task.case.recipe.loader_workers)
         with load.window(), sensors.window():
+            since, queued = time.monotonic(), seconds_queued()
             step_seconds = train_until(began + (_HEATING + _MEASURED) * task.seconds)
+            core_wait = (seconds_queued() - queued) / (time.monotonic() - since)
         train_until(began + task.seconds)
         return tasks.DeviceSpeed(
-            step_seconds=step_seconds, other_load=load.share(), sensors=sensors.summaries()
+            step_seconds=step_seconds,
+            other_load=load.share(),
+            sensors=sensors.summaries(),
+            core_wait=core_wait,
         )

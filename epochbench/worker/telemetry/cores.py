@@ -24,6 +24,13 @@ def usable() -> tuple[int, ...]:
     return tuple(sorted(os.sched_getaffinity(0), key=position))
 
 
+def seconds_queued() -> float:
+    """How long this thread has waited for a core. Some kernels do not count it."""
+    with suppress(OSError):
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return 0
+
+
 class OtherLoad:
     """Measures what other processes, and other guests of a hypervisor, take of a rank's cores."""
 

@@ -1,4 +1,4 @@
-"""The `epochbench` command. Each subcommand imports what it needs, so that --help is instant."""
+"""The `epochbench` command. Each subcommand imports what it needs, so that --help is quick."""
 
 import gc
 import io

@@ -14,7 +14,9 @@ from support.written import save, timed
 from epochbench import InputError
 from epochbench.plan.topology import Topology
 from epochbench.report.analysis.step_model import Point, StepModel
+from epochbench.results.breakdown import Breakdown
 from epochbench.results.check_result import CheckResult, Transfer
+from epochbench.results.result import Profile
 from epochbench.results.verification import Verification
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -45,6 +47,17 @@ def test_the_figures_follow_from_the_step_and_nothing_is_stored():
     assert row["device_hours"] == pytest.approx(8 * 1e6 / 80 * step / 3600)
     assert row["cost"] == pytest.approx(2 * row["device_hours"])
     assert before == {path: path.read_bytes() for path in Path(".benchmarks").rglob("*.json")}
+
+
+def test_a_model_too_large_for_one_device_is_forecast_from_its_profiles():
+    times = {"idle_us": 0, "compute_us": 60, "communication_us": 40, "data_us": 0}
+    parts = Breakdown(device="cpu", span_us=100, exposed_communication_us=40, **times)
+    for name, profile in ("plain", Profile()), ("profiled", Profile(breakdown=parts)):
+        save(name, *(timed("fsdp", t, 4, case=WEAK, profile=profile) for t in ("1x2", "2x2")))
+    with pytest.raises(InputError, match="run again with --profiling"):
+        forecast("4x2", "plain")
+    (row,) = forecast("4x2", "profiled")
+    assert 0 < row["compute_seconds"] < row["step_seconds"]
 
 
 def test_the_interval_widens_beyond_what_was_seen():

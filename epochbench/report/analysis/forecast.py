@@ -176,7 +176,10 @@ def _obstacle(like: CaseRecord, topology: Topology) -> str | None:
 def _advice(like: CaseRecord, needed: Topology) -> str:
     why = "one node says little of several" if needed.nodes > 1 else "nothing shows what it costs"
     if needed.devices == 1:
-        return "there is no run on one device to tell compute from communication. Add one"
+        return (
+            "there is no run on one device to tell compute from communication. Add one, or run "
+            "again with --profiling"
+        )
     strategy = "ddp" if like.strategy == BASELINE_STRATEGY else like.strategy
     option = f"--strategy {strategy} " * (not like.script)
     return f"{why}. Run it with {option}--topology {needed}"

@@ -42,7 +42,7 @@ class Check:
         if found.disturbed and not self._passes(found):
             pytest.skip(
                 f"inconclusive: {found.name} was slow, but other load disturbed it. Repeat the "
-                "check on a quiet machine"
+                "check on a quiet machine, with a core for each device"
             )
         return found
 

@@ -19,6 +19,7 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGSEGV, SIGSTOP, SIGTERM
 import psutil
 
 from epochbench.cli import scaffold
+from epochbench.launch.agent import main as agent
 from epochbench.results.storage import saved
 from perf.common import BIN, scratch
 
@@ -97,7 +98,7 @@ class Run:
                 for who, number in fault:
                     target: psutil.Process = leader
                     for _ in range(("leader", "agent", "rank").index(who)):
-                        target = self._chance.choice(target.children())
+                        target = self._chance.choice(_our_children(target))
                     if number:
                         target.send_signal(number)
                     else:
@@ -124,6 +125,11 @@ class Run:
     def _fail(self, what: str, fault: Fault) -> None:
         self._counts[what] += 1
         print(f"  {what}, after {fault}:\n{(self._folder / 'output').read_text()[-2000:]}")
+
+
+def _our_children(parent: psutil.Process) -> list[psutil.Process]:
+    """Agents and their forks. pytest-benchmark starts processes too, to describe the machine."""
+    return [child for child in parent.children() if agent.__name__ in child.cmdline()]
 
 
 def _until(condition: Callable[[], bool], seconds: float) -> bool:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import transformers
+from support.machine import is_older
 from support.project import prose
 from support.rig import losses
 from support.user_files import write_model
@@ -35,6 +36,8 @@ def folder_of(path, kind, **changes):
     ("kind", "strategy", "topology"), [("qwen3", "tp", "1x2"), ("llama", "fsdp_tp", "1x4")]
 )
 def test_a_configs_own_plan_trains_as_one_process(rig, tmp_path, kind, strategy, topology):
+    if kind == "qwen3" and is_older("transformers", "5"):
+        pytest.skip("this transformers' plan leaves out the norms of queries and keys")
     model = folder_of(tmp_path, kind, head_dim=8)
     alone, split = (
         rig.train(model, "single", **SHORT),

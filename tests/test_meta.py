@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from support.machine import is_older
 from support.rig import losses
 from support.user_files import write_model, write_strategy
 from support.written import make_case
@@ -64,6 +65,7 @@ def test_one_module_gets_values_at_a_time_and_its_parent_has_the_last_word():
     assert not network[1].out_proj.bias.any()
 
 
+@pytest.mark.skipif(is_older("transformers", "5"), reason="its rule leaves out the rotary buffer")
 def test_a_transformers_model_is_initialised_by_its_own_rule():
     workload = models.load("causal_lm", Context(preset="quick"))
 

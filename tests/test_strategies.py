@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support.machine import FASHION_MNIST, needs_images
+from support.machine import FASHION_MNIST, is_older, needs_images
 from support.rig import losses
 from support.user_files import write_model
 
@@ -69,7 +69,8 @@ def test_a_strategy_follows_the_baselines_losses(rig, model, baseline, strategy,
 @pytest.mark.parametrize("strategy", ENGINES)
 def test_accumulation_and_checkpointing_change_no_update(rig, model, baseline, strategy):
     result = rig.train(model, strategy, grad_accum=4, activation_checkpointing=True)
-    assert result.verification.verdict == "verified"
+    is_unread = strategy == "deepspeed_zero3" and is_older("torch", "2.10")
+    assert result.verification.verdict == ("not verified" if is_unread else "verified")
     assert losses(result) == pytest.approx(losses(baseline), rel=1e-4)
 
 

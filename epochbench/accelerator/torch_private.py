@@ -59,6 +59,7 @@ def is_planning() -> bool:
 
 def join_fake_group(ranks: int) -> None:
     """As rank 0 of so many, whose collectives do nothing."""
+    import torch.distributed._tools.fake_collectives  # noqa: F401  # torch 2.9 has its kernels here
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)

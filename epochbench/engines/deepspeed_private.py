@@ -1,4 +1,4 @@
-"""Our use of DeepSpeed's private parts. Tested from deepspeed 0.19.8."""
+"""Our use of DeepSpeed's private parts. Tested from deepspeed 0.19.9."""
 
 import os
 from collections import defaultdict

@@ -12,7 +12,7 @@ from epochbench.engines.strategy import ShowGradient
 from epochbench.worker.rank import Rank
 from epochbench.worker.schedule import Schedule
 from epochbench.worker.verify import invariants
-from epochbench.worker.verify.audit import UNREADABLE, Audit, AuditedStep
+from epochbench.worker.verify.audit import NONE_FINITE, UNREADABLE, Audit, AuditedStep
 from epochbench.worker.verify.counters import Counters
 from epochbench.worker.verify.findings import Findings
 from epochbench.worker.verify.passes import Passes
@@ -72,9 +72,7 @@ class CheckedTraining:
         elif audits:
             is_read = all(step.applied.known.any() and step.scale for step in self.audits)
             overflows = is_read or self.counters.skipped_steps() >= len(self.audits)
-            findings.not_verified(
-                "no audited step had a finite gradient" if overflows else UNREADABLE
-            )
+            findings.not_verified(NONE_FINITE if overflows else UNREADABLE)
         if self.rank.info.ranks > 1 and not findings.approximate:
             findings.checks.append("replicas")
             findings.wrong(invariants.replicas(self.rank, "at the end of training"))

@@ -44,7 +44,6 @@ finally:
 
 
 @pytest.mark.parametrize("target", ["tools/tell.py", "-m tools.tell"])
-@pytest.mark.slow
 def test_a_script_starts_as_under_torchrun_and_never_saves_its_final_model(project, target):
     (project.path / "tools").mkdir()
     (project.path / "tools/tell.py").write_text(TELLS)

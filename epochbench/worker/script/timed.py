@@ -20,7 +20,6 @@ from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.telemetry import tensorboard
 from epochbench.worker.telemetry.cores import OtherLoad
 from epochbench.worker.telemetry.sensors import Sensors
-from epochbench.worker.verify.audit import NONE_FINITE
 from epochbench.worker.verify.findings import Findings
 
 _AUDITED_STEPS = 2
@@ -89,7 +88,7 @@ def plan(task: tasks.Train, watcher: Watcher) -> Generator[None, None, RankRepor
         findings.checks.append("gradient audit")
         findings.measured(max(audit.differences))
     else:
-        findings.not_verified(NONE_FINITE)
+        findings.not_verified("no audited step had a finite gradient that could be read")
     remarks = [*shuffling.remarks(counter.loader), *waits.remarks()]
     if audit.reduces_each_part is not None:
         remarks.append(

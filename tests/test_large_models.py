@@ -4,7 +4,6 @@ import json
 
 import pytest
 import transformers
-from support.machine import is_older
 from support.project import prose
 from support.rig import losses
 from support.user_files import write_model
@@ -13,6 +12,7 @@ from torch import nn
 
 from epochbench import Context, Workload, models
 from epochbench.engines.building import meta, tp_plan
+from epochbench.engines.versions import is_older
 from epochbench.errors import CaseFailure
 
 SHAPE = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 64}

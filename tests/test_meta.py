@@ -3,7 +3,6 @@
 import pytest
 import torch
 import transformers
-from support.machine import is_older
 from support.rig import losses
 from support.user_files import write_model, write_strategy
 from support.written import make_case
@@ -12,6 +11,7 @@ from torch import nn
 from epochbench import Context, InputError, Workload, models
 from epochbench.engines.building import blocks, meta
 from epochbench.engines.objective import Objective
+from epochbench.engines.versions import is_older
 
 ON_META = "def network(made=network):\n    with torch.device('meta'): return made()"
 TINY = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

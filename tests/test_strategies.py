@@ -3,11 +3,12 @@
 import shutil
 
 import pytest
-from support.machine import FASHION_MNIST, is_older, needs_images
+from support.machine import FASHION_MNIST, needs_images
 from support.rig import losses
 from support.user_files import write_model
 
 from epochbench import locations
+from epochbench.engines.versions import is_older
 from epochbench.plan.source import names_in
 
 DISTRIBUTED = sorted(set(names_in(locations.STRATEGIES)) - {"single", "dataparallel"})

@@ -5,9 +5,12 @@ from importlib.metadata import version
 from packaging.version import Version
 
 
+def is_older(package: str, release: str) -> bool:
+    return Version(version(package)).release < Version(release).release
+
+
 def fault_of(package: str, fixed_in: str, fault: str) -> str | None:
     """The message, if the installed release is older than the one that fixed this."""
-    installed = version(package)
-    if Version(installed).release >= Version(fixed_in).release:
+    if not is_older(package, fixed_in):
         return None
-    return f"{package} {installed} {fault}. Upgrade it to {fixed_in} or newer"
+    return f"{package} {version(package)} {fault}. Upgrade it to {fixed_in} or newer"

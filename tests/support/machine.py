@@ -3,11 +3,9 @@
 import os
 import shutil
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -33,7 +31,3 @@ def reference_data(name):
     if not folder or not (Path(folder) / name).exists():
         pytest.skip(f"EPOCHBENCH_REFERENCE_DATA has no {name}")
     return (Path(folder) / name).resolve()
-
-
-def is_older(package, release):
-    return Version(version(package)) < Version(release)

@@ -20,7 +20,7 @@ from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.telemetry import tensorboard
 from epochbench.worker.telemetry.cores import OtherLoad
 from epochbench.worker.telemetry.sensors import Sensors
-from epochbench.worker.verify.findings import Findings
+from epochbench.worker.verify.findings import NONE_FINITE, Findings
 
 _AUDITED_STEPS = 2
 
@@ -88,7 +88,7 @@ def plan(task: tasks.Train, watcher: Watcher) -> Generator[None, None, RankRepor
         findings.checks.append("gradient audit")
         findings.measured(max(audit.differences))
     else:
-        findings.not_verified("no audited step had a finite gradient that could be read")
+        findings.not_verified(NONE_FINITE)
     remarks = [*shuffling.remarks(counter.loader), *waits.remarks()]
     if audit.reduces_each_part is not None:
         remarks.append(

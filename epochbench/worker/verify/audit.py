@@ -18,7 +18,6 @@ from epochbench.worker.rank import Rank
 from epochbench.worker.verify.gradients import Comparison, Projection
 from epochbench.worker.verify.passes import Observer, Passes, plain_name
 
-NONE_FINITE = "no audited step had a finite gradient that could be read"
 UNREADABLE = (
     "the engine's gradients cannot be read. Give the strategy a `showing_gradients`, as Zero has"
 )

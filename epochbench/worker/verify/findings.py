@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from epochbench.results.verification import Check, Verdict, Verification
 
+NONE_FINITE = "no audited step had a finite gradient that could be read"
+
 
 @dataclass
 class Findings:

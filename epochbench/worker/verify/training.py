@@ -12,9 +12,9 @@ from epochbench.engines.strategy import ShowGradient
 from epochbench.worker.rank import Rank
 from epochbench.worker.schedule import Schedule
 from epochbench.worker.verify import invariants
-from epochbench.worker.verify.audit import NONE_FINITE, UNREADABLE, Audit, AuditedStep
+from epochbench.worker.verify.audit import UNREADABLE, Audit, AuditedStep
 from epochbench.worker.verify.counters import Counters
-from epochbench.worker.verify.findings import Findings
+from epochbench.worker.verify.findings import NONE_FINITE, Findings
 from epochbench.worker.verify.passes import Passes
 from epochbench.worker.verify.tolerance import Tolerance
 

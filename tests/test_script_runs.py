@@ -44,6 +44,7 @@ finally:
 
 
 @pytest.mark.parametrize("target", ["tools/tell.py", "-m tools.tell"])
+@pytest.mark.slow
 def test_a_script_starts_as_under_torchrun_and_never_saves_its_final_model(project, target):
     (project.path / "tools").mkdir()
     (project.path / "tools/tell.py").write_text(TELLS)
@@ -173,3 +174,9 @@ def test_scripts_of_one_name_are_told_apart(tmp_path, in_empty_folder):
         (tmp_path / folder / "train.py").touch()
     names = [source.name for source in script.parse(["old/train.py", "new/train.py", __file__])]
     assert names == ["train_old", "train_new", "test_script_runs"]
+
+
+def test_the_watcher_imports_no_engine():
+    code = "import sys, epochbench.worker.script.timed; print(*sys.modules)"
+    loaded = subprocess.check_output([BIN / "python", "-c", code], text=True).split()
+    assert {"lightning", "transformers", "deepspeed"} & set(loaded) == set()

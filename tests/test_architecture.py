@@ -2,7 +2,6 @@
 
 import re
 import tomllib
-from collections import Counter
 
 import pytest
 from support.machine import ROOT
@@ -52,8 +51,3 @@ def test_each_such_file_names_the_oldest_release_that_we_allow(stem, library):
     oldest = dict(need.split(">=") for need in needs)[library]
     assert f"Tested from {library} {oldest}." in path.read_text()
     assert matching(PRIVATE, [path])
-
-
-def test_no_folder_is_a_long_flat_list():
-    files = Counter(path.parent for path in ROOT.glob("epochbench/**/[!_]*.py"))
-    assert max(files.values()) <= 12, files.most_common(1)

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import warm_agents
-from support.project import finish, wait_until
+from support.project import Saved, finish, wait_until
 from support.user_files import HOLDS, on_rank_one, write_model
 
 from epochbench.errors import CaseFailure
@@ -115,9 +115,10 @@ def test_the_kernels_killer_is_an_oom(rig, tmp_path, memory_cgroup):
     assert rig.train(write_model(tmp_path, "healthy")).verification.verdict == "verified"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2])
 def test_a_signal_saves_what_is_finished(project, number):
     process, _ = start_held(project)
+    agent_of_held(project).send_signal(number)  # a scheduler signals every process
     process.send_signal(number)
     process.send_signal(number)
     run = finish(process)
@@ -130,8 +131,8 @@ def test_a_signal_saves_what_is_finished(project, number):
     assert project.processes() == []
 
 
-def test_after_sigkill_no_rank_lives_and_resume_runs_only_what_is_missing(project):
-    process, arguments = start_held(project)
+def test_after_sigkill_the_run_is_saved_no_rank_lives_and_resume_runs_the_rest(project):
+    process, arguments = start_held(project, "--benchmark-json=copy.json")
     listening = [
         connection.laddr.ip
         for member in project.processes()
@@ -144,6 +145,10 @@ def test_after_sigkill_no_rank_lives_and_resume_runs_only_what_is_missing(projec
     process.kill()
     finish(process)
     wait_until(lambda: not project.processes(), seconds=20)
+    partial = project.saved("run")
+    assert (len(partial.benchmarks), partial.json["epochbench"]["complete"]) == (3, False)
+    assert [entry["model"] for entry in partial.unmeasured] == ["held", "late", "late"]
+    assert Saved(project.path / "copy.json").json == partial.json
     (project.path / "hold").unlink()
     stamps = {
         path: path.stat().st_mtime_ns for path in project.path.glob("results/run/*/result.json")
@@ -217,7 +222,8 @@ def test_a_full_disk_is_named_and_damages_no_earlier_file(project, small_disk):
     assert re.search(r"the run was not saved: cannot write .*No space left", run.stdout)
     assert "Traceback" not in run.stdout
     assert {path: path.read_bytes() for path in small_disk.rglob("*.json")} == before
-    assert len(before) == 4
+    assert len(before) == 5  # run.json, three results, and the run as saved after the third
+    assert "Saved as" not in run.stdout
 
 
 def test_a_fork_that_cannot_use_cuda_leads_to_cold_starts_that_train_the_same(own_rig, tmp_path):

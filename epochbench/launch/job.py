@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +13,10 @@ LAUNCHER_VARIABLE = re.compile(
     r"(OMPI_COMM_WORLD|PMI|PMIX|MPI_LOCAL[A-Z]*|TORCHELASTIC|GROUP_WORLD|ROLE)(_.*)?"
     r"|RANK|WORLD_SIZE|GROUP_RANK|NODE_RANK|LOCAL_(RANK|WORLD_SIZE)"
 )
+
+# LSF sends SIGUSR2 at the run limit and SIGXCPU at the CPU limit. Grid Engine, and the usual
+# `sbatch --signal`, warn with SIGUSR1. Each goes to every process of the job.
+LIMIT_SIGNALS = signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU
 
 _Name = Literal["Slurm", "mpirun", "torchrun"]
 

@@ -6,6 +6,7 @@ from collections.abc import Generator
 import pytest
 
 from epochbench.errors import CaseFailure, InputError
+from epochbench.launch.job import LIMIT_SIGNALS
 from epochbench.plugin import pytest_private
 from epochbench.plugin.benchmark import recorded
 from epochbench.plugin.selection import case_of, component_of
@@ -16,7 +17,7 @@ from epochbench.results.check_result import CheckResult
 from epochbench.results.result import Result
 from epochbench.results.storage import benchmark_private
 
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *LIMIT_SIGNALS
 
 
 class Outcomes:
@@ -111,7 +112,9 @@ class Outcomes:
     def _load_comparison(self) -> None:
         if self._compare:
             plugin = benchmark_private.Plugin(self._config)
-            self._session.compared = plugin.compare_with(self._compare, self._session.planned)
+            session = self._session
+            run_id = session.run.journal.id if session.planned else None
+            session.compared = plugin.compare_with(self._compare, session.planned, run_id)
 
     def _only_looking(self) -> bool:
         option = self._config.option

@@ -1,9 +1,10 @@
-"""The end of a run: saves it, and prints the summary."""
+"""Saves the run after each case and at its end, and prints the summary."""
 
 import shlex
 from collections import ChainMap
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from epochbench.plugin.session import Session
 from epochbench.report import checks, summary
 from epochbench.report.output import formats
 from epochbench.results.case_record import CaseRecord
-from epochbench.results.check_result import CheckResult
+from epochbench.results.check_result import CheckResult, Component
 from epochbench.results.storage import benchmark_private
 from epochbench.results.storage.writer import SCHEMA
 
@@ -34,10 +35,31 @@ class Summary:
         self._save_error: InputError | None = None
         self._saw_cases = False
 
+    @cached_property
+    def _plugin(self) -> benchmark_private.Plugin:
+        return benchmark_private.Plugin(self._config)
+
+    @cached_property
+    def _last_checks(self) -> set[Component]:
+        """The checks of a kind are measured at once, so one save after the last of them will do."""
+        return set({check.kind: check for check in self._session.checks.selected}.values())
+
     def pytest_collection_finish(self) -> None:
         if self._session.has_work:
-            plugin = benchmark_private.Plugin(self._config)
-            plugin.save_through(lambda: self._save(plugin))
+            self._plugin.save_through(lambda: self._save(is_final=True))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Saves before the outcome is printed, as SIGKILL can come at any time."""
+        report = yield
+        is_ending = report.when == "call" or (report.when == "setup" and not report.passed)
+        if is_ending and self._session.timed:
+            has_run = selection.case_of(item) and not report.skipped
+            if has_run or selection.component_of(item) in self._last_checks:
+                self._save(is_final=False)
+        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._saw_cases |= selection.MARK in report.keywords
@@ -62,7 +84,7 @@ class Summary:
         records, results = self._session.training.records, self._session.checks.results
         ended: list[CaseRecord | CheckResult] = [*records.values(), *results.values()]
         if ended and self._session.timed:
-            benchmark_private.Plugin(self._config).hide_table(sum(bool(e.rounds) for e in ended))
+            self._plugin.hide_table(sum(bool(e.rounds) for e in ended))
         try:
             yield
         finally:  # also when --benchmark-compare-fail raises
@@ -79,7 +101,9 @@ class Summary:
         yield from summary.lines(self._session.training.records)
         yield from summary.tracebacks(self._session.training.results.values())
 
-    def _save(self, plugin: benchmark_private.Plugin) -> None:
+    def _save(self, *, is_final: bool) -> None:
+        if not self._plugin.is_saving:
+            return
         session, training = self._session, self._session.training
         records, results = training.records, session.checks.results
         unreached = [case for case in training.selected if case not in records]
@@ -99,14 +123,18 @@ class Summary:
             "unmeasured": [{"id": one.id, **one.stored()} for one in ended if not one.rounds],
         }
         try:
-            self._saved = plugin.save(
+            self._saved = self._plugin.save(
                 section,
                 replacing=session.run.journal.saved_as,
                 is_resumed=session.run.options.resume,
+                is_final=is_final,
             )
+            self._save_error = None
         except InputError as error:
-            self._save_error = error
-        if self._saved:
+            if not (is_final or self._save_error):
+                session.run.display.say(f"The run cannot be saved at present: {error}")
+            self._saved, self._save_error = None, error
+        if self._saved and self._saved != session.run.journal.saved_as:
             with suppress(InputError):  # --resume also finds it by its run_id
                 session.run.journal.note_saved(self._saved)
 

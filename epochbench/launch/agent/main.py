@@ -21,7 +21,7 @@ from epochbench.launch import messages, network, rendezvous
 from epochbench.launch.agent import child
 from epochbench.launch.agent.process import Process
 from epochbench.launch.channel import Channel
-from epochbench.launch.job import LAUNCHER_VARIABLE
+from epochbench.launch.job import LAUNCHER_VARIABLE, LIMIT_SIGNALS
 
 REPORT_SECONDS = 0.5
 _STACK_SECONDS = 0.5
@@ -125,6 +125,8 @@ def main(how: str, where: str, task: str = "0") -> None:
     # The leader decides when to stop, and saves first. An agent leaves when the leader does.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    for number in LIMIT_SIGNALS:
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a script does not inherit this
     # Without this, torch.cuda.is_available() starts CUDA, and no fork could use it afterwards.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     for name in list(filter(LAUNCHER_VARIABLE.fullmatch, os.environ)):

@@ -1,7 +1,9 @@
 """Our use of pytest-benchmark's private parts. Tested from pytest-benchmark 5.3."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from epochbench.results.fingerprint import Planned
 from epochbench.results.storage import saved, writer
 
 _OF_TABLE = re.compile("--benchmark-(columns|sort|group-by|name|time-unit)")
+_DESCRIPTOR_FOLDERS = Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")
 
 
 def folder_in(storage: Path) -> Path:
@@ -49,17 +52,22 @@ class Plugin:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._session = config._benchmarksession  # type: ignore[attr-defined]
+        self._has_begun_saving = False
 
-    def compare_with(self, wanted: str | bool, planned: Mapping[str, Planned]) -> list[str]:
+    def compare_with(
+        self, wanted: str | bool, planned: Mapping[str, Planned], run_id: str | None
+    ) -> list[str]:
         """Load what --benchmark-compare asks for, and return the files to compare with."""
         self._session.compare = wanted
         if planned:
-            self._session.compared_mapping = self._matching(wanted, planned)
+            self._session.compared_mapping = self._matching(wanted, planned, run_id)
         else:  # benchmarks that are not ours
             self._session.handle_loading()
         return [str(path) for path in self._session.compared_mapping]
 
-    def _matching(self, wanted: str | bool, planned: Mapping[str, Planned]) -> Any:
+    def _matching(
+        self, wanted: str | bool, planned: Mapping[str, Planned], run_id: str | None
+    ) -> Any:
         """Only cases of the same work and hardware, which `planned` gives for each id.
 
         Left alone, it takes the last file whatever its hardware, and passes when no name matches.
@@ -67,8 +75,13 @@ class Plugin:
         # Naming a run just to look at it beside this one is no accident.
         any_hardware = wanted is not True and not self._session.compare_fail
         found: dict[Any, dict[str, Any]] = {}
-        elsewhere = set()
+        elsewhere, incomplete = set(), set()
         for path, run in self._session.storage.load(*([] if wanted is True else [wanted])):
+            section = run.get("epochbench", {})
+            if run_id and section.get("run_id") == run_id:  # the run that is being resumed
+                continue
+            if not section.get("complete", True):
+                incomplete.add(path)
             for benchmark in run.get("benchmarks", ()):
                 plan = planned.get(benchmark.get("param"))
                 if plan is None or benchmark["group"] != plan.work:
@@ -86,7 +99,11 @@ class Plugin:
                 "--benchmark-compare: no saved case matches these in name, work and hardware."
                 f"{other} Save a run here first, with the same options and --benchmark-save=NAME."
             )
-        return dict([found.popitem()]) if wanted is True else found
+        if wanted is not True:
+            return found
+        # A run that was killed, or is still running, would leave most cases with no comparison.
+        latest = ([path for path in found if path not in incomplete] or list(found))[-1]
+        return {latest: found[latest]}
 
     def save_through(self, save: Callable[[], None]) -> None:
         """Its own saving is not atomic, writes NaN, and saves nothing if every case failed."""
@@ -99,43 +116,62 @@ class Plugin:
         if not (is_asked_for or session.histogram or len(session.benchmarks) > ours):
             session.quiet = True
 
+    @property
+    def is_saving(self) -> bool:
+        session = self._session
+        return bool(session.save or session.autosave or session.json) and not session.disabled
+
     def save(
-        self, section: dict[str, Any], replacing: Path | None, *, is_resumed: bool
+        self, section: dict[str, Any], replacing: Path | None, *, is_resumed: bool, is_final: bool
     ) -> Path | None:
-        """Returns the file in the storage folder, if one was asked for."""
+        """Returns the file in the storage folder, if one was asked for.
+
+        A stream or a database cannot take back what it was given, so it gets only the final save.
+        """
         session = self._session
         name = session.save or session.autosave
-        if session.disabled or not (name or session.json):
-            return None
         document = {**self._document(), "epochbench": section}
         content = writer.strict_json(document)
-        if session.json:
+        if session.json and (is_final or not _is_stream(Path(session.json))):
             files.write_anywhere(Path(session.json), content)
         if not name:
             return None
         if not isinstance(session.storage, FileStorage):
-            session.storage.save(document, name)
+            if is_final:
+                session.storage.save(document, name)
             return None
         folder: Path = session.storage.path / session.machine_id
-        if is_resumed and not replacing:
+        # A signal may have ended an earlier save before its file was noted.
+        if (is_resumed or self._has_begun_saving) and not replacing:
             replacing = saved.with_run_id(folder, name, section["run_id"])
+        self._has_begun_saving = True
         if replacing and replacing.parent == folder and replacing.exists():
             files.write_atomically(replacing, content)
             return replacing
         return writer.save_as_next(folder, name, content)
 
-    def _document(self) -> dict[str, Any]:
-        config, benchmarks = self._config, self._session.benchmarks
+    @cached_property
+    def _origin(self) -> dict[str, Any]:
+        """Found once, as it takes py-cpuinfo and git a second or more."""
+        config = self._config
         commit_info = config.hook.pytest_benchmark_generate_commit_info(config=config)
         config.hook.pytest_benchmark_update_commit_info(config=config, commit_info=commit_info)
+        return {"machine_info": self._session.get_machine_info(), "commit_info": commit_info}
+
+    def _document(self) -> dict[str, Any]:
+        config, benchmarks = self._config, self._session.benchmarks
         document: dict[str, Any] = config.hook.pytest_benchmark_generate_json(
             config=config,
             benchmarks=benchmarks,
             include_data=True,
-            machine_info=self._session.get_machine_info(),
-            commit_info=commit_info,
+            **copy.deepcopy(self._origin),  # a user's hook may edit the document
         )
         config.hook.pytest_benchmark_update_json(
             config=config, benchmarks=benchmarks, output_json=document
         )
         return document
+
+
+def _is_stream(path: Path) -> bool:
+    """/dev/stdout is one even where the shell has pointed it at a file."""
+    return path.parent in _DESCRIPTOR_FOLDERS or (path.exists() and not path.is_file())

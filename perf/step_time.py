@@ -45,7 +45,7 @@ Batches = Callable[[Rank, tasks.Data, Path], Iterator[Any]]
 
 def prepared_tensors(rank: Rank, data: tasks.Data, _: Path) -> Iterator[Any]:
     assert data.file
-    images, labels = torch.load(data.file, mmap=True)
+    images, labels = torch.load(data.file, mmap=True, weights_only=True)
     for rows in itertools.cycle(rank.sampler.epoch(1).flatten(0, 1)):
         yield mnist.normalised(images.index_select(0, rows)), labels.index_select(0, rows)
 

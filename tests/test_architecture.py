@@ -1,5 +1,6 @@
 """Rules of the code's layout that the import linter cannot express."""
 
+import ast
 import re
 import tomllib
 
@@ -26,6 +27,12 @@ PRIVATE_FILES = {
     "benchmark_private": "pytest-benchmark",
 }
 
+# Modules and functions that unpickle, in Python, torch, Fabric, Accelerate and Horovod.
+UNPICKLES = re.compile(
+    r"(_|c|cloud)?[pP]ickle|dill|joblib|marshal|shelve|rpc|allow_pickle|broadcast_optimizer_state"
+    r"|\w*(gather|scatter|broadcast|send|recv)_object\w*"
+)
+
 
 def matching(pattern, paths):
     lines = ((path, line) for path in paths for line in path.read_text().splitlines())
@@ -51,3 +58,54 @@ def test_each_such_file_names_the_oldest_release_that_we_allow(stem, library):
     oldest = dict(need.split(">=") for need in needs)[library]
     assert f"Tested from {library} {oldest}." in path.read_text()
     assert matching(PRIVATE, [path])
+
+
+def unpickling(code):
+    """The lines that may unpickle something."""
+    return sorted({node.lineno for node in ast.walk(ast.parse(code)) if may_unpickle(node)})
+
+
+def may_unpickle(node):
+    match node:
+        case ast.Call(func=ast.Attribute(attr="broadcast", value=owner)):
+            # Only these take a tensor. Fabric's and its strategies' take any object.
+            return ast.unparse(owner) not in ("dist", "torch.distributed", "self._gloo")
+        case ast.Call() if re.search(r"(torch|fabric)\.load$", ast.unparse(node.func)):
+            return "weights_only=True" not in map(ast.unparse, node.keywords)
+        case ast.ImportFrom(module="torch") if "load" in (alias.name for alias in node.names):
+            return True
+        case ast.alias(name=name) | ast.ImportFrom(module=str(name)):
+            return any(map(UNPICKLES.fullmatch, name.split(".")))
+        case ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
+            return bool(UNPICKLES.fullmatch(name))
+    return False
+
+
+def test_nothing_is_unpickled():
+    """Anyone who reaches a rank's port can send it bytes, and a pickle runs code."""
+    paths = [*SOURCES, *ROOT.glob("models/*.py"), *ROOT.glob("examples/*.py")]
+    found = [f"{path}:{line}" for path in paths for line in unpickling(path.read_text())]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import pickle",
+        "from pickle import loads",
+        "import cloudpickle as codec",
+        "import torch.distributed.rpc",
+        "from torch.distributed import all_gather_object",
+        "dist.broadcast_object_list(objects)",
+        "dist.recv_object_list(objects)",
+        "hvd.allgather_object(value)",
+        "hvd.broadcast_optimizer_state(optimizer, 0)",
+        "self.fabric.broadcast(value)",
+        "torch.load(received)",
+        "torch.load(received, weights_only=False)",
+        "from torch import load",
+        "np.load(received, allow_pickle=True)",
+    ],
+)
+def test_each_way_to_unpickle_is_found(code):
+    assert unpickling(code) == [1]

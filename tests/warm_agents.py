@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+from support import unpickling
 
 from epochbench.launch import startup
 from epochbench.launch.agent import main as agent
@@ -61,6 +62,7 @@ def pytest_configure():
 
 
 def serve(listener):
+    unpickling.forbid()
     agent._warm(Warm(libraries=LIBRARIES, environment=nodes.environment_for("cpu")))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:

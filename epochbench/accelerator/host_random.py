@@ -1,5 +1,6 @@
 """The host's global random generators: Python's, NumPy's and torch's."""
 
+import json
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,12 @@ def seed(number: int) -> None:
     random.seed(number)
     np.random.seed(number % 2**32)
     torch.default_generator.manual_seed(number)
+
+
+def state_bytes() -> bytes:
+    """Python's and NumPy's states, in a form that is only good for comparing."""
+    states = [random.getstate(), np.random.get_state(legacy=False)]
+    return json.dumps(states, default=np.ndarray.tolist).encode()
 
 
 class Fork:

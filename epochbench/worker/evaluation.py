@@ -44,9 +44,8 @@ def evaluate(rank: Rank, data: tasks.Data, statistics: list[tuple[Tensor, Tensor
         return Evaluation(reason=problem)
     totals: defaultdict[str, float] = defaultdict(float)
     counts: defaultdict[str, float] = defaultdict(float)
-    for name, total, count in itertools.chain(
-        *rank.group.gather(terms)[:: rank.case.layout.tp_size]
-    ):
+    by_rank = rank.group.gather(terms, list[tuple[str, float, float]])
+    for name, total, count in itertools.chain(*by_rank[:: rank.case.layout.tp_size]):
         totals[name] += total
         counts[name] += count
     means = {name: total / counts[name] for name, total in totals.items()}

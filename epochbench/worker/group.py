@@ -1,7 +1,6 @@
 """Joins a case's ranks into a process group, before any engine is built."""
 
 import os
-import pickle
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from pydantic import ConfigDict, TypeAdapter
 from torch import Tensor
-from torch.nn.functional import pad
 
 from epochbench.accelerator import Accelerator, torch_private
 from epochbench.launch import network
@@ -22,12 +21,14 @@ T = TypeVar("T")
 
 # The leader finds hangs, and knows better than a fixed time-out what a slow step is.
 _NEVER = timedelta(days=7)
+_KEEPS_NAN = ConfigDict(ser_json_inf_nan="constants")  # pydantic would send null
 
 
 class Group:
     """The harness's own collectives. They go over gloo, so that they leave the GPUs alone.
 
     torch does not list this group, so it is out of a model's sight and outlives the others.
+    gloo authenticates nobody, so only tensors and JSON are sent, and never a pickle.
     """
 
     def __init__(self, store: dist.Store, info: RankInfo) -> None:
@@ -54,17 +55,34 @@ class Group:
         self._gloo.broadcast(copy := tensor.clone(), 0).wait()
         return copy
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's, in order."""
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        padded = pad(own, (0, int(self.largest(len(own))) - len(own)))
-        parts = [torch.empty_like(padded) for _ in range(self.size)]
-        self._gloo.allgather([parts], [padded]).wait()
-        return [pickle.loads(part.numpy().tobytes()) for part in parts]
+    def gather(self, value: T, kind: Any) -> list[T]:
+        """Every rank's value, in order. It travels as JSON, and must arrive as a `kind`."""
+        adapter: TypeAdapter[T] = TypeAdapter(kind, config=_KEEPS_NAN)
+        message = adapter.dump_json(value)
+        padded = message.ljust(int(self.largest(len(message))))  # JSON ignores the spaces
+        own = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        self._gloo.allgather([parts], [own]).wait()
+        return [adapter.validate_json(part.numpy().tobytes(), strict=True) for part in parts]
+
+    def gather_on_rank_zero(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's dense tensor, all of one shape and type. Other ranks get an empty list."""
+        own = tensor.new_empty(tensor.numel()).copy_(tensor.detach().flatten())
+        parts = [torch.empty_like(own) for _ in range(self.size if self.rank == 0 else 0)]
+        # As bytes, because gloo lacks some types.
+        received = [[part.view(torch.uint8) for part in parts]] if parts else []
+        options = dist.GatherOptions()
+        options.rootRank = 0
+        self._gloo.gather(received, [own.view(torch.uint8)], options).wait()
+        return [part.view(tensor.shape) for part in parts]
 
     def first(self, message: str | None) -> str | None:
         """That of the lowest rank that has one."""
-        return next(filter(None, self.gather(message))) if self.largest(bool(message)) else None
+        if not self.largest(bool(message)):
+            return None
+        # It may name a path that is not UTF-8.
+        printable = (message or "").encode(errors="backslashreplace").decode()
+        return next(filter(None, self.gather(printable, str)))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ All readers open it under one seed. Those that then see the same first samples t
 turns, so a stream that does not shard itself gives every topology the same global batches.
 """
 
+import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -38,7 +39,8 @@ class Stream:
         self._open: Iterator[Any] = iter(())
         self._next = -1, 0  # the epoch and the batch that `_open` is at
 
-        by_rank = group.gather(list(self._begin(0, _FIRST_SAMPLES)))[:: case.layout.tp_size]
+        by_worker = list(self._begin(0, _FIRST_SAMPLES))
+        by_rank = group.gather(by_worker, list[str])[:: case.layout.tp_size]
         # In the order in which their batches are used.
         firsts = [first for workers in zip(*by_rank, strict=True) for first in workers]
         own = range(case.layout.dp_rank(group.rank), len(firsts), len(by_rank))
@@ -108,4 +110,7 @@ class Reader(IterableDataset[Any]):
         """Of what the model would get. A file's name beside it must not make it differ."""
         with host_random.Fork(0).drawing():
             batch = self._collate([sample])
-        return digest_of(tensors).hex() if (tensors := list(every_tensor(batch))) else repr(batch)
+        tensors = list(every_tensor(batch))
+        if tensors:
+            return digest_of(tensors).hex()
+        return hashlib.sha256(repr(batch).encode(errors="backslashreplace")).hexdigest()

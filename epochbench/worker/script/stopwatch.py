@@ -49,7 +49,9 @@ class Stopwatch(Listener):
         table = torch.zeros(self._step, 3, dtype=torch.float64)
         for span, seconds in zip(self._spans, self._clock.intervals(), strict=True):
             table[span] += seconds
-        pauses = torch.stack(self._watcher.group.gather(table[:, _EVALUATION:])).amax(dim=0)
+        own = table[:, _EVALUATION:]
+        by_rank = self._watcher.group.gather(own.flatten().tolist(), list[float])
+        pauses = torch.tensor(by_rank, dtype=torch.float64).amax(dim=0).view(own.shape)
         steps = (table.sum(dim=1) - pauses.sum(dim=1)).clamp(min=0)
         seconds = self._seconds - float(table.sum() - steps.sum())
         times = self._began, seconds, self._cpu_seconds * seconds / self._seconds, steps.tolist()

@@ -40,7 +40,7 @@ def check(task: tasks.CheckEquivalence, heartbeat: Heartbeat) -> Verification:
     return findings.verification()
 
 
-def _record(rank: Rank, findings: Findings, size: int) -> tuple[Recording, list[bytes]] | None:
+def _record(rank: Rank, findings: Findings, size: int) -> tuple[Recording, list[str]] | None:
     findings.wrong(invariants.rank_count(rank))
     findings.wrong(invariants.sample_use(rank, rank.sampler.warm_up()[:1], size))
     if (dataset := rank.batches.dataset) is not None and len(dataset) != size:
@@ -59,7 +59,7 @@ def _record(rank: Rank, findings: Findings, size: int) -> tuple[Recording, list[
 
 
 def _replay(
-    reference: Reference, recording: Recording, digests: list[bytes], findings: Findings
+    reference: Reference, recording: Recording, digests: list[str], findings: Findings
 ) -> None:
     group, kept = reference.group, len(reference.model.blocks)
     if kept < reference.model.all_blocks:

@@ -172,7 +172,7 @@ class Audit(Listener):
         found = Comparison(applied, own, group, None)
         if (off := found.gaps > _TOLERANCE * found.sizes).any():
             how_much, cause = found.describe(off)
-            if len(set(group.gather(round(float(applied.rows.norm()), 5)))) > 1:
+            if len(set(group.gather(round(float(applied.rows.norm()), 5), float))) > 1:
                 cause = "gradients are not synchronised"
             message = (
                 f"at step {self._watcher.steps + 1}, the gradient that the optimizer got differs "

@@ -20,8 +20,8 @@ class Overlap(Listener):
     """Listens on untimed steps."""
 
     def __init__(self) -> None:
-        self._loaded: defaultdict[Loader | None, list[bytes]] = defaultdict(list)
-        self._passed: list[bytes] = []
+        self._loaded: defaultdict[Loader | None, list[str]] = defaultdict(list)
+        self._passed: list[str] = []
 
     def batch(self, loader: Loader, batch: Any) -> None:
         self._loaded[loader] += _digests(batch)
@@ -34,21 +34,22 @@ class Overlap(Listener):
         """The last thing that is asked of the script's data, as it reseeds the generators."""
         line = loader.line if loader else ""
         for own in [self._passed, *[self._loaded[loader]] * (not is_sliced)]:
-            seen = group.gather(own)
+            seen = group.gather(own, list[str])
             for rank, digests in enumerate(seen):
                 if digests and (first := seen.index(digests)) < rank:
                     return f"{line}ranks {first} and {rank} train on the same batches. {_ADVICE}"
-        passes = group.gather(None if is_sliced else _one_pass(loader))
+        own_pass = None if is_sliced else _one_pass(loader)
+        passes = group.gather(own_pass, tuple[list[str], int] | None)
         if (found := passes[0]) and found[0] and passes.count(found) > 1:
             return f"{line}each rank reads the whole data set, in an order of its own. {_ADVICE}"
         return None
 
 
-def _digests(batch: Any) -> list[bytes]:
-    return [digest_of(tensors)] if (tensors := list(every_tensor(batch))) else []
+def _digests(batch: Any) -> list[str]:
+    return [digest_of(tensors).hex()] if (tensors := list(every_tensor(batch))) else []
 
 
-def _one_pass(loader: Loader | None) -> tuple[list[bytes], int] | None:
+def _one_pass(loader: Loader | None) -> tuple[list[str], int] | None:
     """Some of the data set's samples and its size, if one pass of this rank takes them all."""
     source: Any = loader and loader.source()
     if not loader or source is None or isinstance(source.dataset, IterableDataset):

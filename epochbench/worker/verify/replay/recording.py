@@ -2,18 +2,15 @@
 
 import copy
 import itertools
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from epochbench.accelerator import Accelerator
+from epochbench.accelerator import Accelerator, host_random
 from epochbench.accelerator.torch_private import TorchDispatchMode
 from epochbench.accelerator.transfer import to_device
 from epochbench.engines.objective import Objective
@@ -84,7 +81,7 @@ class Recording:
 
 
 def random_state(accelerator: Accelerator) -> bytes:
-    return accelerator.random_state() + pickle.dumps((random.getstate(), np.random.get_state()))
+    return accelerator.random_state() + host_random.state_bytes()
 
 
 class Recorder(Observer):

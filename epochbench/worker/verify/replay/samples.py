@@ -21,7 +21,7 @@ _DUPLICATE_SHARE = 0.005
 _CHANCE_SHARE = 0.1
 
 
-def read(dataset: Any, workload: Workload, case: Case, size: int, rank: int) -> list[bytes]:
+def read(dataset: Any, workload: Workload, case: Case, size: int, rank: int) -> list[str]:
     """A digest of each of a rank's first samples."""
     loading.seed_everything(case.seed + 1 + case.layout.dp_rank(rank))
     rows = Sampler(case, size, rank).epoch(1).flatten(0, 1)
@@ -33,16 +33,16 @@ def read(dataset: Any, workload: Workload, case: Case, size: int, rank: int) -> 
     ]
 
 
-def read_stream(stream: Stream, case: Case, size: int, heartbeat: Heartbeat) -> list[bytes]:
+def read_stream(stream: Stream, case: Case, size: int, heartbeat: Heartbeat) -> list[str]:
     batches = case.steps_per_epoch(size) * case.grad_accum
     most = max(1, _SAMPLES_OF_A_STREAM // (case.layout.dp_size * case.micro_batch))
     return _ticking(stream.digests(min(batches, most)), heartbeat)
 
 
-def overlap(reference: Reference, on_the_rank: list[bytes]) -> str | None:
+def overlap(reference: Reference, on_the_rank: list[str]) -> str | None:
     """The ranks' parts of a stream must hold as many distinct samples as one process reads."""
     case, workload = reference.case, reference.workload
-    parts = reference.group.gather(on_the_rank)[:: case.layout.tp_size]
+    parts = reference.group.gather(on_the_rank, list[str])[:: case.layout.tp_size]
     if reference.group.rank:
         return None
     together = [digest for part in parts for digest in part]
@@ -61,21 +61,21 @@ def overlap(reference: Reference, on_the_rank: list[bytes]) -> str | None:
     )
 
 
-def _ticking(batches: Iterable[list[str]], heartbeat: Heartbeat) -> list[bytes]:
-    digests: list[bytes] = []
+def _ticking(batches: Iterable[list[str]], heartbeat: Heartbeat) -> list[str]:
+    digests: list[str] = []
     for batch in batches:
-        digests += map(str.encode, batch)
+        digests += batch
         heartbeat.tick()
     return digests
 
 
-def fault(reference: Reference, on_the_rank: list[bytes]) -> str | None:
+def fault(reference: Reference, on_the_rank: list[str]) -> str | None:
     """Each rank reads its own samples again, and its neighbour's, as one process."""
     group, case, workload = reference.group, reference.case, reference.workload
     peer = (group.rank + case.layout.tp_size) % group.size
-    on_the_peer = group.gather(on_the_rank)[peer]
+    on_the_peer = group.gather(on_the_rank, list[str])[peer]
 
-    def alone(rank: int, dataset: Any = reference.batches.dataset) -> list[bytes]:
+    def alone(rank: int, dataset: Any = reference.batches.dataset) -> list[str]:
         return read(dataset, workload, case, reference.data.samples, rank)
 
     own, peers = alone(group.rank), alone(peer)
@@ -100,9 +100,9 @@ def fault(reference: Reference, on_the_rank: list[bytes]) -> str | None:
     return None
 
 
-def _digests(batch: Any, samples: int) -> list[bytes]:
+def _digests(batch: Any, samples: int) -> list[str]:
     """One for the whole batch, if its tensors have no row for each sample."""
     tensors = [tensor.detach().cpu().to_dense() for tensor in every_tensor(batch)]
     if by_sample := [tensor for tensor in tensors if tensor.shape[:1] == (samples,)]:
-        return [digest_of(rows) for rows in zip(*by_sample, strict=True)]
-    return [digest_of(tensors)]
+        return [digest_of(rows).hex() for rows in zip(*by_sample, strict=True)]
+    return [digest_of(tensors).hex()]

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from epochbench.accelerator.transfer import to_device
 from epochbench.worker.data.batches import every_tensor
+from epochbench.worker.group import Group
 from epochbench.worker.verify.findings import Findings
 from epochbench.worker.verify.gradients import Comparison
 from epochbench.worker.verify.replay.recipe import Recipe
-from epochbench.worker.verify.replay.recording import Recording, Step
+from epochbench.worker.verify.replay.recording import Pass, Recording, Step
 from epochbench.worker.verify.replay.reference import Outcome, Reference
 
 # A difference counts if it is this many times what two repeats of the reference show of rounding.
@@ -197,13 +198,11 @@ class Replay:
         reference, group, passes = self._reference, self._group, []
         tp_size = reference.case.tp_size
         for own in step.passes:
-            indices = torch.cat(group.gather(own.indices.clone())[::tp_size])
-            tensors = list(every_tensor(own.batch))
-            shares = group.gather(tensors)[::tp_size]
+            indices = group.gather_on_rank_zero(own.indices)[::tp_size]
+            batch = _joined(own, group, tp_size)
             if group.rank == 0:
-                batch = _joined(own.batch, shares, len(own.indices))
                 if batch is None and not reference.data.is_stream:
-                    batch = to_device(reference.fetch(indices), torch.device("cpu"))
+                    batch = to_device(reference.fetch(torch.cat(indices)), torch.device("cpu"))
                 passes.append(replace(own, batch=batch))
         if group.largest(any(one.batch is None for one in passes)):
             return None
@@ -261,11 +260,23 @@ class Replay:
 _ANOTHER_LOSS = "the loss depends on the ranks, or the strategy changes the forward pass"
 
 
-def _joined(batch: object, shares: list[list[Tensor]], samples: int) -> object:
-    """With the ranks' own augmentations. None if they are not of one shape, a row to a sample."""
-    shapes = [[tensor.shape for tensor in share] for share in shares]
-    has_rows = all(shape[:1] == (samples,) for shape in shapes[0])
-    if not (shapes[0] and has_rows and shapes.count(shapes[0]) == len(shapes)):
+def _joined(own: Pass, group: Group, tp_size: int) -> object:
+    """On rank 0, the ranks' batches as one, with their own augmentations.
+
+    None unless they have tensors of the same shapes, with a row for each sample.
+    """
+    tensors = list(every_tensor(own.batch))
+    has_rows = all(not t.is_nested and t.shape[:1] == own.indices.shape for t in tensors)
+    shapes = [f"{tensor.dtype} {tensor.shape}" for tensor in tensors] if has_rows else []
+    by_rank = group.gather(shapes, list[str])
+    if not shapes or any(other != shapes for other in by_rank):
         return None
-    columns = zip(every_tensor(batch), *shares, strict=True)
-    return copy.deepcopy(batch, {id(own): torch.cat(parts) for own, *parts in columns})
+    joined = {}
+    for tensor in tensors:
+        parts = group.gather_on_rank_zero(tensor.to_dense())[::tp_size]
+        if group.rank == 0:
+            whole = torch.cat(parts)
+            if tensor.layout != torch.strided:
+                whole = whole.to_sparse(layout=tensor.layout, dense_dim=tensor.dense_dim())
+            joined[id(tensor)] = whole.requires_grad_(tensor.requires_grad)
+    return copy.deepcopy(own.batch, joined) if group.rank == 0 else None

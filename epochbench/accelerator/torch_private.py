@@ -60,9 +60,16 @@ def is_planning() -> bool:
 def join_fake_group(ranks: int) -> None:
     """As rank 0 of so many, whose collectives do nothing."""
     import torch.distributed._tools.fake_collectives  # noqa: F401  # torch 2.9 has its kernels here
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    # FSDP makes every rank's shard of each weight, which takes hours for a large cluster.
+    _fsdp_param._chunk_with_empty = _first_chunk_for_all
+
+
+def _first_chunk_for_all(tensor: torch.Tensor, num_chunks: int, dim: int) -> list[torch.Tensor]:
+    return [tensor.narrow(dim, 0, -(-tensor.size(dim) // num_chunks))] * num_chunks
 
 
 def group_size(group: Any) -> int:

@@ -155,7 +155,7 @@ def _topology(
     agrees = per_node in (None, found.per_node) or is_partly_used
     if not (agrees and nodes in (None, found.nodes) and all_ in (None, found.devices)):
         raise _miscounted(table, "disagrees with the other counts of nodes and devices")
-    return found
+    return found.within_limits()
 
 
 def _miscounted(table: Table, why: str) -> InputError:

@@ -17,6 +17,7 @@ from epochbench.plan.source import Source
 T = TypeVar("T")
 
 LARGEST_COUNT = 10**9
+MOST_THREADS = 4_096
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,14 @@ def one_of(names: Sequence[str]) -> Callable[[str], str]:
     return parse
 
 
-def count(text: str, least: int = 1) -> int:
-    if not re.fullmatch(r"\s*\d{1,10}\s*", text) or not least <= int(text) <= LARGEST_COUNT:
-        raise InputError(f"{text!r} is not a whole number from {least} to {LARGEST_COUNT:,}.")
+def count(text: str, least: int = 1, most: int = LARGEST_COUNT) -> int:
+    if not re.fullmatch(r"\s*\d{1,10}\s*", text) or not least <= int(text) <= most:
+        raise InputError(f"{text!r} is not a whole number from {least} to {most:,}.")
     return int(text)
+
+
+def threads(text: str) -> int:
+    return count(text, most=MOST_THREADS)
 
 
 def index(text: str) -> int:

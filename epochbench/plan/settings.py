@@ -132,7 +132,7 @@ class Settings(OptionalSettings):
         "LIST", list_of(_batch_mode), "global or strong (scaling); per-device or weak",
         "global for quick, else per-device")]
     threads: Annotated[int, Setting(
-        "N", parse.count, "Threads for each rank", "a node's cores, divided by its most ranks")]
+        "N", parse.threads, "Threads for each rank", "a node's cores, divided by its most ranks")]
     data: Annotated[Path | None, Setting(
         "PATH", parse.existing_path, "Real data for the built-in models", "generated data")] = None
     tokenizer: Annotated[Path | None, Setting(

@@ -6,6 +6,11 @@ from typing import Self
 from epochbench.errors import InputError
 from epochbench.record import Record
 
+# Above the largest real clusters. Fugaku has 158,976 nodes, and a CPU node may have 1,000 ranks.
+MOST_NODES = 250_000
+MOST_PER_NODE = 4_096
+MOST_DEVICES = 2_000_000
+
 
 class Topology(Record):
     nodes: int
@@ -13,13 +18,26 @@ class Topology(Record):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"\s*(\d{1,6})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,6})\s*", text)
+        return cls.parse_stored(text).within_limits()
+
+    @classmethod
+    def parse_stored(cls, text: str) -> Self:
+        """Of any size, so that a saved run always opens."""
+        match = re.fullmatch(r"\s*(\d{1,99})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,99})\s*", text)
         if not match or 0 in (int(match[1]), int(match[2])):
             raise InputError(
                 f"{text!r} is not a topology. Write NxD, for N nodes with D devices each, "
                 "such as 1x2."
             )
         return cls(nodes=int(match[1]), per_node=int(match[2]))
+
+    def within_limits(self) -> Self:
+        if self.nodes > MOST_NODES or self.per_node > MOST_PER_NODE or self.devices > MOST_DEVICES:
+            raise InputError(
+                f"the topology {self} is past the limit of {MOST_NODES:,} nodes, "
+                f"{MOST_PER_NODE:,} devices a node and {MOST_DEVICES:,} devices in all."
+            )
+        return self
 
     @property
     def devices(self) -> int:

@@ -22,7 +22,7 @@ NoTime = FailureStatus | Literal["skipped"]
 
 _NOTABLE_DATA_WAIT = 0.1  # of the epoch
 _TRUSTED_STEPS = 10
-_Topology = Annotated[Topology, BeforeValidator(Topology.parse), PlainSerializer(str)]
+_Topology = Annotated[Topology, BeforeValidator(Topology.parse_stored), PlainSerializer(str)]
 
 
 class _Identity(Record):

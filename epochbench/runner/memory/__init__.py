@@ -84,9 +84,9 @@ class _Forecaster:
     def _allocation(self, topologies: Sequence[Topology]) -> Allocation:
         real = self._run.nodes.allocation
         sizes = topologies or [_USUAL_NODE if self._card else real.whole(self._here)]
-        size = Topology(nodes=max(t.nodes for t in sizes), per_node=max(t.per_node for t in sizes))
+        per_node = max(size.per_node for size in sizes)
         node = real.agents[0]
-        return cards.imagine(node, self._card or next(iter(node.gpus), None), size)
+        return cards.imagine(node, self._card or next(iter(node.gpus), None), per_node)
 
     def _forecast(self, cases: Sequence[Case], capacity: int) -> tasks.MemoryForecasts:
         run, smallest = self._run, cases[0].with_batch(1)

@@ -5,8 +5,8 @@ import re
 from epochbench.errors import InputError
 from epochbench.files import MIB
 from epochbench.plan import parsers
-from epochbench.plan.allocation import Allocation
-from epochbench.plan.case import Precision
+from epochbench.plan.allocation import Allocation, Placement
+from epochbench.plan.case import Device, Precision
 from epochbench.plan.hardware import Gpu, NodeInfo
 from epochbench.plan.topology import Topology
 
@@ -37,16 +37,22 @@ def find(text: str) -> Gpu:
     return Gpu(index=0, uuid="", name=name, memory_bytes=size, precisions=formats)
 
 
-def imagine(like: NodeInfo, card: Gpu | None, size: Topology) -> Allocation:
-    """Nodes like this one, with these cards. A CPU can emulate any precision."""
+class _IdenticalNodes(Allocation):
+    """One node stands for all, so that a large cluster takes no longer to plan."""
 
-    def node(name: str) -> NodeInfo:
-        own = [{"index": index, "uuid": f"{name}.{index}"} for index in range(size.per_node)]
-        gpus = tuple(card.model_copy(update=ids) for ids in own) if card else ()
-        changes = {"host": name, "kernel_id": name, "gpus": gpus, "gpu_problem": None}
-        return like.model_copy(update=changes | {"cpu_precisions": _EVERY_FORMAT})
+    def place(
+        self, device: Device, topology: Topology, *, one_process: bool = False
+    ) -> list[Placement]:
+        one_node = Topology(nodes=1, per_node=topology.per_node)
+        return super().place(device, one_node, one_process=one_process)
 
-    return Allocation({number: node(str(number)) for number in range(size.nodes)}, size.per_node)
+
+def imagine(like: NodeInfo, card: Gpu | None, per_node: int) -> Allocation:
+    """Any number of nodes like this one, with these cards. A CPU can emulate any precision."""
+    ids = [{"index": index, "uuid": str(index)} for index in range(per_node)]
+    gpus = tuple(card.model_copy(update=own) for own in ids) if card else ()
+    changes = {"gpus": gpus, "gpu_problem": None, "cpu_precisions": _EVERY_FORMAT}
+    return _IdenticalNodes({0: like.model_copy(update=changes)}, per_node)
 
 
 def _letters(name: str) -> str:

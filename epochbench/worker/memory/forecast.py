@@ -12,16 +12,20 @@ from epochbench.accelerator import ACCELERATORS, accelerator_for, torch_private
 from epochbench.engines.fsdp import FSDP
 from epochbench.engines.strategy import Strategy
 from epochbench.engines.tensor_parallel import TensorParallel
+from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.launch.network import LOOPBACK
 from epochbench.plan.case import Case
 from epochbench.plan.layout import RankInfo
 from epochbench.worker import group, loading
-from epochbench.worker.data.batches import open_batches
+from epochbench.worker.data.batches import every_tensor, open_batches
 from epochbench.worker.memory import arithmetic
 from epochbench.worker.memory.fake import Faked
 from epochbench.worker.memory.steps import FakeTraining
 from epochbench.worker.memory.timeline import Parts, total
+
+_LARGEST_BATCH_GIB = 4  # a batch is really read, and then another of twice its size
+_INDEX_BYTES = 8
 
 
 def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryForecasts:
@@ -35,6 +39,7 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
     strategy, faked, read = _start(task, engine if is_traced else None)
     training = FakeTraining(case, strategy, faked, heartbeat)
     sizes = sorted({one.micro_batch for one in task.cases})
+    _refuse_huge_batch(sizes[-1], read(1))
     sizes += [2 * sizes[0]] * (len(sizes) == 1)  # two show how memory grows with the batch
     batches = list(map(read, sizes))
     with (
@@ -72,6 +77,15 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
 
     libraries = loading.libraries_since(before)
     return tasks.MemoryForecasts(forecasts=tuple(map(of, task.cases)), libraries=libraries)
+
+
+def _refuse_huge_batch(size: int, one_sample: Any) -> None:
+    sample_bytes = _INDEX_BYTES + sum(tensor.nbytes for tensor in every_tensor(one_sample))
+    if size * sample_bytes > _LARGEST_BATCH_GIB * 2**30:
+        raise InputError(
+            f"a micro-batch of {size:,} samples is past the limit of {_LARGEST_BATCH_GIB} GiB of "
+            "data. Use a smaller --batch: the forecast gives the largest that fits."
+        )
 
 
 def _start(

@@ -15,7 +15,7 @@ from support.project import cli
 from support.written import allocation, node
 
 from epochbench.errors import CaseFailure, InputError
-from epochbench.health import links, pairing
+from epochbench.health import devices, links, pairing
 from epochbench.plan.options import Options
 from epochbench.results.check_result import CheckResult, Component, Transfer, slowdowns
 from epochbench.runner.progress import Display
@@ -70,7 +70,7 @@ def test_a_device_that_other_load_slows_is_inconclusive(project):
     finally:
         burner.kill()
         burner.communicate()
-    assert run.returncode == 0
+    assert (run.returncode, "1 of 2 checks gave no verdict" in run.stdout) == (1, True)
     assert re.search(r"inconclusive: CPU device 1 on \S+ was slow, but other load", run.stdout)
     assert [entry["status"] for entry in project.saved("a").unmeasured] == ["skipped"]
 
@@ -85,8 +85,17 @@ def hook(step):
     one_core = "taskset", "-c", min(os.sched_getaffinity(0))
     options = f"--model={project.model('net', yields)}", "--device-seconds=3"
     run = project.run(*one_core, "pytest", "bench/test_devices.py", *options)
-    assert run.returncode == 0
+    assert (run.returncode, "1 of 2 checks gave no verdict" in run.stdout) == (1, True)
     assert re.search(r"inconclusive: CPU device 1 on \S+ was slow", run.stdout)
+
+
+def test_a_slow_device_is_found_when_its_only_peer_is_disturbed():
+    quiet, disturbed = (Component(kind="device", device="cpu", index=index) for index in (0, 1))
+    speeds = {
+        quiet: SimpleNamespace(step_seconds=3, other_load=0, sensors=()),
+        disturbed: SimpleNamespace(step_seconds=2, other_load=0.5, sensors=()),
+    }
+    assert devices._slowdowns(speeds)[quiet] == 50
 
 
 def test_a_device_that_is_slow_only_once_passes(project):
@@ -136,10 +145,10 @@ def test_values_that_never_left_their_rank_are_wrong(name, monkeypatch):
 
 
 @given(st.lists(st.tuples(st.floats(0.01, 100), st.sampled_from("AB")), max_size=9))
-def test_a_slowdown_is_against_the_median_of_the_others_of_its_kind(devices):
+def test_a_slowdown_is_against_the_median_of_the_others_of_its_kind(timings):
     times = {
         Component(kind="device", device="cuda", index=index, hardware=kind): seconds
-        for index, (seconds, kind) in enumerate(devices)
+        for index, (seconds, kind) in enumerate(timings)
     }
     expected = {
         part: 100 * (times[part] / median_low(others) - 1)

@@ -128,7 +128,7 @@ def test_a_run_with_no_fingerprint_is_compared_as_before():
     save("old", timed("single", "1x1", 8), timed("fsdp", "1x2", 1))
     save("new", timed("ddp", "1x2", 4, fingerprint=ONE), timed("fsdp", "1x2", 1, fingerprint=ONE))
     assert re.search(r"ddp 1x2 [^a-z]* s [^a-z]* s \S+ \S+ 2.00 ", prose("report"))
-    assert "No regression." in prose("compare", "old", "new")
+    assert "No regression." in prose("compare", "old", "new", "--allow-missing")
 
 
 def test_resuming_refuses_other_code_and_other_libraries(project):

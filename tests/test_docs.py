@@ -41,7 +41,7 @@ def test_a_pages_commands_run_in_order(project, page):
             words = shlex.split(command, comments=True)
             words += ["--steps=2", "--min-speedup=0"] * (words[0] == "pytest")
             words += ["--repeats=2"] * ("--repeats" in words)
-            words += ["--margin=1000"] * ("pin" in words)
+            words += ["--margin=1000", "--allow-disturbed"] * ("pin" in words)
             # Two real runs on a busy machine differ, in time and in resident memory.
             is_ours = words[:2] == ["epochbench", "compare"]
             words += ["--threshold=1000", "--memory-threshold=1000"] * is_ours

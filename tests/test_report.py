@@ -225,7 +225,8 @@ def test_the_interval_is_welchs(seed):
         (timed("ddp", "1x2", 1.02), {}, "same", 0),
         (timed("ddp", "1x2", 0.8), {}, "faster", 0),
         (timed("ddp", "1x2", 1.25), {}, "slower", 1),
-        (timed("ddp", "1x2", 1.25, [[0.6], [1], [1.4]]), {}, "1 of 1 cases are inconclusive", 0),
+        (timed("ddp", "1x2", 1.25, [[0.6], [1], [1.4]]), {}, "1 of 1 cases may well be slower", 1),
+        (timed("ddp", "1x2", 1.05, [[0.6], [1], [1.4]]), {}, "1 of 1 cases are inconclusive", 0),
         (timed("ddp", "1x2", 1, STEADY * 3 + [[1.5]] * 2), {}, "same", 0),
         (timed("ddp", "1x2", 1), {"final_loss": 0.6}, "final loss rose from 0.5 to 0.6", 1),
         (timed("ddp", "1x2", 1), {"peak_memory_bytes": 2**31}, "peak memory in bytes rose", 1),
@@ -284,11 +285,6 @@ def test_pinning_keeps_the_users_entries_and_replaces_its_own(tmp_path):
     assert "and this is 'more work'" in known.why_none(ddp.hardware, ddp.case.id, "more work")
 
 
-def test_pinning_a_disturbed_run_warns():
-    save("noisy", timed("single", "1x1", 1), disturbed=True)
-    assert "its pin is loose" in cli("pin", "noisy", "--expectations=e.toml").stderr
-
-
 @pytest.mark.slow
 def test_the_gates_on_real_runs(project):
     """Save and pin a run, slow the model down, and see each gate fail for that reason."""
@@ -298,7 +294,7 @@ def test_the_gates_on_real_runs(project):
     saved = project.saved("old")
     assert saved.benchmark("net")["stats"]["rounds"] == 6
     assert len(saved["net"]["repeat_epoch_seconds"]) == 3
-    assert project.run("epochbench", "pin", "old").returncode == 0
+    assert project.run("epochbench", "pin", "old", "--allow-disturbed").returncode == 0
     elsewhere = saved.path.read_text().replace("1 thread", "64 threads")
     saved.path.with_name("0002_elsewhere.json").write_text(elsewhere)
 

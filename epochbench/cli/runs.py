@@ -1,5 +1,6 @@
 """The commands that work on saved runs. None of them needs torch."""
 
+import math
 import shlex
 import sys
 from pathlib import Path
@@ -10,8 +11,16 @@ from typer import Argument, Option
 
 from epochbench.errors import InputError
 
+
+def _refuse_nan(value: float) -> float:
+    """No figure exceeds it, and older releases of typer take it to be within any range."""
+    if math.isnan(value):
+        raise typer.BadParameter("nan is not a number.")
+    return value
+
+
 Storage = Annotated[Path, Option(help="pytest-benchmark's storage folder.")]
-Percent = Annotated[float, Option(min=0, max=1000, metavar="PERCENT")]
+Percent = Annotated[float, Option(min=0, max=1000, metavar="PERCENT", callback=_refuse_nan)]
 STORAGE = Path(".benchmarks")
 _EXPECTATIONS = Path("bench/expectations.toml")
 RUN = "A saved run's name, number or path."
@@ -29,6 +38,9 @@ def compare(
     threshold: Percent = 12,
     loss_threshold: Percent = 10,
     memory_threshold: Percent = 10,
+    allow_missing: Annotated[
+        bool, Option("--allow-missing", help="Pass even if NEW lacks cases of OLD.")
+    ] = False,
     storage: Storage = STORAGE,
 ) -> None:
     """Call each case faster, slower, the same or inconclusive, and fail on a regression."""
@@ -51,21 +63,22 @@ def compare(
     )
     judgements = comparison.compare(before, after, thresholds)
     print("\n".join(verdicts.lines(judgements, comparison.changes(before, after))))
-    if regressions := sum(judgement.is_regression for judgement in judgements):
-        print(f"{regressions} of {len(judgements)} cases regressed.")
-        raise typer.Exit(1)
-    if not any(judgement.interval for judgement in judgements):
+    if not any(case.interval or case.failure not in (None, "missing") for case in judgements):
         raise InputError("nothing could be compared, for the reasons above.")
-    if unsure := sum(judgement.verdict == "inconclusive" for judgement in judgements):
-        print(f"No regression was shown, and {unsure} of {len(judgements)} cases are inconclusive.")
-    else:
-        print("No regression.")
+    failures = list(verdicts.failures(judgements, after, allow_missing=allow_missing))
+    if failures:
+        print("\n".join(failures))
+        raise typer.Exit(1)
+    print(verdicts.passed(judgements))
 
 
 def pin(
     run: Annotated[str, Argument(help=RUN)],
     expectations: Annotated[Path, Option(help="The file to write to.")] = _EXPECTATIONS,
     margin: Percent = 20,
+    allow_disturbed: Annotated[
+        bool, Option("--allow-disturbed", help="Also pin cases that other load slowed.")
+    ] = False,
     storage: Storage = STORAGE,
 ) -> None:
     """Make a run's times, losses and speedups what later runs on its hardware must reach."""
@@ -75,12 +88,13 @@ def pin(
     if not expectations.parent.is_dir():
         raise InputError(f"there is no folder {expectations.parent}. Set --expectations.")
     found = saved.read(saved.find(run, storage))
-    count = pinning.pin(found, expectations, margin / 100)
+    pinned, left_out = pinning.select(found, allow_disturbed=allow_disturbed)
+    for name, reason in left_out.items():
+        warn(f"{name} was not pinned, as {reason}")
+    count = pinning.pin(pinned, expectations, margin / 100)
     entries = "entry" if count == 1 else "entries"
     print(f"Pinned {count} {entries} in {expectations}, with a margin of {margin:g}%.")
-    print("In CI, repeat that run's command with --require-expectations.")
-    for record in found.records:
-        if record.verification == "not verified":
-            warn(f"{record.id} was not pinned, as it is {record.caveat}")
-        elif record.disturbed:
-            warn(f"WARNING: other load slowed {record.id}, so its pin is loose. Pin a quiet run.")
+    if not left_out:
+        print("In CI, repeat that run's command with --require-expectations.")
+    for name in pinning.disturbed(pinned):
+        warn(f"WARNING: other load slowed {name}, so its pin is loose.")

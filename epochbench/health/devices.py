@@ -85,11 +85,10 @@ def check(run: RunContext, case: Case) -> Mapping[Component, CheckResult | CaseF
 
 
 def _slowdowns(speeds: Mapping[Component, tasks.DeviceSpeed]) -> dict[Component, float]:
-    """A disturbed device is no measure for a quiet one."""
+    """Against quiet peers. A disturbed one understates a slowdown, but is better than none."""
     times = {device: speed.step_seconds for device, speed in speeds.items()}
     quiet = {device: times[device] for device in speeds if not _is_disturbed(speeds[device])}
-    disturbed = {d: slower for d, slower in slowdowns(times).items() if d not in quiet}
-    return disturbed | slowdowns(quiet)
+    return slowdowns(times) | slowdowns(quiet)
 
 
 def _is_disturbed(speed: tasks.DeviceSpeed) -> bool:

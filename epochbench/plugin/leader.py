@@ -16,6 +16,7 @@ from epochbench.launch.job import Job
 from epochbench.plan.options import GROUPS, Options, options_of, read_one
 from epochbench.plugin import pytest_private
 from epochbench.plugin.collection import Collection
+from epochbench.plugin.gates import Gates
 from epochbench.plugin.outcomes import STOP_SIGNALS, Outcomes
 from epochbench.plugin.session import SESSION, Session
 from epochbench.plugin.summary import Summary
@@ -49,7 +50,7 @@ def lead(config: pytest.Config) -> Iterator[None]:
         with _as_usage_error():
             session = config.stash[SESSION] = _session(config, job)
         run = session.run
-        for hooks in (Collection, Outcomes, Summary):
+        for hooks in (Collection, Outcomes, Summary, Gates):
             config.pluginmanager.register(hooks(config, session))
         yield
     finally:
@@ -94,8 +95,12 @@ def _refuse_conflicts(
         )
     if used and config.getoption("benchmark_disable") and not config.getoption("benchmark_enable"):
         raise InputError(f"{used[0]} cannot be used with --benchmark-disable.")
-    if parallel and options.require_expectations:
-        raise InputError("--require-expectations cannot be used with -n, which asserts no time.")
+    if config.getoption("benchmark_compare_fail") and not config.getoption("benchmark_compare"):
+        raise InputError("--benchmark-compare-fail needs a run: add --benchmark-compare.")
+    for gate in ("require_expectations", "max_epoch_seconds", "min_speedup"):
+        if parallel and getattr(options, gate):
+            flag = f"--{gate.replace('_', '-')}"
+            raise InputError(f"{flag} cannot be used with -n, which asserts no time.")
     if parallel and job and job.tasks > 1:
         raise InputError(f"-n cannot be used with several tasks of {job.launcher}. Remove -n.")
     if options.resume and not config.getoption("benchmark_save"):

@@ -46,6 +46,16 @@ class Session:
             )
         return self._expected[test_folder]
 
+    def limits_applied(self, case_id: str) -> set[limits_file.Limit]:
+        each = (expected.applied.get(case_id, ()) for expected in self._expected.values())
+        return set().union(*each)
+
+    def is_pinned(self, case_id: str) -> bool:
+        """On hardware that this run has."""
+        names = {planned.hardware for planned in self.planned.values()}
+        files = [expected.limits for expected in self._expected.values()]
+        return any(file.pins(hardware, case_id) for file in files for hardware in names)
+
     def prepare(self) -> None:
         """Do all that can fail on bad input, so that it fails before any training."""
         self.planned = self.training.prepare() | self.checks.prepare()
@@ -59,7 +69,8 @@ class Session:
 
     def coverage(self) -> str | None:
         """A pass must not look the same with a pin and without."""
-        if not any(expected.limits.entries for expected in self._expected.values()):
+        has_entries = any(expected.limits.entries for expected in self._expected.values())
+        if not (has_entries and self.planned):
             return None
         uncovered, planned = self.uncovered(), len(self.planned)
         gaps = (f" {name} has none: {why}." for name, why in uncovered.items())

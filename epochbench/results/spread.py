@@ -6,6 +6,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 CONFIDENCE = 0.95
+POWER = 0.8
+MOST_REPEATS = 1000
 
 
 class Spread(NamedTuple):
@@ -34,6 +36,24 @@ def ratio_interval(
         return None
     ratio = times * numerator.mean / denominator.mean
     return ratio / margin, ratio * margin
+
+
+def repeats_to_show(ratio: float, one: Sequence[float], other: Sequence[float]) -> int | None:
+    """How many times of each kind would, with a chance of POWER, give an interval without 1.
+
+    The least n with (t_confidence + t_power) * sqrt((variance_one + variance_other) / n) below
+    |log(ratio)|. A lone time is taken to be as noisy as the others. None if n is over MOST_REPEATS.
+    """
+    from scipy.special import stdtrit
+
+    known = [times for times in (one, other) if len(times) > 1]
+    variance = 2 * fmean(Spread.of(times).log_error_squared * len(times) for times in known)
+    for repeats in range(2, MOST_REPEATS + 1):
+        freedom = repeats - 1  # Welch's least, as one kind may have all the noise
+        quantiles = stdtrit(freedom, (1 + CONFIDENCE) / 2) + stdtrit(freedom, POWER)
+        if quantiles * math.sqrt(variance / repeats) < abs(math.log(ratio)):
+            return repeats
+    return None
 
 
 def mean_interval(times: Sequence[float]) -> tuple[float, float] | None:

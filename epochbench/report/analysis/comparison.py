@@ -1,17 +1,22 @@
 """`epochbench compare`: judges each case of a new run against an old one."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from epochbench.report.analysis import scaling
 from epochbench.results import fingerprint
 from epochbench.results.case_record import CaseRecord
-from epochbench.results.spread import Spread, ratio_interval
+from epochbench.results.spread import MOST_REPEATS, Spread, ratio_interval, repeats_to_show
 from epochbench.results.storage.saved import SavedRun
 
 USUAL_THRESHOLD = 0.12
 _SLOWEST_SHARE = 0.2
 _LOSS_SLACK = 0.01
 _MEMORY_SLACK_BYTES = 16 * 2**20  # a CPU rank's resident memory moves by a few MiB
+_REPEATS_THAT_SHOW_NOISE = 5
+
+# Why a case does not pass. unsettled: it may well be slower. missing: the new run lacks it.
+Failure = Literal["regressed", "broken", "unsettled", "missing"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +37,7 @@ class Judgement:
     ratio: float | None = None
     interval: tuple[float, float] | None = None
     remarks: list[str] = field(default_factory=list)
-    is_regression: bool = False
+    failure: Failure | None = None
 
 
 def compare(old: SavedRun, new: SavedRun, thresholds: Thresholds) -> list[Judgement]:
@@ -67,32 +72,79 @@ def time_verdict(ratio: float, interval: tuple[float, float] | None, threshold: 
 def _judge(
     name: str, old: CaseRecord | None, new: CaseRecord | None, thresholds: Thresholds
 ) -> Judgement:
-    if old is None or new is None:
-        where = "new" if old is None else "old"
-        return Judgement(name, "not compared", old, new, remarks=[f"only in the {where} run"])
-    if old.rounds and not new.rounds:
+    if new is not None and _is_broken(old, new):
+        verdict = "stopped working" if old and old.rounds else new.status
         remark = f"{new.status}: {new.reason}"
-        return Judgement(name, "stopped working", old, new, remarks=[remark], is_regression=True)
+        return Judgement(name, verdict, old, new, remarks=[remark], failure="broken")
+    if old is None:
+        return Judgement(name, "not compared", old, new, remarks=["only in the new run"])
+    if new is None or new.status == "skipped":
+        remark = f"skipped in the new run: {new.reason}" if new else "only in the old run"
+        if old.status == "skipped":
+            return Judgement(name, "not compared", old, new, remarks=[remark])
+        return Judgement(name, "missing", old, new, remarks=[remark], failure="missing")
+    if not old.rounds:
+        remark = f"the old run has no time ({old.status})"
+        return Judgement(name, "not compared", old, new, remarks=[remark])
     if obstacle := _obstacle(old, new):
-        return Judgement(name, "not compared", old, new, remarks=[obstacle])
+        return Judgement(name, "not compared", old, new, remarks=[obstacle], failure="missing")
+    return _judge_figures(name, old, new, thresholds)
 
+
+def _is_broken(old: CaseRecord | None, new: CaseRecord) -> bool:
+    """Too little memory in both runs is a result: a large model's baseline never fits."""
+    never_fitted = old is not None and old.status == new.status == "oom"
+    return not (new.rounds or new.status == "skipped" or never_fitted)
+
+
+def _judge_figures(
+    name: str, old: CaseRecord, new: CaseRecord, thresholds: Thresholds
+) -> Judgement:
     ratio, interval = time_ratio(old, new)
     verdict = time_verdict(ratio, interval, thresholds.time)
-    remarks = _regressions(old, new, thresholds)
-    is_regression = verdict == "slower" or bool(remarks)
-    if old.batch != new.batch and not remarks:
+    regressions = _regressions(old, new, thresholds)
+    remarks = list(regressions)
+    if old.batch != new.batch and not regressions:
         remarks.append(f"the largest batch went from {old.batch} to {new.batch}")
+    if new.caveat and not old.caveat and old.verification in ("verified", "baseline"):
+        regressions.append("REGRESSION: it passed the checks in the old run, and not in the new")
+        remarks.append(regressions[-1])
+    remarks += _doubts(old, new)
+
+    failure: Failure | None = None
+    if verdict == "slower" or regressions:
+        failure = "regressed"
+    elif verdict == "inconclusive" and ratio > 1 + thresholds.time:
+        failure = "unsettled"
+        remarks.append(f"it may well be slower: {_how_to_settle(old, new, ratio)}")
+    return Judgement(name, verdict, old, new, ratio, interval, remarks, failure)
+
+
+def _doubts(old: CaseRecord, new: CaseRecord) -> list[str]:
     caveats = {"old": old.caveat, "new": new.caveat}
-    remarks += [f"the {run} run is {caveat}" for run, caveat in caveats.items() if caveat]
-    if interval is None:
-        remarks.append("one time gives no interval: use --repeats")
+    doubts = [f"the {run} run is {caveat}" for run, caveat in caveats.items() if caveat]
+    if new.status == "failed":
+        doubts.append(f"it failed in the new run: {new.reason}")
+    if min(len(old.times), len(new.times)) < 2:
+        doubts.append("one time gives no interval: use --repeats")
     elif min(old.repeats, new.repeats) < 2:
-        remarks.append("the noise was estimated from epochs, and is too small: use --repeats")
+        doubts.append("the noise was estimated from epochs, and is too small: use --repeats")
     elif old.repeats != new.repeats:
-        remarks.append("the runs differ in --repeats, which favours the one with more")
+        doubts.append("the runs differ in --repeats, which favours the one with more")
     if old.disturbed or new.disturbed:
-        remarks.append("other load disturbed a run: repeat it on a quiet machine")
-    return Judgement(name, verdict, old, new, ratio, interval, remarks, is_regression)
+        doubts.append("other load disturbed a run: repeat it on a quiet machine")
+    return doubts
+
+
+def _how_to_settle(old: CaseRecord, new: CaseRecord, ratio: float) -> str:
+    if max(len(old.times), len(new.times)) < 2:
+        return f"make both runs again with --repeats {_REPEATS_THAT_SHOW_NOISE}, to see their noise"
+    kept = repeats_to_show(ratio, old.times, new.times)
+    if kept is None:
+        return f"{MOST_REPEATS:,} repeats would not settle it. Make both runs on a quieter machine"
+    with_slowest = kept + int(kept * _SLOWEST_SHARE / (1 - _SLOWEST_SHARE))
+    repeats = max(with_slowest, min(old.repeats, new.repeats) + 1)
+    return f"about {repeats} repeats would settle it. Make both runs again with --repeats {repeats}"
 
 
 def _spread(record: CaseRecord) -> Spread:
@@ -102,8 +154,6 @@ def _spread(record: CaseRecord) -> Spread:
 
 
 def _obstacle(old: CaseRecord, new: CaseRecord) -> str | None:
-    if not old.rounds:
-        return f"the old run has no time ({old.status})"
     if old.hardware != new.hardware:
         return f"different hardware: {old.hardware} against {new.hardware}"
     if old.work != new.work or fingerprint.differences(old.fingerprint, new.fingerprint):

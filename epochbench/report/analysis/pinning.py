@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,14 +19,50 @@ from epochbench.results.storage.saved import SavedRun
 _LOSS_SLACK = 0.02
 
 
+def select(run: SavedRun, *, allow_disturbed: bool) -> tuple[SavedRun, dict[str, str]]:
+    """The part of a run that is fit to pin, and by id why each other case is not."""
+    cases: list[CaseRecord | CheckResult] = [*run.records, *run.checks]
+    reasons = {case.id: _why_unfit(case, allow_disturbed) for case in cases}
+    records = [
+        # A baseline that was slowed, or is in doubt, makes a speedup that no good run may reach.
+        record.model_copy(update={"speedup": None})
+        if reasons.get(record.baseline or "")
+        else record
+        for record in run.records
+        if not reasons[record.id]
+    ]
+    checks = [check for check in run.checks if not reasons[check.id]]
+    # A training case that a whole run skipped cannot run on that hardware, and needs no pin.
+    cannot_run = {r.id for r in run.records if r.status == "skipped" and run.is_complete}
+    left_out = {name: why for name, why in reasons.items() if why and name not in cannot_run}
+    return replace(run, records=records, checks=checks), left_out
+
+
+def disturbed(run: SavedRun) -> list[str]:
+    cases: list[CaseRecord | CheckResult] = [*run.records, *run.checks]
+    return [case.id for case in cases if case.disturbed]
+
+
+def _why_unfit(case: CaseRecord | CheckResult, allow_disturbed: bool) -> str | None:
+    if not case.rounds:
+        return f"it has no time ({case.status}: {case.reason})"
+    if isinstance(case, CaseRecord) and case.imported:
+        return "it was imported, and not measured here"
+    if isinstance(case, CaseRecord) and case.verification == "not verified":
+        return f"it is {case.caveat}"
+    if case.disturbed and not allow_disturbed:
+        return "other load disturbed it. Pin a quiet run, or insist with --allow-disturbed"
+    return None
+
+
 def pin(run: SavedRun, path: Path, margin: float) -> int:
-    """Returns the number of entries that it wrote."""
-    measured = [record for record in run.records if record.rounds and not record.imported]
-    records = [record for record in measured if record.verification != "not verified"]
-    entries = [*(_entry(record, margin) for record in records), *_entries_for_parts(run, margin)]
+    """Pins all of what `select` has kept. Returns the number of entries that it wrote."""
+    entries = [_entry(record, margin) for record in run.records]
+    entries += _entries_for_parts(run, margin)
     if not entries:
         raise InputError(
-            f"{run.path} has no case that was measured here and verified, so nothing to pin."
+            f"{run.path} has no case that was measured here, verified and undisturbed, so nothing "
+            "to pin."
         )
     document = tomlkit.document()
     if path.exists():
@@ -68,7 +105,7 @@ def _entry(record: CaseRecord, margin: float) -> dict[str, Any]:
 def _entries_for_parts(run: SavedRun, margin: float) -> Iterator[dict[str, Any]]:
     """One entry for all devices or links of a kind, from their median, whatever their hosts."""
     alike: dict[tuple[str, str | None, str | None], list[CheckResult]] = {}
-    for check in (check for check in run.checks if check.rounds):
+    for check in run.checks:
         alike.setdefault((check.kind, check.hardware, check.work), []).append(check)
     for (part, hardware, work), checks in alike.items():
         typical = median(s.step_seconds or s.bus_gb_per_second or 0 for s in checks)

@@ -1,7 +1,7 @@
 """The bounds that a case is held to."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from epochbench.results.bounds.bound import NOT_ASSERTED, Bound
 from epochbench.results.bounds.limits_file import Limit, LimitsFile
@@ -26,6 +26,8 @@ class Expected:
     max_epoch_seconds: float | None = None
     min_speedup: float | None = None
     timed: bool = True  # False under xdist, where cases compete for the cores
+    # By case id, the limits from the file or the command line that a test has asked for and got.
+    applied: dict[str, set[Limit]] = field(default_factory=dict)
 
     def progress(self, result: Result) -> Bound:
         """The loss must be finite, and must not have plainly diverged."""
@@ -71,18 +73,22 @@ class Expected:
     def epoch_seconds(self, result: Result) -> Bound:
         if not self.timed or not (found := self._limit("max_epoch_seconds", result)):
             return NOT_ASSERTED
+        self._note(result.case.id, "max_epoch_seconds")
         return Bound(figure="epoch time", unit=" s", most=found[0], source=found[1])
 
     def final_loss(self, result: Result) -> Bound:
         if not (found := self._limit("max_final_loss", result)):
             return NOT_ASSERTED
+        self._note(result.case.id, "max_final_loss")
         return Bound(figure="final loss", most=found[0], source=found[1])
 
     def evaluation(self, result: Result) -> Iterator[tuple[str, Bound]]:
         where = result.hardware, result.case.id, result.work, result.fingerprint
         for name, (least, source) in self.limits.find_all("min_evaluation", *where).items():
+            self._note(result.case.id, "min_evaluation")
             yield name, Bound(figure=name, least=least, source=source)
         for name, (most, source) in self.limits.find_all("max_evaluation", *where).items():
+            self._note(result.case.id, "max_evaluation")
             yield name, Bound(figure=name, most=most, source=source)
 
     def speedup(self, result: Result, baseline: Baseline) -> Bound:
@@ -97,6 +103,8 @@ class Expected:
             least, source = found[0], f"{found[1]}; {baseline.reason}"
         else:
             return NOT_ASSERTED
+        if found:
+            self._note(result.case.id, "min_speedup")
         return Bound(figure="speedup", least=least, source=source)
 
     def gaps(self, result: Result) -> Iterator[str]:
@@ -110,6 +118,8 @@ class Expected:
             yield f"ending at the baseline's loss ({why})"
         if not (case.is_baseline or result.oversubscribed or self._limit("min_speedup", result)):
             yield "speedup, beyond a collapse"
+        if result.oversubscribed and not case.is_baseline and self._limit("min_speedup", result):
+            yield "speedup (oversubscribed)"
 
     def among_peers(self, standing: CheckResult, tolerance_percent: float) -> Bound:
         if standing.slowdown_percent is None:
@@ -128,13 +138,18 @@ class Expected:
     def step_seconds(self, standing: CheckResult) -> Bound:
         if not (found := self._pinned("max_step_seconds", standing)):
             return NOT_ASSERTED
+        self._note(standing.id, "max_step_seconds")
         return Bound(figure=f"a step of {standing.name}", unit=" s", most=found[0], source=found[1])
 
     def bandwidth(self, standing: CheckResult) -> Bound:
         if not (found := self._pinned("min_gb_per_second", standing)):
             return NOT_ASSERTED
+        self._note(standing.id, "min_gb_per_second")
         figure = f"the bus bandwidth of {standing.name}"
         return Bound(figure=figure, unit=" GB/s", least=found[0], source=found[1])
+
+    def _note(self, case_id: str, limit: Limit) -> None:
+        self.applied.setdefault(case_id, set()).add(limit)
 
     def _pinned(self, limit: Limit, part: CheckResult) -> tuple[float, str] | None:
         return self.limits.find(limit, part.hardware or "", part.id, part.work or "")

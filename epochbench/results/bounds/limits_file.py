@@ -84,6 +84,11 @@ class LimitsFile:
                     found[name] = bound, f"entry {number} of {self.path}, for {entry.hardware}"
         return found
 
+    def pins(self, hardware: str, case_id: str) -> bool:
+        """Whether `epochbench pin` saw this case run on this hardware."""
+        pinned = (entry for entry in self.entries if entry.pinned)
+        return any(entry.names_case(case_id) and entry.names_hardware(hardware) for entry in pinned)
+
     def why_none(
         self,
         hardware: str,

@@ -105,6 +105,16 @@ class Plugin:
         latest = ([path for path in found if path not in incomplete] or list(found))[-1]
         return {latest: found[latest]}
 
+    def uncompared(self) -> list[str]:
+        """The ids of the timed cases that --benchmark-compare has no saved time for."""
+        known = {name for run in self._session.compared_mapping.values() for name in run}
+        timed = (benchmark for benchmark in self._session.benchmarks if benchmark)
+        return [bench.param or bench.name for bench in timed if bench.fullname not in known]
+
+    def has_regressions(self) -> bool:
+        """By --benchmark-compare-fail, which itself fails a run only as it prints the summary."""
+        return bool(self._session.performance_regressions)
+
     def save_through(self, save: Callable[[], None]) -> None:
         """Its own saving is not atomic, writes NaN, and saves nothing if every case failed."""
         self._session.handle_saving = save

@@ -42,6 +42,7 @@ class SavedRun:
     command: str | None = None
     is_example: bool = False  # the run that a clone comes with
     run_id: str | None = None
+    is_complete: bool = True
 
 
 class _Origin(BaseModel):
@@ -49,6 +50,7 @@ class _Origin(BaseModel):
     command: str | None = None
     example: bool = False
     run_id: str | None = None
+    complete: bool = True
 
 
 class _Stats(BaseModel):
@@ -147,9 +149,19 @@ def read(path: Path) -> SavedRun:
         checks = [CheckResult(**entry) for entry in entries if "part" in entry]
         origin = _Origin.model_validate(section | {"time": document.get("datetime")})
         time = origin.time and origin.time.replace(tzinfo=origin.time.tzinfo or UTC)
-        contents = records, nodes, checks, _versions(document, nodes)
-        about = time, origin.command, origin.example, origin.run_id
-        return SavedRun(name_of(path), path, *contents, *about)
+        return SavedRun(
+            name=name_of(path),
+            path=path,
+            records=records,
+            nodes=nodes,
+            checks=checks,
+            versions=_versions(document, nodes),
+            time=time,
+            command=origin.command,
+            is_example=origin.example,
+            run_id=origin.run_id,
+            is_complete=origin.complete,
+        )
     except ValidationError as error:
         raise Unreadable(f"{path} is damaged: {first_problem(error)[:200]}") from None
     except (InputError, KeyError, TypeError, AttributeError) as error:

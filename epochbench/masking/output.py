@@ -1,0 +1,55 @@
+"""Masks known secrets in what a script prints or writes."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote, unquote
+
+from epochbench.masking.names import is_secret
+
+MASK = "***"
+# A shorter secret could be part of an ordinary word, so it is masked only where it stands alone.
+_DISTINCTIVE_LENGTH = 8
+
+
+class Masker:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        spellings = {spelling for secret in secrets for spelling in _spellings(secret) if spelling}
+        patterns = [_pattern(spelling) for spelling in sorted(spellings, key=len, reverse=True)]
+        self._pattern = re.compile("|".join(patterns)) if patterns else None
+
+    def text(self, text: str) -> str:
+        return self._pattern.sub(MASK, text) if self._pattern else text
+
+    def content(self, content: bytes) -> bytes:
+        return self.text(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def secrets_in_environment() -> list[str]:
+    """The values of variables such as HF_TOKEN and WANDB_API_KEY."""
+    return [
+        value
+        for name, value in os.environ.items()
+        if len(value) >= _DISTINCTIVE_LENGTH
+        and not value.startswith("/")  # PWD, and GOOGLE_APPLICATION_CREDENTIALS
+        and is_secret(name, value)
+    ]
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    """As Python, JSON, YAML, a shell and a URL write it. A key of several lines, line by line."""
+    yield secret
+    yield repr(secret)[1:-1]
+    yield json.dumps(secret)[1:-1]
+    yield secret.replace("'", "''")
+    yield secret.replace("'", "'\"'\"'")
+    yield quote(secret, safe="", errors="surrogateescape")
+    yield unquote(secret)
+    yield from (line for line in secret.splitlines() if len(line) >= _DISTINCTIVE_LENGTH)
+
+
+def _pattern(spelling: str) -> str:
+    if len(spelling) >= _DISTINCTIVE_LENGTH:
+        return re.escape(spelling)
+    return rf"(?<![A-Za-z\d]){re.escape(spelling)}(?![A-Za-z\d])"

@@ -5,10 +5,12 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import uuid
 import zlib
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from epochbench.errors import InputError
@@ -102,6 +104,40 @@ def draft_in(folder: Path, content: bytes) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with writing(path), draft_in(path.parent, content) as draft:
         draft.replace(path)
+
+
+def walk(folder: Path, *, follow_links: bool = False) -> Iterator[os.DirEntry[str]]:
+    """All below it, nearest first, so that a caller can stop early. It skips tools' folders."""
+    waiting = deque([folder])
+    entered: set[Path] = set()
+    while waiting:
+        current = waiting.popleft()
+        with suppress(OSError):
+            if current.resolve() in entered or (entered and is_tools_folder(current)):
+                continue
+            entered.add(current.resolve())
+            with os.scandir(current) as entries:
+                for entry in entries:
+                    yield entry
+                    if entry.is_dir(follow_symlinks=follow_links):
+                        waiting.append(Path(entry))
+
+
+def is_tools_folder(folder: Path) -> bool:
+    """git's, a Python environment, or one of our own runs."""
+    marks = ["pyvenv.cfg"], ["conda-meta"], ["run.json", ".lock"]
+    has_mark = any(all(os.path.lexists(folder / name) for name in names) for names in marks)
+    return has_mark or folder.name == ".git"
+
+
+def remove_tree(folder: Path) -> None:
+    """Also where a program has left folders in it that their owner may not write or read."""
+    for parent, names, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_anywhere(path: Path, content: bytes) -> None:

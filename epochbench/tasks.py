@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from epochbench.launch.messages import Task
 from epochbench.plan.case import Case, Recipe
 from epochbench.plan.layout import RankInfo
@@ -106,11 +108,15 @@ class ProfileSteps(RankTask):
         return self.rank_info.rank == min(self.profiler.ranks or [0])
 
 
-class TimeScript(Train):
+class ScriptTask(RankTask):
+    arguments: tuple[str, ...] = Field(repr=False)  # the case has them only with secrets masked
+
+
+class TimeScript(Train, ScriptTask):
     entry = "epochbench.worker.script.run:time_script"
 
 
-class ProfileScript(ProfileSteps):
+class ProfileScript(ProfileSteps, ScriptTask):
     entry = "epochbench.worker.script.run:profile_script"
 
 

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pytest
 import warm_agents
 from hypothesis import settings
+from support.belongings import Belongings
 from support.lab import SlurmProject, running_lab
 from support.machine import HAS_SLURM, ROOT
 from support.project import Project, python_path, wait_until
@@ -128,6 +129,15 @@ def cluster(lab, tmp_path):
         wait_until(lambda: not project.processes(), seconds=30)
     finally:
         project.run("scancel", "--me")
+
+
+@pytest.fixture
+def belongings():
+    """Fills a project's folder with a user's files."""
+    made = []
+    yield lambda project: made.append(Belongings(project)) or made[-1]
+    for one in made:
+        one.staged.unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -51,10 +51,9 @@ def test_a_script_starts_as_under_torchrun_and_never_saves_its_final_model(proje
     command = f"{target} seen 'a b' $HOME; touch x"
     run = project.bench("--script", command, "--topology=1x2", "--threads=1", "--steps=10")
     assert "2 passed" in run.stdout
-    assert run.stdout.index("what it writes until then") < run.stdout.index("= epochbench =")
-    assert not (project.path / "final").exists()
+    assert not list(project.path.rglob("final"))
     assert "ours []" in next(project.path.glob("results/*/*-script-*/rank1.log")).read_text()
-    ours = json.loads((project.path / "seen1-2").read_text())
+    ours = json.loads(next(project.path.glob("results/*/*/written/seen1-2")).read_text())
 
     torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     env = project.env | {"GLOO_SOCKET_IFNAME": "lo"}
@@ -165,7 +164,7 @@ def test_samples_are_counted_along_the_batchs_dimension(loaded, passed, samples)
 @given(arguments=st.lists(st.text().filter(lambda word: "\\\n" not in word)))
 def test_arguments_arrive_as_they_were_quoted(arguments):
     (source,) = script.parse([shlex.join(["python3", "-u", __file__, *arguments])])
-    assert list(source.script.arguments) == arguments
+    assert list(source.script.real_arguments) == arguments
 
 
 def test_scripts_of_one_name_are_told_apart(tmp_path, in_empty_folder):

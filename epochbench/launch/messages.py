@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import ClassVar, Literal
 
+from pydantic import Field
+
 from epochbench.launch.heartbeat import Progress
+from epochbench.launch.sandbox.records import Abilities, Entrance, Plan
 from epochbench.record import Record
 
 
@@ -34,11 +37,27 @@ class Listen(Order):
 class Start(Order):
     job: int
     task_type: str  # "module:class"
-    task: str  # JSON
+    task: str = Field(repr=False)  # JSON
     environment: dict[str, str]
     log: Path | None
     cold: bool
     wrapper: tuple[str, ...]  # a command to run a new interpreter under
+    sandbox: Entrance | None
+    secrets: tuple[str, ...] = Field(repr=False)  # to mask in its log
+
+
+class ProbeSandbox(Order):
+    """Answered by `SandboxProbed`."""
+
+
+class OpenSandbox(Order):
+    """Answered by `SandboxOpened`."""
+
+    plan: Plan
+
+
+class CloseSandbox(Order):
+    """Answered by `Ready`, once its temporary files are gone."""
 
 
 class DumpStacks(Order):
@@ -64,6 +83,16 @@ class Ready(Notice):
 class Listening(Notice):
     address: str
     port: int
+
+
+class SandboxProbed(Notice):
+    abilities: Abilities
+
+
+class SandboxOpened(Notice):
+    entrance: Entrance | None = None
+    error: str = ""  # why there is no entrance
+    overlay_failed: bool = False
 
 
 class Advanced(Notice):

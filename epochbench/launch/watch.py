@@ -4,13 +4,14 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from epochbench.errors import CaseFailure, InputError
 from epochbench.launch import blame, messages
 from epochbench.launch.cluster import Cluster
 from epochbench.launch.heartbeat import Progress, Stage
+from epochbench.launch.sandbox.records import Entrance
 
 # A hang is this many times the longest wait so far. Set-up gets this many times the time-out.
 PATIENCE = 10
@@ -33,6 +34,8 @@ class Job:
     log: Path | None = None
     wrapper: tuple[str, ...] = ()
     cold: bool = False  # a new interpreter, whatever the other jobs get
+    sandbox: Entrance | None = None
+    secrets: tuple[str, ...] = field(default=(), repr=False)  # to mask in its log
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ class Watch:
                 log=job.log,
                 cold=cold or job.cold,
                 wrapper=job.wrapper,
+                sandbox=job.sandbox,
+                secrets=job.secrets,
             )
             self._cluster.send(job.agent, order)
         return self._ranks

@@ -44,7 +44,9 @@ _SETTING = re.compile(r"[A-Z][A-Z\d]*([._][A-Z\d]+)+|[a-z_]\w*(\.[a-z_]\w*)+")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]+)\\?["']?\s*[=:]\s*""")
 _QUOTED = re.compile(r"""(\\?["'])(?P<secret>(?:\\.|[^\\])*?)\1""", re.DOTALL)
 # Up to the next setting in a list, a query or a connection string, or to the closing bracket.
-_UNQUOTED = re.compile(r"""(?P<secret>.*?)(?=[,;&\s]\s*["']?[\w. -]+["']?[=:]|[;}]*\Z)""", re.DOTALL)
+_UNQUOTED = re.compile(
+    r"""(?P<secret>.*?)(?=[,;&\s]\s*["']?[\w. -]+["']?[=:]|[;}]*\Z)""", re.DOTALL
+)
 
 
 @dataclass
@@ -75,6 +77,10 @@ def mask_command(command: str) -> str:
     """A command as a shell would split it. It is returned as it is if it holds no secret."""
     masked = mask_arguments(_split(command))
     return shlex.join(masked.arguments) if masked.secrets else command
+
+
+def secrets_in_command(command: str) -> list[str]:
+    return mask_arguments(_split(command)).secrets
 
 
 def _names_the_next(argument: str) -> bool:

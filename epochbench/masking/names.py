@@ -68,6 +68,12 @@ def is_secret(name: str, value: str) -> bool:
     return last in _ISSUERS and _looks_random(value)
 
 
+def is_secret_file(name: str) -> bool:
+    """Such as `token`, `db_password.txt` and `secrets.yaml`."""
+    stem, _, suffix = name.partition(".")
+    return suffix in ("", "txt", "json", "yaml", "yml", "toml") and is_secret(stem, "anything")
+
+
 def is_switch(name: str) -> bool:
     """Such as --use-auth-token, where the next word is not its value."""
     return next(iter(_words(name)), None) in _SWITCHES
@@ -76,7 +82,7 @@ def is_switch(name: str) -> bool:
 def _words(name: str) -> list[str]:
     """`--hfToken`, `hf.token`, `HF_TOKEN2` and `hftoken` all give `hf` and `token`."""
     spaced = re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", name).lower()
-    words = []
+    words: list[str] = []
     for word in re.findall(r"s3|[a-z]+", spaced):
         parts = _RUN_TOGETHER.fullmatch(word)
         if parts and (parts[1] in _ISSUERS or parts[2] in _PASSWORDS):

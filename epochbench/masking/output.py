@@ -1,9 +1,11 @@
 """Masks known secrets in what a script prints or writes."""
 
 import json
+import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from urllib.parse import quote, unquote
 
 from epochbench.masking.names import is_secret
@@ -11,6 +13,7 @@ from epochbench.masking.names import is_secret
 MASK = "***"
 # A shorter secret could be part of an ordinary word, so it is masked only where it stands alone.
 _DISTINCTIVE_LENGTH = 8
+_LARGEST_TEXT_BYTES = 64 * 2**20
 
 
 class Masker:
@@ -18,12 +21,32 @@ class Masker:
         spellings = {spelling for secret in secrets for spelling in _spellings(secret) if spelling}
         patterns = [_pattern(spelling) for spelling in sorted(spellings, key=len, reverse=True)]
         self._pattern = re.compile("|".join(patterns)) if patterns else None
+        # A few bytes would also match in a tensor by chance.
+        long_enough = (spelling for spelling in spellings if len(spelling.strip("*")) >= 6)
+        self._in_binary_files = [os.fsencode(spelling) for spelling in long_enough]
 
     def text(self, text: str) -> str:
         return self._pattern.sub(MASK, text) if self._pattern else text
 
     def content(self, content: bytes) -> bytes:
         return self.text(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+    def file(self, path: Path) -> None:
+        """In place. A binary file, such as a checkpoint with its arguments, keeps its length."""
+        size = path.stat().st_size
+        if not (self._pattern and size):
+            return
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+            if size <= _LARGEST_TEXT_BYTES and content.find(b"\0") < 0:
+                masked = self.content(content[:])
+                file.write(masked)
+                file.truncate()
+                return
+            for secret in self._in_binary_files:
+                start = content.find(secret, 0)
+                while start >= 0:
+                    content[start : start + len(secret)] = b"*" * len(secret)
+                    start = content.find(secret, start + 1)
 
 
 def secrets_in_environment() -> list[str]:

@@ -21,6 +21,9 @@ class _Scripts(Record):
     script: Annotated[list[Source] | None, Option(
         "COMMAND", parse_scripts, 'Time and check a script as it is: "train.py --lr 3e-4". '
         "Give it again for another", repeats=True)] = None
+    allow_writes: Annotated[list[Path] | None, Option(
+        "PATH", parse.existing_paths, "Let a script change this file or folder for real. "
+        "Give it again for another", repeats=True)] = None
 
 
 class _Assertions(Record):
@@ -83,6 +86,8 @@ class Options(_Scripts, _Assertions, _Acceptance, _Running):
                 f"--{stray[0].replace('_', '-')} cannot be used with --script, as a script chooses "
                 "that itself. Remove it, or pass the script its own option inside the quotes."
             )
+        if "allow_writes" in given and "script" not in given:
+            raise InputError("--allow-writes applies only to --script. Remove it.")
         profiling = {name: given.pop(name) for name in Profiler.model_fields if name in given}
         return cls(settings=settings, profiler=Profiler.from_options(profiling), **given)
 

@@ -132,6 +132,10 @@ def existing_path(text: str) -> Path:
     return path
 
 
+def existing_paths(texts: Sequence[str]) -> list[Path]:
+    return [existing_path(text) for text in texts]
+
+
 class _Float(float):
     """hjson makes an int of a whole float that it finds small, which would change a case's id."""
 

@@ -9,18 +9,20 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from epochbench import masking
 from epochbench.errors import InputError
 from epochbench.plan.source import Command, Source
 
 _EXAMPLE = 'Write it like --script "train.py --lr 3e-4".'
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
+_VARIABLE = re.compile(r"[A-Z_][A-Z\d_]*=")
 _LAUNCHERS = "torchrun", "deepspeed", "accelerate", "srun", "mpirun", "fabric"
 
 
 def parse(commands: Sequence[str]) -> list[Source]:
     """Each is named by its file. Those that would share a name get what tells them apart."""
     found = list(dict.fromkeys(map(_parse_one, commands)))
-    suffixes: list[Callable[[Source], str]] = [lambda s: s.path.parent.name, digest]
+    suffixes: list[Callable[[Source], str]] = [lambda s: s.path.parent.name, _arguments_digest]
     for suffix in suffixes:
         names = Counter(source.name for source in found)
         longer = Counter((source.name, suffix(source)) for source in found)
@@ -31,21 +33,34 @@ def parse(commands: Sequence[str]) -> list[Source]:
             for source in found
         ]
     if len({source.name for source in found}) < len(found):
-        raise InputError("two scripts have the same name, folder name and arguments. Rename one.")
+        raise InputError(
+            "two scripts have the same name, folder name and arguments, apart from their secrets. "
+            "Rename one."
+        )
     return found
 
 
-def digest(source: Source) -> str:
-    """Of its arguments."""
+def data_id(arguments: Sequence[str]) -> str:
+    """A script's arguments choose its data. Masked ones, so that a new token is the same work."""
+    return f"arguments={_digest(arguments)}"
+
+
+def _arguments_digest(source: Source) -> str:
     assert source.script
-    return hashlib.sha256(repr(source.script.arguments).encode()).hexdigest()[:6]
+    return _digest(source.script.arguments)
+
+
+def _digest(arguments: Sequence[str]) -> str:
+    return hashlib.sha256(repr(tuple(arguments)).encode()).hexdigest()[:6]
 
 
 def _parse_one(command: str) -> Source:
     try:
         words = shlex.split(command.replace("\\\n", ""))
     except ValueError as error:
-        raise InputError(f"cannot split {command!r}: {str(error).lower()}. {_EXAMPLE}") from None
+        raise InputError(f"cannot split the command: {str(error).lower()}. {_EXAMPLE}") from None
+    if words and _VARIABLE.match(words[0]):
+        raise InputError(f"set {words[0].partition('=')[0]} before pytest, not in the command.")
     if words and _PYTHON.fullmatch(words[0]):
         words = words[2:] if words[1:2] == ["-u"] else words[1:]
     if words and words[0] in _LAUNCHERS:
@@ -54,8 +69,17 @@ def _parse_one(command: str) -> Source:
     if not (words := words[is_module:]):
         raise InputError(f"name a script or a module. {_EXAMPLE}")
     target, *arguments = words
+    if target.startswith("-"):
+        raise InputError(f"the command must begin with a script or with -m. {_EXAMPLE}")
     path = _module_file(target) if is_module else _script_file(target)
-    script = Command(target=target, arguments=tuple(arguments), is_module=is_module)
+    masked = masking.mask_arguments(arguments)
+    script = Command(
+        target=target,
+        arguments=tuple(masked.arguments),
+        is_module=is_module,
+        real_arguments=tuple(arguments),
+        secrets=tuple(masked.secrets),
+    )
     name = target.rpartition(".")[2] if is_module else Path(target).stem
     return Source(name=name, path=path, script=script)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from epochbench import text
+from epochbench import masking, text
 from epochbench.errors import InputError
 from epochbench.plugin import selection
 from epochbench.plugin.session import Session
@@ -116,7 +116,7 @@ class Summary:
         section = {
             "schema": SCHEMA,
             "complete": training.is_complete and results.keys() >= set(session.checks.selected),
-            "command": shlex.join(["pytest", *map(str, self._config.invocation_params.args)]),
+            "command": self._command(),
             "run_id": session.run.journal.id,
             "setup_seconds": session.setup_seconds,
             "libraries": dict(ChainMap(*(one.libraries for one in training.results.values()))),
@@ -181,7 +181,11 @@ class Summary:
             wanted = run or str(self._short(self._saved))
             return shlex.join(["epochbench", "report", wanted, "--output", "report.html"])
         more = ["--preset=standard"] * is_quick + ["--benchmark-save=mine"] * (not self._saved)
-        return shlex.join(["pytest", *map(str, self._config.invocation_params.args), *more])
+        return self._command(*more)
+
+    def _command(self, *more: str) -> str:
+        given = [str(argument) for argument in self._config.invocation_params.args]
+        return shlex.join(["pytest", *masking.mask_arguments(given).arguments, *more])
 
     def _short(self, path: Path) -> Path:
         here = self._config.invocation_params.dir

@@ -54,7 +54,7 @@ def _titles(sections: Sequence[Section]) -> Iterator[str]:
             "steps": text.count(record.steps, "step") if record.steps else "",
             "data": f"data {record.data}" if record.data else "",
         }
-        return found | {"method": section.method}
+        return found | {"method": section.method, "inputs": section.other_inputs}
 
     each = [settings(section) for section in sections]
     seen: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)

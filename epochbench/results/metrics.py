@@ -18,6 +18,7 @@ from epochbench.results import telemetry
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.check_result import Seconds
 from epochbench.results.fingerprint import Fingerprint
+from epochbench.results.inputs import FileState
 from epochbench.results.result import Result
 from epochbench.results.telemetry import Measurement, PeakSource, Sensor
 
@@ -125,7 +126,10 @@ class Metrics(Record):
         "the data's name or fingerprint", read=attrgetter("data_id"))] = None
     hosts: Annotated[tuple[str, ...] | None, Metric("where it ran")] = None
     hardware: Annotated[str | None, Metric("the GPU's name, or the CPU's with the threads")] = None
-    script: Annotated[str | None, Metric("the command after `--script`", read=_command)] = None
+    script: Annotated[str | None, Metric(
+        "the command after `--script`, with its secrets masked", read=_command)] = None
+    inputs: Annotated[dict[str, FileState] | None, Metric(
+        "the size, digests and time of each [file that it read](scripts.md#what-it-reads)")] = None
     engine: Annotated[str | None, Metric(
         "what that script trains with", "", "", Column("engine", str, where="on request"),
         _of_script("engine"))] = None

@@ -13,7 +13,8 @@ from epochbench.record import Record
 from epochbench.results import segments
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.fingerprint import Fingerprint
-from epochbench.results.script import Observation
+from epochbench.results.inputs import FileState
+from epochbench.results.script import Observation, Reads
 from epochbench.results.segments import Projection, Segment
 from epochbench.results.spread import Spread, ratio_interval
 from epochbench.results.telemetry import (
@@ -66,6 +67,7 @@ class RankReport(_Training):
     verification: Verification
     files: dict[Path, str | None] = Field(default_factory=dict)  # the user's, with their digests
     modules: tuple[str, ...] = ()  # rank 0's, at the top level
+    reads: Reads = Reads()  # a script's
 
 
 class Run(_Training):
@@ -130,6 +132,7 @@ class Result(Record):
     runs: tuple[Run, ...]
     fingerprint: Fingerprint | None = None
     files: dict[Path, str | None] = Field(default_factory=dict)
+    inputs: dict[str, FileState] | None = None  # what a script read
     libraries: dict[str, str] = Field(default_factory=dict)
     flops_per_sample: Measurement = NOT_COUNTED
     peak_tflops: float | None = None  # of one device

@@ -1,5 +1,7 @@
 """What was seen of a script as it ran."""
 
+from pathlib import Path
+
 from epochbench.plan.settings import BatchMode
 from epochbench.record import Record
 from epochbench.results.fingerprint import Fingerprint
@@ -14,6 +16,14 @@ class Scale(Record):
     factor: float
     loss: float
     norm: float  # of the gradient, after any clipping
+
+
+class Reads(Record):
+    """By one rank, of all that is neither installed nor ours."""
+
+    files: tuple[Path, ...] = ()
+    folders: tuple[Path, ...] = ()  # that it listed
+    problem: str | None = None  # why only Python's own reads are known
 
 
 class Observation(Record):

@@ -218,14 +218,14 @@ class CaseRunner:
             jobs[rank] = replace(jobs[rank], wrapper=wrapper)
         on_progress = partial(self._on_progress, label)
         try:
-            return self._nodes.launcher.run(
-                [*map(self._adjusted, jobs)], returns, self._limits, on_progress
-            )
+            return self._launch(jobs, returns, on_progress)
         except InputError as error:
             raise CaseFailure.of(error) from None
 
-    def _adjusted(self, job: Job) -> Job:
-        return job
+    def _launch(
+        self, jobs: Sequence[Job], returns: type[R], on_progress: Callable[[Progress], None]
+    ) -> list[R]:
+        return self._nodes.launcher.run(jobs, returns, self._limits, on_progress)
 
 
 def _unless_wrong(parts: Sequence[Verification]) -> Verification:

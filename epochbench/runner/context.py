@@ -19,6 +19,7 @@ from epochbench.runner import libraries
 from epochbench.runner.inspector import Inspector
 from epochbench.runner.nodes import Nodes
 from epochbench.runner.progress import Display
+from epochbench.runner.sandbox import Sandboxes
 from epochbench.workload import Context
 
 
@@ -62,11 +63,14 @@ class RunContext:
         self._closers.append(journal.discard_scratch)
         return journal
 
+    @cached_property
+    def sandboxes(self) -> Sandboxes:
+        return Sandboxes(self.nodes, self.journal, self.options.allow_writes or ())
+
     def data_for(self, case: Case) -> tasks.Data:
-        if case.model.script:  # its arguments choose its data
-            return tasks.Data(
-                id=f"arguments={script.digest(case.model)}", samples=ENDLESS, file=None
-            )
+        if case.model.script:
+            data_id = script.data_id(case.model.script.arguments)
+            return tasks.Data(id=data_id, samples=ENDLESS, file=None)
         key, name = (case.model.path, case.context), case.model.name
         if key not in self._data:
             file = self.journal.scratch / f"data{len(self._data)}.pt"

@@ -6,7 +6,7 @@ from pathlib import Path
 from epochbench import files
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
-from epochbench.results import fingerprint
+from epochbench.results import fingerprint, inputs
 from epochbench.results.fingerprint import Planned
 from epochbench.results.result import Result
 from epochbench.runner import libraries
@@ -47,6 +47,11 @@ def require_same_work(stored: Result, case: Case, planned: Planned, *, repeats: 
                 f"--resume: {case.id} was measured with different {what}: {then!r} then, and "
                 f"{now!r} now. {_ADVICE}"
             )
+    if changed := inputs.first_changed(stored.inputs or {}):
+        raise InputError(
+            f"--resume: {changed} has changed since {case.id} read it. Restore it, or save under "
+            "a new name."
+        )
     if differing := fingerprint.differences(stored.fingerprint, planned.fingerprint):
         raise InputError(
             f"--resume: {case.id} was measured with other work: {differing}. {_ADVICE}"

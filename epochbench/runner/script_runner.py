@@ -3,7 +3,8 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,17 @@ from epochbench.errors import CaseFailure
 from epochbench.launch.heartbeat import Progress, Stage
 from epochbench.launch.messages import Task
 from epochbench.launch.watch import Job
+from epochbench.masking import Masker, secrets_in_environment
 from epochbench.plan.case import Case
 from epochbench.results.result import RankReport, Result
+from epochbench.results.script import Reads
 from epochbench.results.telemetry import Measurement
 from epochbench.results.verification import Verification
 from epochbench.runner import script_checks
-from epochbench.runner.case_runner import CaseRunner
+from epochbench.runner.case_runner import CaseRunner, R
 from epochbench.runner.context import RunContext
+from epochbench.runner.sandbox import refusals, written
+from epochbench.runner.script_inputs import ScriptInputs
 
 OUT = "{out}"
 _FOR_SCRIPTS = {tasks.Train: tasks.TimeScript, tasks.ProfileSteps: tasks.ProfileScript}
@@ -29,9 +34,21 @@ _FOR_SCRIPTS = {tasks.Train: tasks.TimeScript, tasks.ProfileSteps: tasks.Profile
 class ScriptRunner(CaseRunner):
     def __init__(self, run: RunContext, case: Case, baseline: Result | None = None) -> None:
         super().__init__(run, case)
+        assert case.model.script
+        self._script = case.model.script
         self._baseline = baseline.script if baseline else None
         self._stage = Stage.STARTING
         self._on_progress = partial(self._note_stage, self._on_progress)
+        self._sandboxes = run.sandboxes
+        self._secrets = (*self._script.secrets, *secrets_in_environment())
+        self._outputs = [self._folder]
+        self._reads: list[Reads] = []
+        allowed = run.options.allow_writes or ()
+        self._inputs = ScriptInputs(run.journal.folder, run.journal.began_ns, allowed)
+
+    def train(self, repeats: int = 1, *, near: int | None = None) -> Result:
+        result = super().train(repeats, near=near)
+        return result.model_copy(update={"inputs": self._inputs.describe(self._reads)})
 
     def verify(self) -> Verification:
         return Verification(verdict="baseline" if self._case.is_baseline else "verified")
@@ -41,29 +58,47 @@ class ScriptRunner(CaseRunner):
 
     def _timed_run(self, repeat: int, repeats: int, *, audits: bool) -> list[RankReport]:
         reports = super()._timed_run(repeat, repeats, audits=audits)
+        self._reads += [report.reads for report in reports]
         return script_checks.against_baseline(reports, self._baseline, self._case)
 
     def _task(self, kind: type[tasks.RankTask], **fields: Any) -> Callable[..., Task]:
         """Each run gets a folder of its own, or a script might resume from the last one's."""
-        model, script = self._case.model, self._case.model.script
-        assert script
-        if any(OUT in argument for argument in script.arguments):
+        arguments = self._script.real_arguments
+        if any(OUT in argument for argument in arguments):
             with files.writing(self._folder):
                 self._folder.mkdir(parents=True, exist_ok=True)
                 out = tempfile.mkdtemp(prefix="out-", dir=self._folder)
-            arguments = tuple(argument.replace(OUT, out) for argument in script.arguments)
-            model = model.model_copy(
-                update={"script": script.model_copy(update={"arguments": arguments})}
-            )
-        case = self._case.model_copy(update={"model": model})
-        return partial(_FOR_SCRIPTS[kind], case=case, data=self._data, **fields)
+            arguments = tuple(argument.replace(OUT, out) for argument in arguments)
+        if "folder" in fields and not fields["folder"].is_relative_to(self._folder):
+            self._outputs = [self._folder, fields["folder"]]  # the profile's
+        task = _FOR_SCRIPTS[kind]
+        return partial(task, case=self._case, data=self._data, arguments=arguments, **fields)
+
+    def _launch(
+        self, jobs: Sequence[Job], returns: type[R], on_progress: Callable[[Progress], None]
+    ) -> list[R]:
+        jobs = [self._adjusted(job) for job in jobs]
+        masker = Masker(self._secrets)
+        with ExitStack() as afterwards:
+            for out in self._folder.glob("out-*") if self._secrets else ():
+                afterwards.callback(written.mask, out, masker)
+            if self._sandboxes.is_off:
+                return super()._launch(jobs, returns, on_progress)
+            agents = [job.agent for job in jobs]
+            sandbox = afterwards.enter_context(self._sandboxes.open(agents, self._outputs))
+            afterwards.callback(written.keep, sandbox.plan, self._folder / "written", masker)
+            jobs = [replace(job, sandbox=sandbox.entrances[job.agent]) for job in jobs]
+            logs = [job.log for job in jobs if job.log]
+            with refusals.stopping_the_case(self._case.model.path.name, logs, sandbox.plan):
+                return super()._launch(jobs, returns, on_progress)
 
     def _adjusted(self, job: Job) -> Job:
         own: Mapping[str, str] = {
             "OMP_NUM_THREADS": str(self._case.threads),
             "HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0"),
         }
-        return replace(job, cold=True, environment={**job.environment, **own})
+        environment = {**job.environment, **own}
+        return replace(job, cold=True, environment=environment, secrets=self._secrets)
 
     def _note_stage(
         self, show: Callable[[str, Progress], None], label: str, progress: Progress

@@ -1,5 +1,6 @@
 """A run's training cases: plans them, resumes them, and keeps each one's record."""
 
+import time
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,13 +14,14 @@ from epochbench.plan.source import Source
 from epochbench.results.bounds.expected import Expected
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.fingerprint import Planned
+from epochbench.results.inputs import FileState
 from epochbench.results.result import NOT_COUNTED, Baseline, NoBaseline, Result
 from epochbench.results.telemetry import Measurement, PeakSource, peak_tflops
 from epochbench.runner import resume
 from epochbench.runner.case_runner import CaseRunner
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import outlook
-from epochbench.runner.script_runner import OUT, ScriptRunner
+from epochbench.runner.script_runner import ScriptRunner
 from epochbench.workload import Context
 
 
@@ -35,6 +37,7 @@ class Training:
         self._flops: dict[tuple[Path, Context, int], Measurement] = {}
         self._ahead: dict[Case, Result | CaseFailure] = {}  # trained early, to serve as a baseline
         self._files: dict[Path, str | None] = {}
+        self._inputs: dict[str, FileState] = {}
         self._peaks: dict[tuple[str, str], Measurement] = {}
 
     @cached_property
@@ -73,14 +76,11 @@ class Training:
         for result in stored:
             case = runnable[result.case.id]
             resume.require_same_work(result, case, planned[case.id], repeats=run.options.repeats)
+            self._inputs |= result.inputs or {}
             trained = case.with_batch(result.case.batch)
             self.resumed[case.id] = result.model_copy(update={"case": trained})
         if run.options.script and runnable:
-            steps = next(iter(runnable.values())).steps_of_script
-            run.display.say(
-                f"Each case runs a script as it is, for {steps} steps, and what it "
-                f"writes until then is written. {OUT} in its arguments stands for a fresh folder."
-            )
+            run.sandboxes.require_protection()
         return planned
 
     def skip_reason(self, case: Case) -> str | None:
@@ -179,11 +179,20 @@ class Training:
 
     def _require_same_files(self, result: Result) -> None:
         """Each case reads them anew, so an edit would set it against another model's baseline."""
-        for path, digest in result.files.items():
-            if self._files.setdefault(path, digest) != digest:
-                raise InputError(
-                    f"{path} changed during the run. Undo that and use --resume, or start again."
-                )
+        files, inputs = result.files.items(), (result.inputs or {}).items()
+        changed: list[object] = [p for p, own in files if self._files.setdefault(p, own) != own]
+        changed += [name for name, state in inputs if self._has_changed(name, state)]
+        if changed:
+            raise InputError(
+                f"{changed[0]} changed during the run. Undo that and use --resume, or start again."
+            )
+
+    def _has_changed(self, name: str, state: FileState) -> bool:
+        """A file that no case has read before may not have existed for the baseline."""
+        if name in self._inputs:
+            return state.may_differ_from(self._inputs[name])
+        self._inputs[name] = state
+        return self._run.journal.began_ns < state.modified_ns <= time.time_ns()
 
     def _last_batch_like(self, case: Case) -> int | None:
         if not case.largest_batch:

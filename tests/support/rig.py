@@ -1,6 +1,7 @@
 """Plans and runs single cases as a user's run does, without pytest around it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from epochbench.runner.case_runner import CaseRunner
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import Display
 from epochbench.runner.script_runner import ScriptRunner
+from support.scripts import PREAMBLE, TRAINING
 
 
 def losses(result):
@@ -49,6 +51,17 @@ class Rig:
         )
         is_forked = case.model.path.name == "plain.py" and case.device == "cpu"
         return (ForkedScriptRunner if is_forked else ScriptRunner)(run, case, baseline)
+
+    def own_script(self, code, arguments="", *, copies=False, **options):
+        """In the current folder, at 1x1. It runs `code`, and then trains."""
+        Path("own.py").write_text(f"{PREAMBLE}\n{code}\n{TRAINING}")
+        run = self._new_run(**options)
+        run.nodes = self.nodes
+        run.sandboxes._overlay_works = not copies
+        given = {"threads": 1, "steps": 3, "topology": [Topology.parse("1x1")]}
+        scripts = script.parse([f"own.py {arguments}"])
+        (case,) = matrix.of_scripts(scripts, given | self._options.settings, self.nodes.allocation)
+        return ForkedScriptRunner(run, case)
 
     def fingerprint(self, model):
         run, case = self._plan(model, "single")

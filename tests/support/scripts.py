@@ -16,6 +16,15 @@ ENGINES = {
     "with_accelerate.py": "Accelerate with DDP",
     "gan.py": "DDP",
 }
+PREAMBLE = "import os, subprocess, sys, torch; from pathlib import Path"
+TRAINING = """
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+while True:
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+"""
 
 
 def alone(rig, command):

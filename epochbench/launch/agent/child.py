@@ -17,11 +17,12 @@ from typing import Literal, NamedTuple, NoReturn
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.launch.messages import Ended, Fault, Start
+from epochbench.launch.sandbox import node, shared_memory, syscalls
+from epochbench.masking import Masker
 from epochbench.record import Record
 
 STACK_SIGNAL = signal.SIGUSR2
 LISTENER_VARIABLE = "EPOCHBENCH_LISTENER_FD"
-_PR_SET_PDEATHSIG = 1
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|bad_alloc"
     r"|_ALLOC(ATION)?_FAILED|Failed to CUDA (calloc|host alloc)",  # cuBLAS and cuDNN; NCCL
@@ -43,11 +44,14 @@ class Job(Heartbeat):
     def __init__(self, order: Start, fds: Descriptors) -> None:
         super().__init__(fds.heartbeat)
         self._order, self._fds = order, fds
+        self.sandbox = order.sandbox
 
     def end(self, outcome: Record | BaseException) -> NoReturn:
         order = self._order
+        if self.sandbox and self.sandbox.shared_memory_list:
+            shared_memory.note_in_use(self.sandbox.shared_memory_list)
         if isinstance(outcome, BaseException):
-            _end(Ended(job=order.job, fault=_fault(outcome)), self._fds)
+            _end(Ended(job=order.job, fault=_fault(outcome, order)), self._fds)
         ended = Ended(job=order.job, value=outcome.model_dump_json())
         _end(ended, self._fds, tidily=bool(order.wrapper))
 
@@ -61,8 +65,10 @@ def overwrite(fd: int, content: str) -> None:
     os.pwrite(fd, content.encode(), 0)
 
 
-def become(order: Start, fds: Descriptors, listener: int | None, agent: int) -> NoReturn:
-    """Turn a process just forked from `agent` into the job."""
+def become(
+    order: Start, fds: Descriptors, listener: int | None, agent: int, output: int | None
+) -> NoReturn:
+    """Turn a process just forked from `agent` into the job. It prints to `output`, or its log."""
     try:
         _detach(agent)
         os.environ.update(order.environment)
@@ -72,15 +78,22 @@ def become(order: Start, fds: Descriptors, listener: int | None, agent: int) -> 
         if order.log:
             order.log.parent.mkdir(parents=True, exist_ok=True)
             with order.log.open("ab") as log:
-                os.dup2(log.fileno(), 1)
-                os.dup2(log.fileno(), 2)
+                os.dup2(output or log.fileno(), 1)
+                os.dup2(output or log.fileno(), 2)
+        if order.sandbox:
+            node.enter(order.sandbox)
+            signal_at_parents_death(signal.SIGKILL)  # joining a user namespace may clear it
         if order.cold or order.wrapper:
             overwrite(fds.mailbox, order.model_dump_json())
-            paths = [f"/proc/{agent}/fd/{fd}" for fd in fds]
+            for fd in fds:
+                os.set_inheritable(fd, True)
+            # A wrapper may not pass descriptors on, and a sandbox hides the agent's.
+            owner = os.getpid() if order.sandbox else agent
+            paths = [f"/proc/{owner}/fd/{fd}" for fd in fds]
             command = [*order.wrapper, sys.executable, "-u", "-P", "-m", __name__, *paths]
             os.execv(command[0], command)
     except BaseException as error:
-        _end(Ended(job=order.job, fault=_fault(error)), fds)
+        _end(Ended(job=order.job, fault=_fault(error, order)), fds)
     _run(order, fds)
 
 
@@ -97,7 +110,7 @@ def _detach(agent: int) -> None:
 
 
 def signal_at_parents_death(number: signal.Signals) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, number)
 
 
 def _run(order: Start, fds: Descriptors) -> NoReturn:
@@ -111,21 +124,22 @@ def _run(order: Start, fds: Descriptors) -> NoReturn:
         job.end(error)
 
 
-def _fault(error: BaseException) -> Fault:
+def _fault(error: BaseException, order: Start) -> Fault:
     at = time.time()
+    mask = Masker(order.secrets).text
     if isinstance(error, InputError):
-        return Fault(kind="input", summary=_printable(str(error)), at=at)
+        return Fault(kind="input", summary=_printable(mask(str(error))), at=at)
     no_memory = (
         isinstance(error, MemoryError)
         or getattr(error, "errno", None) == errno.ENOMEM
         or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)))
     )
     kind: Literal["oom", "exception"] = "oom" if no_memory else "exception"
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = mask(str(error)).strip().partition("\n")[0]
     return Fault(
         kind=kind,
         summary=_printable(f"{type(error).__name__}: {first_line}".removesuffix(": ")),
-        traceback=_printable("".join(traceback.format_exception(error))),
+        traceback=_printable(mask("".join(traceback.format_exception(error)))),
         at=at,
     )
 

@@ -16,12 +16,15 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
+from epochbench import files
 from epochbench.errors import InputError
 from epochbench.launch import messages, network, rendezvous
-from epochbench.launch.agent import child
+from epochbench.launch.agent import child, orphans
 from epochbench.launch.agent.process import Process
 from epochbench.launch.channel import Channel
 from epochbench.launch.job import LAUNCHER_VARIABLE, LIMIT_SIGNALS
+from epochbench.launch.sandbox import node
+from epochbench.launch.sandbox.mounts import OverlayError
 
 REPORT_SECONDS = 0.5
 _STACK_SECONDS = 0.5
@@ -37,6 +40,7 @@ class Agent:
         self._leader = Channel(connection, messages.Order)
         self._running: list[Process] = []
         self._listener: socket.socket | None = None
+        self._sandbox: node.Sandbox | None = None
         self._wakeup, self._waker = socket.socketpair()
 
     def serve(self) -> None:
@@ -44,6 +48,7 @@ class Agent:
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        orphans.adopt()
         try:
             while True:
                 self._turn()
@@ -54,6 +59,9 @@ class Agent:
             self._leader.send(messages.Lost(reason=reason))
         finally:
             self._stop(self._running[:])
+            if self._sandbox:  # the leader has gone, and cannot remove what the script wrote
+                files.remove_tree(self._sandbox.entrance.plan.scratch)
+                self._sandbox.close()
 
     def _turn(self) -> None:
         timeout = REPORT_SECONDS if self._running else None
@@ -67,9 +75,11 @@ class Agent:
             jobs = {process.job: process.heartbeat.read() for process in self._running}
             working = [p.has_worked() for p in self._running if not jobs[p.job].is_stepping]
             self._leader.send(messages.Advanced(jobs=jobs, working=any(working)))
+        for process in self._running:
+            process.update_log()
+        orphans.reap(jobs=[process.pid for process in self._running])
         for process in [p for p in self._running if p.has_exited()]:
-            self._running.remove(process)
-            self._leader.send(process.end())
+            self._leader.send(self._end(process))
 
     def _obey(self, order: messages.Order) -> None:
         match order:
@@ -88,6 +98,15 @@ class Agent:
                 if self._listener:
                     self._listener.close()
                     self._listener = None
+            case messages.ProbeSandbox():
+                self._leader.send(messages.SandboxProbed(abilities=node.abilities()))
+            case messages.OpenSandbox():
+                self._leader.send(self._open_sandbox(order))
+            case messages.CloseSandbox():
+                if self._sandbox:
+                    self._sandbox.close()
+                    self._sandbox = None
+                self._leader.send(messages.Ready())
             case messages.DumpStacks():
                 asked = [process for process in self._running if process.job in order.jobs]
                 for process in asked:
@@ -102,8 +121,22 @@ class Agent:
         for process in processes:
             process.kill()
         for process in processes:
-            self._running.remove(process)
-            process.end()
+            self._end(process)
+
+    def _end(self, process: Process) -> messages.Ended:
+        self._running.remove(process)
+        ended = process.end()
+        if not self._running:
+            orphans.end_all()
+        return ended
+
+    def _open_sandbox(self, order: messages.OpenSandbox) -> messages.SandboxOpened:
+        try:
+            self._sandbox = node.Sandbox(order.plan)
+        except OSError as error:
+            failed = isinstance(error, OverlayError)
+            return messages.SandboxOpened(error=str(error), overlay_failed=failed)
+        return messages.SandboxOpened(entrance=self._sandbox.entrance)
 
 
 def _warm(order: messages.Warm) -> None:

@@ -15,7 +15,9 @@ from pydantic import ValidationError
 
 from epochbench.launch import heartbeat
 from epochbench.launch.agent import child
+from epochbench.launch.agent.log import MaskedLog
 from epochbench.launch.messages import Ended, Fault, Start
+from epochbench.launch.sandbox import shared_memory
 
 _LOG_TAIL_BYTES = 1000
 _WORKING_CPU_SECONDS = 0.035  # in the half second between two reports
@@ -28,6 +30,10 @@ class Process:
         """Fork the job. It inherits `listener`, and closes the agent's `private` sockets."""
         self.job = order.job
         self._log = order.log
+        self._masked_log = None
+        if order.log and order.secrets:
+            self._masked_log = MaskedLog(order.log, order.secrets, _memory_file())
+        self._shared_memory_list = order.sandbox.shared_memory_list if order.sandbox else None
         self._cpu_seconds = 0.0
         self._fds = child.Descriptors(_memory_file(), _memory_file(), _memory_file())
         os.ftruncate(self._fds.heartbeat, heartbeat.SIZE_BYTES)
@@ -35,14 +41,19 @@ class Process:
         self.heartbeat.begin()
         self._oom_kills_before = _oom_kills()
         agent = os.getpid()
-        self._pid = os.fork()
-        if self._pid == 0:
+        self.pid = os.fork()
+        if self.pid == 0:
             for connection in private:
                 connection.close()
-            child.become(order, self._fds, listener.fileno() if listener else None, agent)
+            output = self._masked_log.buffer if self._masked_log else None
+            child.become(order, self._fds, listener.fileno() if listener else None, agent, output)
+
+    def update_log(self) -> None:
+        if self._masked_log:
+            self._masked_log.copy_lines()
 
     def ask_for_stack(self) -> None:
-        os.kill(self._pid, child.STACK_SIGNAL)
+        os.kill(self.pid, child.STACK_SIGNAL)
 
     def stack(self) -> str:
         """The main thread's stack, which faulthandler writes last."""
@@ -53,7 +64,7 @@ class Process:
     def has_worked(self) -> bool:
         """Since the last call. A deadlocked rank's threads still wake a little."""
         try:
-            process = psutil.Process(self._pid)
+            process = psutil.Process(self.pid)
             family = [process, *process.children(recursive=True)]
             used = sum(sum(member.cpu_times()[:4]) for member in family)
             waits_for_disk = any(member.status() == psutil.STATUS_DISK_SLEEP for member in family)
@@ -64,17 +75,21 @@ class Process:
 
     def has_exited(self) -> bool:
         # WNOWAIT keeps the pid ours, so that `end` cannot signal a stranger's group.
-        return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     def kill(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
+        if self._shared_memory_list:
+            shared_memory.note_in_use(self._shared_memory_list)
+        os.kill(self.pid, signal.SIGKILL)
         with suppress(ProcessLookupError):  # it has not made its group yet
-            os.killpg(self._pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
 
     def end(self) -> Ended:
         """Kill what is left of the job, and say how it ended."""
         self.kill()
-        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        if self._masked_log:
+            self._masked_log.close()
         try:
             return Ended.model_validate_json(child.read_all(self._fds.mailbox))
         except ValidationError:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from epochbench.report.analysis import scaling
-from epochbench.results import fingerprint
+from epochbench.results import fingerprint, inputs
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.spread import MOST_REPEATS, Spread, ratio_interval, repeats_to_show
 from epochbench.results.storage.saved import SavedRun
@@ -109,7 +109,7 @@ def _judge_figures(
     if new.caveat and not old.caveat and old.verification in ("verified", "baseline"):
         regressions.append("REGRESSION: it passed the checks in the old run, and not in the new")
         remarks.append(regressions[-1])
-    remarks += _doubts(old, new)
+    remarks += [*inputs.differences(old.inputs, new.inputs), *_doubts(old, new)]
 
     failure: Failure | None = None
     if verdict == "slower" or regressions:
@@ -158,6 +158,8 @@ def _obstacle(old: CaseRecord, new: CaseRecord) -> str | None:
         return f"different hardware: {old.hardware} against {new.hardware}"
     if old.work != new.work or fingerprint.differences(old.fingerprint, new.fingerprint):
         return f"different work: {scaling.differences(old, new)}"
+    if inputs.other_data(old.inputs, new.inputs):
+        return f"different work: {'; '.join(inputs.differences(old.inputs, new.inputs))}"
     return None
 
 

@@ -1,14 +1,14 @@
 """Sets saved cases against their baselines."""
 
 import itertools
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from epochbench.plan.case import BASELINE_STRATEGY
-from epochbench.results import fingerprint
+from epochbench.results import fingerprint, inputs
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.spread import ratio_interval
@@ -97,6 +97,11 @@ class Section:
         return work if record.follows_preset else work.replace(unused, f"{record.model} ", 1)
 
     @property
+    def other_inputs(self) -> str:
+        """Such as "with config.json as in 0002_large", if an earlier run read another."""
+        return self.work.removeprefix(self.record.work or self.work).removeprefix(", ")
+
+    @property
     def valid(self) -> list[Cell]:
         return [cell for cell in self.cells if _is_valid(cell.record)]
 
@@ -105,16 +110,36 @@ class Section:
         return [cell for cell in self.valid if not cell.record.caveat]
 
 
+class _InputVariants:
+    """Keeps apart the runs of a script that read another config, or other data."""
+
+    def __init__(self) -> None:
+        self._known: defaultdict[str, dict[str, inputs.Inputs]] = defaultdict(dict)
+
+    def work_of(self, record: CaseRecord, run: SavedRun) -> str | None:
+        if not (record.work and any(case.inputs for case in run.records)):
+            return record.work
+        alike = (case.inputs for case in run.records if case.work == record.work and case.inputs)
+        read, known = dict(ChainMap(*alike)), self._known[record.work]
+        differing = {work: inputs.other_data(theirs, read) for work, theirs in known.items()}
+        work = next((work for work, names in differing.items() if not names), record.work)
+        if differing.get(work):
+            work = f"{work}, with {differing[work][0]} as in {run.path.stem}"
+        known[work] = {**known.get(work, {}), **read}
+        return work
+
+
 def sections(runs: Sequence[SavedRun], kind: BaselineKind | None) -> list[Section]:
     found: dict[_Key, Section] = {}
     by_run: defaultdict[tuple[_Key, int], list[Cell]] = defaultdict(list)
     # A case with no fingerprint goes with the first that has one for its work.
     known = [record for run in runs for record in run.records if record.fingerprint]
     first = {record.work: record.fingerprint for record in reversed(known)}
+    variants = _InputVariants()
     for number, run in enumerate(runs):
         for record in run.records:
             where = record.hardware or record.device or "?"
-            work = record.work or f"{record.model}, not measured"
+            work = variants.work_of(record, run) or f"{record.model}, not measured"
             key = work, _method(record), where, record.fingerprint or first.get(record.work)
             found.setdefault(key, Section(*key)).every_cell.append(cell := Cell(record, run))
             by_run[key, number].append(cell)
@@ -179,11 +204,11 @@ def differences(one: CaseRecord, other: CaseRecord) -> str:
         found = {name.replace("_", " "): value for name, value in record.work_settings.items()}
         del found["steps"]  # the samples say it
         found |= {"samples an epoch": record.samples_offered, "method": _method(record) or "plain"}
-        return {"data": record.data, **found}
+        return {"script": record.script} | found if record.script else {"data": record.data} | found
 
     if bool(one.imported) != bool(other.imported):
         return "one is imported, so its data and recipe are not known"
-    pairs = ((name, a, settings(other)[name]) for name, a in settings(one).items())
+    pairs = ((name, a, settings(other).get(name)) for name, a in settings(one).items())
     found = [f"{name} is {a} against {b}" for name, a, b in pairs if a != b]
     # A preset or a data set may bring a network of its own, which needs no second mention.
     return "; ".join(found) or fingerprint.differences(one.fingerprint, other.fingerprint)

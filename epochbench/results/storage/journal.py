@@ -4,7 +4,6 @@ import fcntl
 import itertools
 import os
 import re
-import shutil
 import uuid
 from contextlib import suppress
 from datetime import datetime
@@ -18,6 +17,7 @@ from epochbench.errors import InputError
 from epochbench.plan.case import Case
 from epochbench.record import Record, first_problem
 from epochbench.results.result import Result
+from epochbench.results.storage import secrets
 
 R = TypeVar("R", bound=Record)
 
@@ -40,7 +40,8 @@ class Journal:
         self._manifest = manifest
         with files.writing(folder):
             self._lock = _lock(folder / ".lock")
-            shutil.rmtree(self.scratch, ignore_errors=True)  # a killed run leaves it behind
+            self.began_ns = os.fstat(self._lock).st_mtime_ns  # by the file system's own clock
+            files.remove_tree(self.scratch)  # a killed run leaves it behind
             self.scratch.mkdir(mode=0o700, exist_ok=True)
 
     @classmethod
@@ -88,10 +89,11 @@ class Journal:
         files.write_atomically(self.case_folder(result.case) / "result.json", content)
 
     def results(self) -> list[Result]:
-        return [_read(path, Result) for path in sorted(self.folder.glob("*/result.json"))]
+        paths = sorted(self.folder.glob("*/result.json"))
+        return [secrets.mask_result(_read(path, Result)) for path in paths]
 
     def discard_scratch(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        files.remove_tree(self.scratch)
 
 
 def _numbered(results: Path, stem: str) -> dict[int, Path]:

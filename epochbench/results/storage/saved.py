@@ -12,11 +12,12 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from epochbench import files
+from epochbench import files, masking
 from epochbench.errors import InputError, unknown
 from epochbench.record import first_problem
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.check_result import CheckResult, Seconds
+from epochbench.results.storage import secrets
 from epochbench.results.storage.writer import SCHEMA
 
 LARGEST_MIB = 64
@@ -152,19 +153,19 @@ def read(path: Path) -> SavedRun:
         return SavedRun(
             name=name_of(path),
             path=path,
-            records=records,
+            records=secrets.mask_records(records, origin.command),
             nodes=nodes,
             checks=checks,
             versions=_versions(document, nodes),
             time=time,
-            command=origin.command,
+            command=origin.command and masking.mask_command(origin.command),
             is_example=origin.example,
             run_id=origin.run_id,
             is_complete=origin.complete,
         )
     except ValidationError as error:
         raise Unreadable(f"{path} is damaged: {first_problem(error)[:200]}") from None
-    except (InputError, KeyError, TypeError, AttributeError) as error:
+    except (InputError, KeyError, TypeError, AttributeError, ValueError) as error:
         raise Unreadable(f"{path} is damaged: {type(error).__name__} {error}") from None
 
 

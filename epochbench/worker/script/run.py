@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import re
 import runpy
 import sys
 import uuid
@@ -23,19 +24,24 @@ from epochbench.launch.heartbeat import Stage
 from epochbench.record import Record
 from epochbench.worker import group
 from epochbench.worker.script import profiled, timed
+from epochbench.worker.script.access.reads import ReadLog
+from epochbench.worker.script.access.writes import Writes
 from epochbench.worker.script.watcher import Watcher
 
-T = TypeVar("T", bound=tasks.RankTask)
+T = TypeVar("T", bound=tasks.ScriptTask)
 
 # Each `yield` lets the script run to the end of its next step.
 Plan = Generator[None, None, Record]
 
 
-def time_script(task: tasks.Train, job: Job) -> NoReturn:
-    _run(task, job, timed.plan, task.case.steps_of_script)
+def time_script(task: tasks.TimeScript, job: Job) -> NoReturn:
+    sandbox = job.sandbox.plan if job.sandbox else None
+    arguments = [_as_seen(argument, job) for argument in task.arguments]
+    read_log = ReadLog(arguments, sandbox, for_node=task.rank_info.local_rank == 0)
+    _run(task, job, partial(timed.plan, read_log=read_log), task.case.steps_of_script)
 
 
-def profile_script(task: tasks.ProfileSteps, job: Job) -> NoReturn:
+def profile_script(task: tasks.ProfileScript, job: Job) -> NoReturn:
     _run(task, job, profiled.plan, profiled.steps_needed(task))
 
 
@@ -45,14 +51,19 @@ def _run(task: T, job: Job, plan: Callable[[T, Watcher], Plan], steps: int) -> N
     job.enter(Stage.SETTING_UP)
     peers = group.beside_a_script(accelerator)
     _export(task)
+    writes = Writes(job.sandbox) if job.sandbox else None
     watcher = Watcher(task, accelerator, peers, job, end=partial(_end, job))
     watcher.follow(plan(task, watcher))
     try:
-        _execute(task)
+        _execute(task, job)
     except SystemExit as stop:
         if stop.code:
             why = _last_line_of_log() if isinstance(stop.code, int) else stop.code
             raise InputError(f"{task.case.model.path.name} exited with an error: {why}") from None
+    except Exception as error:
+        if writes:
+            writes.explain(error)
+        raise
     raise InputError(f"{task.case.model.path.name} {_why_it_ended(watcher, steps)}")
 
 
@@ -75,19 +86,28 @@ def _export(task: tasks.RankTask) -> None:
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
 
 
-def _execute(task: tasks.RankTask) -> None:
+def _execute(task: tasks.ScriptTask, job: Job) -> None:
     script = task.case.model.script
     assert script
-    sys.argv = [script.target, *script.arguments]
+    sys.argv = [_as_seen(word, job) for word in (script.target, *task.arguments)]
     if script.is_module:
         sys.path.insert(0, str(Path.cwd()))
         runpy.run_module(script.target, run_name="__main__", alter_sys=True)
         return
-    path = task.case.model.path
+    path = Path(_as_seen(str(task.case.model.path), job))
     sys.path.insert(0, str(path.parent))
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = str(path)
     exec(compile(files.read_python(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _as_seen(argument: str, job: Job) -> str:
+    """Where the script works in a copy with a path of its own, absolute paths must follow it."""
+    if not job.sandbox:
+        return argument
+    plan = job.sandbox.plan
+    pattern = rf"(?<![\w./-]){re.escape(str(plan.working_folder))}(?=/|$)"
+    return re.sub(pattern, lambda _: str(plan.script_folder), argument)
 
 
 def _why_it_ended(watcher: Watcher, needed: int) -> str:
@@ -104,7 +124,7 @@ def _why_it_ended(watcher: Watcher, needed: int) -> str:
 def _last_line_of_log() -> str:
     """argparse says there what is wrong."""
     with Path("/proc/self/fd/2").open("rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - 1000))
+        log.seek(max(0, log.seek(0, os.SEEK_END) - files.MIB))
         return log.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 

@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Generator, Iterator
 
-from epochbench import files, tasks
+from epochbench import tasks
 from epochbench.launch.heartbeat import Stage
 from epochbench.plan.case import SCRIPT_CLOSING_STEPS, WARM_UP_STEPS
 from epochbench.results.result import RankReport
 from epochbench.results.script import Observation
-from epochbench.worker import loading
+from epochbench.worker.script.access.reads import ReadLog
 from epochbench.worker.script.checks import weights
 from epochbench.worker.script.checks.audit import Audit
 from epochbench.worker.script.checks.overlap import Overlap
@@ -25,7 +25,9 @@ from epochbench.worker.verify.findings import NONE_FINITE, Findings
 _AUDITED_STEPS = 2
 
 
-def plan(task: tasks.Train, watcher: Watcher) -> Generator[None, None, RankReport]:
+def plan(
+    task: tasks.Train, watcher: Watcher, read_log: ReadLog
+) -> Generator[None, None, RankReport]:
     case, info, group, heartbeat = task.case, task.rank_info, watcher.group, watcher.heartbeat
     memory, count = watcher.accelerator.memory_meter(), case.steps or 0
     counter, discovery, start = Counter(watcher), Discovery(watcher), weights.Start(watcher)
@@ -95,6 +97,12 @@ def plan(task: tasks.Train, watcher: Watcher) -> Generator[None, None, RankRepor
             f"{audit.reduces_each_part}gradients are all-reduced after every part of a step. Put "
             "all parts but the last under model.no_sync()"
         )
+    reads = read_log.finish()
+    if reads.problem:
+        remarks.append(
+            f"only the files that Python opened are known as its inputs ({reads.problem}). Raise "
+            "the limits under fs.inotify"
+        )
     return RankReport(
         startup_seconds=startup_seconds,
         starting_loss=float(counter.losses(slice(1))),
@@ -106,7 +114,7 @@ def plan(task: tasks.Train, watcher: Watcher) -> Generator[None, None, RankRepor
         other_load=load.share(),
         sensors=sensors.summaries(),
         board_error=tensorboard.write_epochs(task.board, case, [steps], group),
-        files={path: files.digest(path) for path in loading.own_modules().values()},
+        reads=reads,
         modules=tuple(name for name in sys.modules if "." not in name and not info.rank),
         verification=findings.verification(),
         script=observation,

@@ -1,0 +1,1 @@
+"""What a script reads and writes, as seen from inside its process."""

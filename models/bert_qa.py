@@ -12,11 +12,13 @@ from torch.utils.data import StackDataset
 from transformers import AutoTokenizer, BertConfig, BertForQuestionAnswering
 
 from epochbench import Context, InputError, Workload
-from epochbench.datasets import answers, squad
+from epochbench.datasets import answers, pretrained, squad
+from epochbench.datasets.checkpoint.weights import Task, Weights
 
 HUB_NAME = "google-bert/bert-base-uncased"
 TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 WEIGHTS_FILE = "model.safetensors"
+FINE_TUNING = Task(new=("qa_outputs.",), dropped=("cls.", "bert.pooler.", "pooler."))
 
 QUESTIONS = {"quick": 192, "standard": 400, "full": 10_000}
 HELD_OUT = {"quick": 32, "standard": 400, "full": 2_000}
@@ -25,7 +27,7 @@ EPOCHS = {"quick": 3, "standard": 3, "full": 5}
 WINDOWS_PER_QUESTION = 1.0144  # in SQuAD, so that generated data makes as many steps
 
 
-def pretrained(context: Context, *needed: str) -> Path:
+def folder_with(context: Context, *needed: str) -> Path:
     """The folder with BERT's files: the user's, or the one in the Hugging Face cache."""
     if context.tokenizer:
         return context.tokenizer
@@ -40,20 +42,26 @@ def pretrained(context: Context, *needed: str) -> Path:
 
 
 def tokenizer(context: Context) -> Any:
-    folder = pretrained(context, *TOKENIZER_FILES)
+    folder = folder_with(context, *TOKENIZER_FILES)
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt")):
         raise InputError(f"--tokenizer: {folder} has no tokenizer.json or vocab.txt.")
+    pretrained.refuse_tokenizer_pointers(folder)
     return AutoTokenizer.from_pretrained(folder, tokenizer_type="bert")
 
 
-def weights(context: Context) -> Path:
-    folder = pretrained(context, "config.json", WEIGHTS_FILE)
-    if not any((folder / name).is_file() for name in (WEIGHTS_FILE, "pytorch_model.bin")):
+def weights(context: Context) -> Weights:
+    folder = folder_with(context, "config.json", WEIGHTS_FILE)
+    found = None
+    if pretrained.has_weights(str(folder)):
+        config = BertConfig.from_pretrained(pretrained.folder(str(folder)))
+        build = partial(BertForQuestionAnswering, config)
+        found = pretrained.weights(str(folder), build, FINE_TUNING)
+    if not found:
         raise InputError(
             f"--tokenizer: {folder} has no {WEIGHTS_FILE}, and the {context.preset} preset starts "
             "from pretrained weights. Save the model there too, or use --preset quick."
         )
-    return folder
+    return found
 
 
 def configuration(context: Context) -> BertConfig:
@@ -70,7 +78,7 @@ def configuration(context: Context) -> BertConfig:
 
 def network(context: Context) -> nn.Module:
     if context.data and context.preset != "quick":
-        return BertForQuestionAnswering.from_pretrained(weights(context))
+        return weights(context).load_whole()
     return BertForQuestionAnswering(configuration(context))
 
 
@@ -80,7 +88,7 @@ def dataset(context: Context) -> StackDataset[Any]:
     if context.data:
         questions = squad.read(context.data)[:count]
         if context.preset != "quick":
-            weights(context)  # so that missing weights are reported before any training
+            weights(context)  # so that missing or wrong weights are reported before any training
         columns = squad.windows(questions, tokenizer(context), length=length, stride=stride)
     else:
         windows = round(count * WINDOWS_PER_QUESTION) if context.preset == "full" else count

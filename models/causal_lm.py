@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
@@ -11,9 +10,9 @@ from torch.optim import AdamW
 from torch.utils.data import StackDataset
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from epochbench import Context, InputError, Workload
+from epochbench import Context, InputError, Workload, text
 from epochbench.datasets import corpus, pretrained
-from epochbench.engines.building.meta import OnMeta, parameters_on_meta
+from epochbench.engines.building.meta import OnMeta
 
 Batch = dict[str, Tensor]
 
@@ -43,9 +42,12 @@ SHAPES = {
 @cache
 def tokenizer(context: Context) -> Any:
     folder = context.tokenizer or (context.hf_model and pretrained.folder(context.hf_model))
-    if folder and not pretrained.has_tokenizer(folder):
+    if not folder:
+        return None
+    if not pretrained.has_tokenizer(folder):
         raise InputError(f"{folder} has no tokenizer. Name a folder that has one with --tokenizer.")
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if folder else None
+    pretrained.refuse_tokenizer_pointers(folder)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def configuration(context: Context) -> Any:
@@ -81,25 +83,22 @@ def from_config(context: Context) -> nn.Module:
     return made.float()  # whatever it was saved in, --precision decides
 
 
-def from_pretrained(context: Context, folder: Path) -> nn.Module:
-    made: nn.Module = AutoModelForCausalLM.from_pretrained(folder, config=uncached(context))
-    return made.float()
-
-
 def network(context: Context) -> tuple[Callable[[], nn.Module], str | None]:
     """Also says where its weights come from."""
     build, name = partial(from_config, context), context.hf_model
     if not name:
         return OnMeta(build), None
-    if not pretrained.has_weights(name):
+    weights = pretrained.weights(name, build)
+    if not weights:
         return OnMeta(build), "it is built from its config with random weights, as none are on disk"
-    folder, remark = pretrained.folder(name), "it starts from its pretrained weights"
-    with parameters_on_meta():
-        reader = pretrained.reader(folder, build())
-    if reader:
-        return OnMeta(build, reader), remark
+    remark = "it starts from its pretrained weights"
+    if weights.unused:
+        unused = text.count(len(weights.unused), "stored tensor")
+        remark += f", without {unused} such as {weights.unused[0]}, as in transformers"
+    if weights.can_stream:
+        return OnMeta(build, weights.read), remark
     whole = "Every rank loads them whole, as they are not safetensors in the model's own layout"
-    return partial(from_pretrained, context, folder), f"{remark}. {whole}"
+    return weights.load_whole, f"{remark}. {whole}"
 
 
 @cache

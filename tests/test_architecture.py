@@ -23,6 +23,7 @@ PRIVATE_FILES = {
     "torch_private": "torch",
     "fabric_private": "lightning",
     "deepspeed_private": "deepspeed",
+    "transformers_private": "transformers",
     "pytest_private": "pytest",
     "benchmark_private": "pytest-benchmark",
 }

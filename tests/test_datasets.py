@@ -246,7 +246,7 @@ def test_outside_quick_bert_starts_from_the_pretrained_weights(xquad):
         loading.load(locations.MODELS / "bert_qa.py"),
         Context(preset="standard", data=xquad),
     )
-    stored = load_file(bert.weights(context) / "model.safetensors")
+    stored = load_file(bert.folder_with(context, "model.safetensors") / "model.safetensors")
     ours = bert.network(context).bert.embeddings.word_embeddings.weight
     assert ours.equal(stored["bert.embeddings.word_embeddings.weight"])
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from epochbench.errors import InputError
 from epochbench.workload import Workload
 
 Weights = Callable[[str], Tensor | None]
+
+_IS_OUTLINING = ContextVar("is_outlining", default=False)
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,17 @@ def build(workload: Workload) -> tuple[nn.Module, Weights | None]:
 
 def outline(workload: Workload) -> nn.Module:
     """Any workload's network with no memory for its weights, for their names and shapes."""
-    with parameters_on_meta():
-        return build(workload)[0]
+    token = _IS_OUTLINING.set(True)
+    try:
+        with parameters_on_meta():
+            return build(workload)[0]
+    finally:
+        _IS_OUTLINING.reset(token)
+
+
+def is_outlining() -> bool:
+    """Whether a network is being built for `outline`, which needs no stored weights."""
+    return _IS_OUTLINING.get()
 
 
 def children_first(root: nn.Module) -> list[nn.Module]:
@@ -81,9 +93,13 @@ class Initialiser:
     def __init__(self, network: nn.Module, weights: Weights | None = None) -> None:
         self._weights, self._random = weights, host_random.Fork()
         self._names: dict[nn.Module, str] = {}
+        # Any other parameter that has values is tied to one that was filled before.
+        self._built_with_values = {n for n, w in network.named_parameters() if not w.is_meta}
         if any(t.is_meta for module in network.modules() for t in own_tensors(module).values()):
             self._copy = copy.deepcopy(network)
-            self._names = {module: name for name, module in network.named_modules()}
+        elif not weights:
+            return
+        self._names = {module: name for name, module in network.named_modules()}
 
     def fill_all(self, root: nn.Module) -> None:
         for module in children_first(root):
@@ -91,14 +107,18 @@ class Initialiser:
 
     @torch.no_grad()
     def fill(self, module: nn.Module) -> None:
-        """Its own tensors, in place, so that ties hold. What has values keeps them."""
+        """Its own tensors, in place, so that ties hold. Only a stored one replaces values."""
         if (path := self._names.pop(module, None)) is None:
             return
         empty = {}
         for name, tensor in own_tensors(module).items():
-            if self._weights and (stored := self._weights(_joined(path, name))) is not None:
-                if tensor.is_meta or not isinstance(tensor, nn.Parameter):
-                    _put(tensor, stored.to(tensor.dtype, copy=True), _joined(path, name))
+            full_name = _joined(path, name)
+            has_values = isinstance(tensor, nn.Parameter) and not tensor.is_meta
+            if has_values and full_name not in self._built_with_values:
+                continue
+            stored = self._weights(full_name) if self._weights else None
+            if stored is not None:
+                _put(tensor, stored.to(tensor.dtype, copy=True), full_name)
             elif tensor.is_meta:
                 empty[name] = tensor
         for name, values in self._initialised(path, empty).items() if empty else ():

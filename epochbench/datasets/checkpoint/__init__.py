@@ -1,0 +1,1 @@
+"""A transformers model's stored weights. Each reaches the network, or the model is refused."""

@@ -7,7 +7,9 @@ from support.machine import ROOT
 from support.project import cli
 from support.scripts import PREAMBLE, TRAINING
 
+from epochbench.errors import InputError
 from epochbench.plan import script
+from epochbench.plan.options import Options
 from epochbench.results.storage import saved
 from epochbench.results.storage.journal import Journal
 
@@ -52,6 +54,11 @@ def test_nothing_that_a_run_leaves_holds_one(project):
     )
     assert "Resumed with 1 of 2" in bench("hf_madeup1111", "--resume")
     assert holding_a_secret(project.path) == []
+
+
+def test_nsys_is_refused_for_a_command_with_a_secret():
+    with pytest.raises(InputError, match="--nsys would store the secret"):
+        Options.read({"--script": [f"{__file__} --token madeup"], "--nsys": True}.get)
 
 
 @pytest.mark.parametrize("name", FORMATS)

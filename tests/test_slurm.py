@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
+from support.belongings import restricted
 from support.lab import LAB, SlurmProject, running_lab
 from support.project import finish, wait_until
 from support.user_files import HOLDS, on_rank_one
@@ -43,6 +44,16 @@ def test_a_script_runs_across_two_nodes(cluster):
     assert hosts_by_topology(saved, "script") == {"2x1": BOTH, "2x2": BOTH}
     four = saved["train_ddp-script-cpu-2x2"]
     assert (four["verification"], four["global_batch"]) == ("verified", 32)
+
+
+def test_a_script_on_two_nodes_keeps_the_files_of_a_user_who_is_not_root(cluster, belongings):
+    own = belongings(cluster)
+    own.give_to_user()
+    before = own.state()
+    launch = "srun", "-N2", "--ntasks-per-node=1", *restricted("user")
+    run = cluster.run(*launch, "pytest", "bench", *own.options, "--device=cpu", "--topology=2x1")
+    assert re.search(r"script +2x1 .* verified", run.stdout)
+    own.require_intact(before)
 
 
 def test_a_model_too_large_for_one_device_runs_across_two_nodes(cluster):

@@ -89,6 +89,12 @@ class Options(_Scripts, _Assertions, _Acceptance, _Running):
         if "allow_writes" in given and "script" not in given:
             raise InputError("--allow-writes applies only to --script. Remove it.")
         profiling = {name: given.pop(name) for name in Profiler.model_fields if name in given}
+        scripts = (source.script for source in given.get("script", ()))
+        if profiling.keys() & {"nsys", "nsys_args"} and any(script.secrets for script in scripts):
+            raise InputError(
+                "--nsys would store the secret in --script's arguments, as its report holds the "
+                "node's command lines. Have the script read the secret from a file."
+            )
         return cls(settings=settings, profiler=Profiler.from_options(profiling), **given)
 
 

@@ -1,5 +1,7 @@
 """--script, with the ranks on GPUs."""
 
+import re
+
 import pytest
 from support.scripts import ENGINES, alone, line_of, on_two
 
@@ -24,6 +26,14 @@ def test_the_plain_one_gets_its_memory_its_remark_and_its_verdicts(cuda):
     assert result.epoch_seconds < 1 < result.script.evaluation_seconds
     with pytest.raises(CaseFailure, match="not synchronised"):
         on_two(cuda, "plain.py bypassed", baseline)
+
+
+def test_a_script_keeps_the_users_files(project, belongings):
+    own = belongings(project)
+    before = own.state()
+    run = project.bench(*own.options, "--device=cuda", "--topology=1x2")
+    assert re.search(r"script +1x2 .* verified", run.stdout)
+    own.require_intact(before)
 
 
 def test_a_script_that_stays_on_the_cpu_is_refused(cuda, tmp_path):

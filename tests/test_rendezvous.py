@@ -1,5 +1,6 @@
 """Only the job's own agents join its leader, and only its own leader commands them."""
 
+import os
 import pickle
 import socket
 import stat
@@ -49,6 +50,42 @@ def test_an_agent_refuses_another_jobs_leader(file, tmp_path):
     with ThreadPoolExecutor() as pool, pytest.raises(InputError, match="does not know this job's"):
         pool.submit(rendezvous.join, file, 1).result()
     assert reception.wait_for(0) == []
+
+
+def test_a_live_invitation_is_never_replaced(file):
+    reception = rendezvous.Reception(file, "127.0.0.1")
+    os.utime(file, (0, 0))  # the file server's clock may be far off
+    before = invitation(file)
+    with pytest.raises(InputError, match="another job is starting with the same id"):
+        rendezvous.Reception(file, "127.0.0.1")
+    assert invitation(file) == before
+    with rendezvous.join(file, 1) as agent:
+        (connection,) = reception.wait_for(1)
+        assert connection.getpeername() == agent.getsockname()
+
+
+@pytest.mark.parametrize("is_port_taken", [False, True])
+def test_the_invitation_of_a_killed_leader_is_replaced(file, tmp_path, is_port_taken):
+    stranger = rendezvous.Reception(tmp_path / "other", "127.0.0.1")
+    stale = invitation(tmp_path / "other").model_copy(update={"secret": "forgotten"})
+    file.write_text(stale.model_dump_json())
+    if not is_port_taken:
+        stranger.wait_for(0)
+    reception = rendezvous.Reception(file, "127.0.0.1")
+    with rendezvous.join(file, 1):
+        assert len(reception.wait_for(1)) == 1
+    if is_port_taken:
+        assert stranger.wait_for(0) == []
+
+
+def test_a_half_written_invitation_is_live_until_its_leader_would_have_given_up(file):
+    file.touch()
+    with pytest.raises(InputError, match="another job is starting"):
+        rendezvous.Reception(file, "127.0.0.1")
+    os.utime(file, (0, 0))
+    reception = rendezvous.Reception(file, "127.0.0.1")
+    assert invitation(file).host == "127.0.0.1"
+    reception.wait_for(0)
 
 
 def test_a_secret_that_others_can_read_is_refused(file):

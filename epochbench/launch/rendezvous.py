@@ -51,11 +51,11 @@ class Reception:
         self._joined: queue.Queue[tuple[int, socket.socket]] = queue.Queue()
         self._listener = socket.create_server((host if host == LOOPBACK else "", 0), backlog=4096)
         port = self._listener.getsockname()[1]
-        with files.writing(file):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.unlink(missing_ok=True)
-            with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as out:
-                out.write(Invitation(host=host, port=port, secret=self._secret).model_dump_json())
+        try:
+            _post(Invitation(host=host, port=port, secret=self._secret), file)
+        except InputError:
+            self._listener.close()
+            raise
         threading.Thread(target=self._accept, daemon=True).start()
 
     def wait_for(self, agents: int, ended: Callable[[], int] = lambda: 0) -> list[socket.socket]:
@@ -97,6 +97,42 @@ class Reception:
             self._joined.put((task, _for_long_use(connection)))
 
 
+def _post(invitation: Invitation, file: Path) -> None:
+    """Replaces the invitation of a leader that was killed, and never that of a live one."""
+    with files.writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            earlier = file.read_bytes()
+            age_seconds = time.time() - file.stat().st_mtime
+            is_stale = not _is_live(earlier, age_seconds, invitation)
+            if is_stale and file.read_bytes() == earlier:  # another leader may have been faster
+                file.unlink()
+        try:
+            with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as out:
+                out.write(invitation.model_dump_json())
+        except FileExistsError:
+            raise InputError(
+                f"another job is starting with the same id, and its tasks are joining it through "
+                f"{file}. Give each job a --results-dir of its own, or start this one later."
+            ) from None
+
+
+def _is_live(content: bytes, age_seconds: float, own: Invitation) -> bool:
+    """Whether the leader that wrote this invitation still answers."""
+    try:
+        invitation = Invitation.model_validate_json(content)
+        if (invitation.host, invitation.port) == (own.host, own.port):
+            return False
+        address = invitation.host or LOOPBACK, invitation.port
+        with socket.create_connection(address, _HANDSHAKE_SECONDS) as connection:
+            _authenticate(connection, invitation.secret, own=b"agent", other=b"leader")
+    except (ConnectionError, PermissionError):  # nobody has the port, or a stranger has
+        return False
+    except (OSError, ValidationError):  # out of reach, or half written
+        return age_seconds < JOIN_SECONDS
+    return True
+
+
 def join(file: Path, task: int) -> socket.socket:
     """The agent's side."""
     deadline = time.monotonic() + _STALE_SECONDS
@@ -130,7 +166,10 @@ def _await_invitation(file: Path) -> Invitation:
                 )
             return Invitation.model_validate_json(opened.read())
         time.sleep(0.1)
-    raise InputError(f"{file} never appeared. --results-dir must be shared by all nodes.")
+    raise InputError(
+        f"the first task never invited this one: {file} did not appear. If that task has printed "
+        "no error, check that all nodes share this folder, which is --results-dir."
+    )
 
 
 def _authenticate(connection: socket.socket, secret: str, *, own: bytes, other: bytes) -> None:

@@ -1,16 +1,19 @@
 """Finds the GPUs that a process can use."""
 
 import os
+import re
 from contextlib import suppress
 
 import pynvml
 import torch
 
+from epochbench import text
 from epochbench.launch import slurm
 from epochbench.plan.case import Precision
 from epochbench.plan.hardware import GPU_IS_HELD, Gpu
 
 _AMPERE = 8  # the first compute capability with TF32 and bf16 in hardware
+_NAMES_A_GPU = re.compile(r"\d|GPU-|MIG-")  # and not "", -1 or NoDevFiles, which hide them all
 
 
 def is_started() -> bool:
@@ -47,11 +50,24 @@ def usable() -> tuple[tuple[Gpu, ...], str | None]:
             f"{build} cannot run a kernel on the GPU ({first_line}). Install a torch built for "
             "this card and driver."
         )
-    if not gpus and slurm.granted_gpus():
-        return (), f"Slurm granted GPUs but {build} finds none. Check the driver and torch's build."
-    if not gpus and _ask_driver()[1] and "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return (), f"the driver shows a GPU but {build} finds none. Install a CUDA build of torch."
-    return gpus, None
+    return gpus, None if gpus else _why_none(build)
+
+
+def _why_none(build: str) -> str | None:
+    """None if this process is not meant to have a GPU."""
+    _, installed = _ask_driver()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if installed and visible and _NAMES_A_GPU.match(visible) and torch.version.cuda:
+        return (
+            f"the driver shows {text.count(installed, 'GPU')}, but {build} finds none of "
+            f"CUDA_VISIBLE_DEVICES={visible}. A launcher may have copied that from another node. "
+            "Set it on each node, or unset it if all of the node's GPUs are this job's."
+        )
+    if slurm.granted_gpus():
+        return f"Slurm granted GPUs but {build} finds none. Check the driver and torch's build."
+    if installed and (visible is None or _NAMES_A_GPU.match(visible)):
+        return f"the driver shows a GPU but {build} finds none. Install a CUDA build of torch."
+    return None
 
 
 def _try_gpu(index: int) -> Gpu:

@@ -67,7 +67,7 @@ def doctor(
     device: Annotated[str | None, typer.Option(help="cpu or cuda. Default: as in pytest.")] = None,
     results_dir: Annotated[Path, typer.Option(help="A folder that all nodes see.")] = _RESULTS,
 ) -> None:
-    """Check this machine, or each node of the Slurm job that this runs in."""
+    """Check this machine, or each node of the job that this runs in."""
     from epochbench.health.doctor import examine
     from epochbench.plan.case import Device
     from epochbench.plan.parsers import one_of

@@ -157,8 +157,8 @@ class Allocation:
             if len(info.gpus) >= devices:
                 return Placement(agent, info, 0, info.gpus[:devices])
         raise NoRoom(
-            f"it runs as one process, and no Slurm task sees {devices} GPUs. Ask for them with "
-            f"--gres=gpu:{devices} in place of --gpus-per-task or --gpu-bind"
+            f"it runs as one process, and no task sees {devices} GPUs. Under Slurm, ask for them "
+            f"with --gres=gpu:{devices} in place of --gpus-per-task or --gpu-bind"
         )
 
     def _shortfall(self, device: Device, topology: Topology, room: list[int]) -> str:

@@ -48,7 +48,10 @@ class RunContext:
             ThreadPoolExecutor() as meanwhile,
         ):
             meanwhile.submit(libraries.packages_by_module)  # it reads every package's list of files
-            return Nodes(launcher, options.settings.get("device"))
+            nodes = Nodes(launcher, options.settings.get("device"))
+        for warning in nodes.warnings:  # while there is still time to cancel the job
+            self.display.say(f"WARNING: {warning}")
+        return nodes
 
     @cached_property
     def inspector(self) -> Inspector:

@@ -1,12 +1,11 @@
 """The run's nodes: finds out what they have, and turns placements on them into jobs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from epochbench import tasks
 from epochbench.errors import CaseFailure, InputError
-from epochbench.launch import slurm
 from epochbench.launch.launcher import Launcher
 from epochbench.launch.messages import Listening, Task
 from epochbench.launch.network import LOOPBACK
@@ -17,6 +16,7 @@ from epochbench.plan.layout import RankInfo
 from epochbench.plan.settings import Device
 from epochbench.plan.topology import Topology
 from epochbench.record import Record
+from epochbench.runner import unused
 
 R = TypeVar("R", bound=Record)
 
@@ -45,7 +45,8 @@ class Nodes:
         self.allocation = Allocation(infos, launcher.job.tasks_per_node if launcher.job else 1)
         if not infos:
             launcher.require_all()
-        self.warnings = list(self._gpu_warnings())
+        self.warnings = list(unused.warnings(launcher, self.allocation))
+        self.notes += unused.notes(self.allocation)
 
     @property
     def devices(self) -> Sequence[Device]:
@@ -174,27 +175,6 @@ class Nodes:
             else:
                 self.launcher.cluster.lose(agent, f"it could not inspect its hardware ({ending})")
         return infos
-
-    def _gpu_warnings(self) -> Iterator[str]:
-        job, infos = self.launcher.job, self.allocation.agents
-        seen = {host: len(self.allocation.gpus(host)) for host in self.allocation.nodes}
-        if not (job and job.launcher == "Slurm" and any(seen.values())):
-            return
-        by_name, names = slurm.gpus_by_node(job), self.launcher.agents.hosts  # as Slurm names them
-        granted = {info.host: by_name.get(names[agent], 0) for agent, info in infos.items()}
-        if short := [host for host in seen if seen[host] < granted[host]]:
-            counts = ", ".join(f"{host} has {seen[host]} of {granted[host]}" for host in short)
-            yield (
-                f"This run sees {sum(seen.values())} of the {sum(granted.values())} GPUs that "
-                f"Slurm granted on its nodes: {counts}. To use them all, start pytest without "
-                "srun, and do not change CUDA_VISIBLE_DEVICES."
-            )
-        bound = [info.host for info in infos.values() if 0 < len(info.gpus) < seen[info.host]]
-        if bound := list(dict.fromkeys(bound)):
-            yield (
-                f"On {', '.join(bound)}, a Slurm task does not see the other tasks' GPUs, so NCCL "
-                f"may fail or be slow within a node. {slurm.SHARE_THE_GPUS}."
-            )
 
 
 def _with_gpu_problems(infos: dict[int, NodeInfo]) -> set[int]:

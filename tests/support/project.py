@@ -72,7 +72,8 @@ class Project:
         self.path = path
         list(scaffold.init(path))
         self.token = uuid.uuid4().hex
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "SLURM_"))}
+        foreign = "PYTEST_", "SLURM_", "PBS_", "LSB_"
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
         self.env |= {
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": python_path(ROOT),

@@ -16,7 +16,7 @@ import epochbench
 from epochbench.errors import InputError
 from epochbench.launch import slurm
 from epochbench.launch.agent import main as agent
-from epochbench.launch.job import Job, of_launcher
+from epochbench.launch.job import Job, of_launcher, refuse_unknown_launcher
 from epochbench.launch.network import LOOPBACK
 from epochbench.launch.rendezvous import Reception
 from epochbench.launch.slurm import steps as slurm_steps
@@ -48,7 +48,10 @@ class Agents:
 
 def current_job() -> Job | None:
     """mpirun and torchrun come first, as they may run inside a Slurm job."""
-    return of_launcher(os.environ) or slurm.current_job()
+    job = of_launcher(os.environ)
+    if not job:
+        refuse_unknown_launcher(os.environ)
+    return job or slurm.current_job()
 
 
 def follow_unless_leader(job: Job | None, shared: Path) -> None:
@@ -163,7 +166,8 @@ def _absent(job: Job, joined: list[str], expected: int, output: str) -> dict[str
         return {}
     named = slurm.node_names(job) if job.launcher == "Slurm" else []
     nodes = [node for node in named if node not in joined] or ["some node"]
-    advice = "Every node needs the same Python environment and a shared --results-dir."
+    needs = "Every node needs the same Python environment and a shared --results-dir."
+    advice = f"{needs} {job.join_advice}".strip()
     return {
         node: f"the agent on {node} never joined ({len(joined)} of {expected} did). "
         f"{advice}\n{output}".strip()

@@ -41,8 +41,8 @@ def add_options(parser: pytest.Parser) -> None:
 
 @contextmanager
 def lead(config: pytest.Config) -> Iterator[None]:
-    job = None if pytest_private.is_xdist_worker(config) else startup.current_job()
     with _as_usage_error():
+        job = None if pytest_private.is_xdist_worker(config) else startup.current_job()
         shared = read_one(Options, "results_dir", partial(_typed, config)) or Options().results_dir
     startup.follow_unless_leader(job, shared)
     run, handlers = None, {number: signal.getsignal(number) for number in STOP_SIGNALS}
@@ -78,7 +78,9 @@ def _session(config: pytest.Config, job: Job | None) -> Session:
     options = Options.read(partial(_typed, config))
     parallel = pytest_private.is_xdist_worker(config) or config.getoption("numprocesses", None)
     _refuse_conflicts(config, options, job, parallel=bool(parallel))
-    display = Display(None if parallel or config.option.collectonly else os.dup(1))
+    output = None if parallel or config.option.collectonly else os.dup(1)
+    # Open MPI gives each task a terminal, even where its own output is a job's log.
+    display = Display(output, may_draw=not (job and job.launcher == "mpirun"))
     run = RunContext(options, job=job, name=config.getoption("benchmark_save"), display=display)
     return Session(run, timed=not parallel)
 

@@ -20,10 +20,11 @@ _BELOW = "\033D\033[A\0337\033[B\r\033[K{}\0338"
 
 
 class Display:
-    def __init__(self, fd: int | None) -> None:
+    def __init__(self, fd: int | None, *, may_draw: bool = True) -> None:
         """`fd` is the real standard output, past pytest's capture. None shows nothing."""
         self._fd = fd
-        self._is_terminal = fd is not None and os.isatty(fd) and os.environ.get("TERM") != "dumb"
+        may_draw = may_draw and os.environ.get("TERM") != "dumb"
+        self._is_terminal = may_draw and fd is not None and os.isatty(fd)
         self._began = self._next_log = 0.0
 
     @contextmanager

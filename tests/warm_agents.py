@@ -51,7 +51,7 @@ class NotOurChild:
 def call(path):
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
-    caller = str(Path.cwd()), startup._findable(dict(os.environ)), list(os.sched_getaffinity(0))
+    caller = str(Path.cwd()), startup._agent_environment(os.environ), list(os.sched_getaffinity(0))
     connection.sendall(json.dumps(caller).encode() + b"\n")
     pid = int.from_bytes(connection.recv(4, socket.MSG_WAITALL))
     return startup.Agents([connection], [NotOurChild(pid)], [socket.gethostname()])

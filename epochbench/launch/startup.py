@@ -7,14 +7,14 @@ import socket
 import subprocess
 import tempfile
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import epochbench
 from epochbench.errors import InputError
-from epochbench.launch import slurm
+from epochbench.launch import binding, slurm
 from epochbench.launch.agent import main as agent
 from epochbench.launch.job import Job, of_launcher, refuse_unknown_launcher
 from epochbench.launch.network import LOOPBACK
@@ -55,12 +55,13 @@ def current_job() -> Job | None:
 
 
 def follow_unless_leader(job: Job | None, shared: Path) -> None:
-    """Under a launcher, replace every task but the first with an agent."""
+    """Under a launcher, unbind every task, and replace all but the first with an agent."""
+    binding.take_launchers_cores()
     if job and job.task > 0:
         if job.role == "shell":  # under --pty, the first task cannot count on us and starts its own
             os._exit(0)
         command = agent.command("--join", str(_step_invitation(job, shared)), str(job.task))
-        os.execve(command[0], command, _findable(dict(os.environ)))
+        os.execve(command[0], command, _agent_environment(binding.with_own_gpus(os.environ)))
 
 
 def release_fellow_tasks(job: Job, shared: Path) -> None:
@@ -108,7 +109,7 @@ def _local() -> Agents:
     with theirs:
         process = subprocess.Popen(
             agent.command("--fd", str(theirs.fileno())),
-            env=_findable(dict(os.environ)),
+            env=_agent_environment(os.environ),
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
@@ -133,7 +134,7 @@ def _through_srun(job: Job, shared: Path, wrapper: list[str]) -> Agents:
             for step in slurm_steps.one_task_a_node(job, slurm.gpus_by_node(job)):
                 srun = subprocess.Popen(
                     [*step.srun, *wrapper, *agent.command("--join-step", str(file), str(first))],
-                    env=_findable(slurm_steps.environment()),
+                    env=_agent_environment(slurm_steps.environment()),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -184,8 +185,9 @@ def _step_invitation(job: Job, shared: Path) -> Path:
     return shared / f".join-{job.id}-{job.step}"
 
 
-def _findable(env: dict[str, str]) -> dict[str, str]:
-    """Let agents import this very epochbench, also from a checkout that is not installed."""
+def _agent_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    env = binding.without_thread_binding(inherited)
+    # Agents must import this very epochbench, also from a checkout that is not installed.
     home = Path(epochbench.__file__).parents[1]
     if (home / "pyproject.toml").exists():
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(home)]))

@@ -3,7 +3,10 @@
 import re
 
 import pytest
+from support import mpi
+from support.lab import LAB
 from support.machine import needs_stand_in
+from support.project import finish
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slurm, needs_stand_in]
 
@@ -64,3 +67,23 @@ def test_tasks_that_cannot_see_each_others_gpu_are_told_the_fix(cluster):
     assert "invalid device ordinal" in case["reason"]
     assert "--gpus-per-node" in case["reason"].partition("\n")[0]
     assert "On node1, a Slurm task does not see the other tasks' GPUs" in run.stdout
+
+
+def uuids_of_node1(cluster):
+    code = "import pynvml as n; n.nvmlInit()\n"
+    code += "for i in 0, 1: print(n.nvmlDeviceGetUUID(n.nvmlDeviceGetHandleByIndex(i)))"
+    (cluster.path / "uuids.py").write_text(code)
+    return cluster.run(LAB, "on", "node1", "python uuids.py").stdout.split()
+
+
+def test_the_first_nodes_uuids_do_not_hide_the_other_nodes_gpus(cluster):
+    """PBS sets them, and Hydra copies them to every node."""
+    uuids = uuids_of_node1(cluster)
+    doctor = "MPICH", mpi.pbs(cluster), "epochbench", "doctor"
+    whole = finish(mpi.start(cluster, *doctor, CUDA_VISIBLE_DEVICES=",".join(uuids)))
+    assert (whole.returncode, gpus_by_node(whole.stdout)) == (0, {"node1": 2, "node2": 2})
+
+    # One of node2's GPUs is another job's, and nothing says which.
+    half = finish(mpi.start(cluster, *doctor, CUDA_VISIBLE_DEVICES=uuids[1]))
+    assert half.returncode == 1
+    assert re.search(f"FAIL .* on node2, .* CUDA_VISIBLE_DEVICES={uuids[1]}", half.stdout)

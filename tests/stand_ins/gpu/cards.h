@@ -1,16 +1,13 @@
 // Which cards a host has, and which of them this process sees.
 #pragma once
 
-#include <unistd.h>
-
 #include <cstdio>
 #include <cstdlib>
-#include <functional>
 #include <sstream>
 #include <string>
 #include <vector>
 
-constexpr int MOST_CARDS = 8;
+#include "identity.h"
 
 struct Model {
   std::string name;
@@ -27,18 +24,25 @@ inline Model card_model() {
   abort();
 }
 
-// The host's number for each of this process's devices.
-inline std::vector<int> visible_cards() {
-  int installed = std::min(MOST_CARDS, atoi(getenv("STAND_IN_GPUS") ?: "2"));
-  std::istringstream listed(getenv("CUDA_VISIBLE_DEVICES") ?: "0,1,2,3,4,5,6,7");
-  std::vector<int> cards;
-  for (int card; listed >> card && card >= 0 && card < installed; listed.ignore())
-    cards.push_back(card);
-  return cards;
+// The host's number for a card that is named by its number or its UUID. -1 if there is none.
+inline int card_named(const std::string &name, int installed) {
+  char uuid[UUID_LENGTH];
+  for (int card = 0; card < installed; card++) {
+    write_uuid(uuid, card);
+    if (name == std::to_string(card) || name == uuid) return card;
+  }
+  return -1;
 }
 
-inline size_t host_id() {
-  char name[256] = "";
-  gethostname(name, sizeof name - 1);
-  return std::hash<std::string>()(name);
+// The host's number for each of this process's devices.
+inline std::vector<int> visible_cards() {
+  int installed = std::min<int>(MOST_CARDS, atoi(getenv("STAND_IN_GPUS") ?: "2"));
+  std::istringstream listed(getenv("CUDA_VISIBLE_DEVICES") ?: "0,1,2,3,4,5,6,7");
+  std::vector<int> cards;
+  for (std::string name; getline(listed, name, ',');) {
+    int card = card_named(name, installed);
+    if (card < 0) break;
+    cards.push_back(card);
+  }
+  return cards;
 }

@@ -9,6 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "identity.h"
+
 enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 enum { IDLE = 0x1, POWER_CAP = 0x4 };
 
@@ -42,7 +44,6 @@ int nvmlInitWithFlags(unsigned flags) { return SUCCESS; }
 const char *nvmlErrorString(int error) { return "stand-in error"; }
 int nvmlSystemGetCudaDriverVersion_v2(int *out) GIVE(13000)
 int nvmlDeviceGetCount_v2(unsigned *out) GIVE(atoi(getenv("STAND_IN_GPUS") ?: "2"))
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, const Card **out) GIVE(CARDS)
 int nvmlDeviceGetHandleByPciBusId_v2(const char *id, const Card **out) GIVE(CARDS)
 int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
@@ -54,6 +55,18 @@ int nvmlDeviceGetMemoryInfo(const Card *card, uint64_t total_and_free[2]) {
 
 int nvmlSystemGetDriverVersion(char *version, unsigned length) {
   strncpy(version, "stand-in", length);
+  return SUCCESS;
+}
+
+static Card installed[MOST_CARDS];
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, const Card **out) {
+  installed[index] = CARDS[0];
+  GIVE(installed + index)
+}
+
+int nvmlDeviceGetUUID(const Card *card, char *uuid, unsigned length) {
+  write_uuid(uuid, card - installed);
   return SUCCESS;
 }
 

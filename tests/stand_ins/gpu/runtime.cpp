@@ -133,7 +133,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int device) {
     card->warpSize = 32;
     card->maxThreadsPerBlock = card->maxThreadsPerMultiProcessor = 1024;
     // nvml.c knows these cards by the zeros that their UUIDs begin with.
-    size_t host = host_id();
+    uint32_t host = __builtin_bswap32(host_id());
     memcpy(card->uuid.bytes + 4, &host, sizeof host);
     card->uuid.bytes[15] = card->pciBusID = visible_cards().at(device) + 1;
   });

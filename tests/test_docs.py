@@ -7,6 +7,7 @@ import shlex
 import shutil
 
 import pytest
+from support import mpi
 from support.machine import ROOT
 from support.project import cli
 
@@ -55,6 +56,13 @@ def test_the_reference_tables_are_what_the_code_declares(page):
     assert page.read_text() == rewritten(page.read_text()), "run `make docs`"
 
 
+@pytest.mark.parametrize("launcher", mpi.LAUNCHERS)
+def test_the_launch_commands_are_the_ones_that_are_tested(launcher):
+    family, command = launcher.rstrip(" 45"), mpi.DOCUMENTED[launcher]
+    row = rf"\|[^|]*{family}[^|]*\| `{command} pytest bench` \|"
+    assert re.search(row, (ROOT / "docs/slurm.md").read_text())
+
+
 def test_every_name_on_the_api_page_exists():
     rows = re.findall(
         r"(?m)^\| `(epochbench[\w.]*)` \| ([^|]*)", (ROOT / "docs/api.md").read_text()
@@ -76,8 +84,8 @@ def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project
 
     others = {"--gres", "--gpus-per-task", "--ntasks-per-node", "--pty", "--between", "--group-by"}
     others |= {"--junitxml", "--prof", "--gpus", "--gpus-per-node", "--exclusive", "--gpu-bind"}
-    others |= {"--all-verdicts", "--lr", "--mem", "--nv", "--map-by", "--bind-to", "--nnodes"}
-    others |= {"--node-rank", "--master-addr", "--no-python"}
+    others |= {"--all-verdicts", "--lr", "--mem", "--nv", "--map-by", "--ppn", "--nnodes"}
+    others |= {"--node-rank", "--master-addr", "--no-python", "--hostfile"}
     assert flags(text) - flags(suite + tools) <= others
     assert flags(own) - flags(text) <= {"--help", "--trace"}
 

@@ -202,16 +202,6 @@ def test_every_rank_runs_inside_the_wrapper(cluster, through):
     assert hosts_by_topology(cluster.saved("inside")) == {"2x1": BOTH}
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
-def test_mpirun_fills_the_whole_table(cluster):
-    mpirun = "mpirun", "--allow-run-as-root", "--bind-to", "none", "--host", "node1,node2"
-    shell = "--mca", "plm_rsh_agent", f"{LAB} on"
-    run = cluster.run(*mpirun, *shell, *BENCH, "--benchmark-save=mpi")
-    assert (run.returncode, run.stdout.count("test session starts")) == (0, 1)
-    assert hosts_by_topology(cluster.saved("mpi")) == WHOLE_TABLE
-    assert cluster.saved("mpi").json["machine_info"]["launcher"] == "mpirun"
-
-
 def test_torchrun_fills_the_whole_table(cluster):
     torchrun = "torchrun", "--nnodes=2", "--master-addr=10.77.0.1", "--no-python"
     tasks = [

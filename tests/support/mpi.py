@@ -67,7 +67,7 @@ def start(cluster, launcher, scheduler, *command, launch=None, **env):
     ssh = cluster.path / "ssh"
     if not ssh.exists():
         lab = cluster.env["SLURM_LAB_DIR"]
-        ssh.write_text(_SSH.format(home=cluster.path, lab=lab, script=LAB))
+        ssh.write_text(_SSH.format(home=cluster.path.parent, lab=lab, script=LAB))
         ssh.chmod(0o755)
     program, *options = (launch or DOCUMENTED[launcher]).split()
     options += _FOR_THE_LAB[launcher].format(ssh=ssh, nodes=_node_file(cluster)).split()

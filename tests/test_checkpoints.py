@@ -172,7 +172,7 @@ RIGHT = {
     ),
 }
 WRONG = {
-    "an unknown prefix": (lambda f: f.renamed("net.{}".format), "lacks lm_head.* place for net"),
+    "an unknown prefix": (lambda f: f.renamed("net.{}".format), r"lacks lm_head.* for \S*net"),
     "two prefixes": (lambda f: f.changed({f"module.{UP}": torch.ones(24, 16)}), "stored twice"),
     "fp8": (lambda f: quantised(f, torch.float8_e4m3fn, **SCALE), "quantised: .* as F8_E4M3"),
     "int8": (lambda f: quantised(f, torch.int8), "quantised: .*up_proj.weight is stored as I8"),

@@ -81,7 +81,7 @@ class Weights:
             network, found = type(self._outline).from_pretrained(
                 None,
                 config=config,
-                state_dict=tensors.read_all(self._stored),
+                state_dict=tensors.read_all(self._to_load()),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are listed, and refused below
                 **dtype,
@@ -94,6 +94,16 @@ class Weights:
         self._refuse_partial_load(made, found)
         return made
 
+    def _to_load(self) -> Mapping[str, Stored]:
+        """Under every name, as transformers 4 drops a tied weight that is stored as the head."""
+        if self._needs_conversion:
+            return self._stored
+        return {
+            name: self._sources[id(tensor)][0]
+            for name, tensor in self._wanted.items()
+            if id(tensor) in self._sources
+        }
+
     def _refuse_partial_load(self, network: nn.Module, found: Mapping[str, Any]) -> None:
         # A name, or from transformers 5 on a name with both shapes.
         reshaped = [key if isinstance(key, str) else key[0] for key in found["mismatched_keys"]]
@@ -104,6 +114,9 @@ class Weights:
             sorted(name for name in found["unexpected_keys"] if not self._may_be_unused(name)),
         )
         loaded = network.state_dict(keep_vars=True)
+        empty = [name for name, tensor in loaded.items() if tensor.is_meta]
+        if empty:
+            raise self._misfit(f"transformers gave no values to {_some(empty)}")
         for first, *others in self._names_by_tensor().values():
             for other in others:
                 if loaded[other] is not loaded[first]:

@@ -11,7 +11,7 @@ from epochbench.launch import slurm
 from epochbench.launch.job import LAUNCHER_VARIABLE, of_launcher
 from epochbench.plan import matrix
 from epochbench.plan.allocation import NoRoom
-from epochbench.plan.layout import Layout
+from epochbench.plan.layout import Axes, Layout
 from epochbench.plan.options import Options
 from epochbench.plan.topology import Topology, ladder
 from epochbench.worker.data.sampling import Sampler
@@ -30,7 +30,7 @@ class Files:
             takes_deepspeed_config=strategy.name.startswith("deepspeed"),
             skip_reasons=[None] * len(cases),
             known_faults=[None] * len(cases),
-            tp_sizes=[1] * len(cases),
+            axes=[Axes()] * len(cases),
         )
 
 
@@ -242,6 +242,23 @@ def test_ranks_that_share_a_model_take_the_same_samples(monkeypatch):
     assert (case.global_batch, case.micro_batch, case.batch_parts) == (16, 8, 2)
     assert [share.equal(shares[0]) for share in shares] == [True, True, False, False]
     assert len(torch.cat(shares).unique()) == 64
+
+
+class Strided(Layout):
+    """As a pipeline with a stage on each node would order its ranks."""
+
+    def dp_rank(self, rank):
+        return rank % self.dp_size
+
+
+@pytest.mark.parametrize(
+    ("kind", "readers", "peers"),
+    [(Layout, [0, 2, 4], [2, 3, 4, 5, 0, 1]), (Strided, [0, 1, 2], [1, 2, 0, 4, 5, 3])],
+)
+def test_which_ranks_share_samples_follows_from_dp_rank_alone(kind, readers, peers):
+    layout = kind(ranks=6, tp_size=2)
+    assert layout.one_per_batch(range(6)) == readers
+    assert [layout.next_dp_peer(rank) for rank in range(6)] == peers
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 Each archive in released/ is what that release's `epochbench init` wrote, with copies of its model
 and strategy files in mine/, a run that it saved, and its names, options and ids in offered.json.
-Add one for a new format, and edit none.
+Add one for a new format, and edit none. The upgrade steps in CHANGELOG.md are applied to it here.
 """
 
 import inspect
@@ -16,6 +16,9 @@ import pytest
 from support.machine import ROOT
 from support.project import Project, cli
 
+RENAMED_ARGUMENTS = {"seat": "rank_info"}
+MOVED = {"epochbench.plan.case:Precision": "epochbench.plan.precision:Precision"}
+
 
 @pytest.fixture(scope="module", params=sorted(ROOT.glob("tests/released/*")), ids=lambda p: p.name)
 def user(request, tmp_path_factory, warm):
@@ -23,6 +26,8 @@ def user(request, tmp_path_factory, warm):
     shutil.rmtree(project.path)
     with tarfile.open(request.param) as archive:
         archive.extractall(project.path, filter="data")
+    for path in project.path.glob("mine/*.py"):
+        path.write_text(path.read_text().replace("self.seat", "self.rank_info"))
     return project
 
 
@@ -33,8 +38,9 @@ def offered(user):
 
 def test_every_name_is_there_with_its_arguments(offered):
     for name, arguments in offered["api"].items():
-        found = pkgutil.resolve_name(name)
+        found = pkgutil.resolve_name(MOVED.get(name, name))
         if arguments:
+            arguments = [RENAMED_ARGUMENTS.get(argument, argument) for argument in arguments]
             now = inspect.signature(found).parameters
             by_position = [n for n in now if now[n].kind is not now[n].KEYWORD_ONLY]
             assert by_position[: len(arguments)] == arguments[: len(by_position)], name

@@ -5,10 +5,11 @@ import shutil
 import pytest
 from support.machine import FASHION_MNIST, needs_images
 from support.rig import losses
-from support.user_files import write_model
+from support.user_files import write_model, write_strategy
 
 from epochbench import locations
 from epochbench.engines.versions import is_older
+from epochbench.errors import CaseFailure
 from epochbench.plan.source import names_in
 
 DISTRIBUTED = sorted(set(names_in(locations.STRATEGIES)) - {"single", "dataparallel"})
@@ -73,6 +74,54 @@ def test_accumulation_and_checkpointing_change_no_update(rig, model, baseline, s
     is_unread = strategy == "deepspeed_zero3" and is_older("torch", "2.10")
     assert result.verification.verdict == ("not verified" if is_unread else "verified")
     assert losses(result) == pytest.approx(losses(baseline), rel=1e-4)
+
+
+# GPipe's order: every forward pass comes before the backward pass.
+FORWARDS_FIRST = """
+    def forward_backward(self, batches, phase):
+        with phase("data"):
+            batches = list(batches)
+        losses = []
+        for batch in batches:
+            with self.micro_step(last=batch is batches[-1]), phase("forward"):
+                losses.append(super().forward(batch))
+        loss = torch.stack(losses).mean()
+        with phase("backward"):
+            super().backward({total})
+        return loss
+
+    def forward(self, batch): raise AssertionError("the default passes ran")
+"""
+DROPOUT = "def network(): return nn.Sequential(nn.Linear(16, 32), nn.Dropout(), nn.Linear(32, 4))"
+
+
+def test_a_strategy_may_own_a_steps_passes(rig, tmp_path):
+    """With dropout, the replay must also know which micro-batch each forward pass had."""
+    model = write_model(tmp_path, "net", DROPOUT)
+    strategy = write_strategy(tmp_path, "gpipe", FORWARDS_FIRST.format(total="loss"))
+    result = rig.train(model, strategy, grad_accum=4)
+    usual = rig.train(model, "ddp", grad_accum=4)
+    assert result.verification.verdict == "verified"
+    assert result.verification.checks == usual.verification.checks
+    assert losses(result) == pytest.approx(losses(usual), rel=1e-4)
+
+
+def test_a_strategy_that_owns_its_passes_is_checked(rig, model, tmp_path):
+    strategy = write_strategy(tmp_path, "sums", FORWARDS_FIRST.format(total="sum(losses)"))
+    with pytest.raises(CaseFailure, match="gradient") as failure:
+        rig.train(model, strategy, grad_accum=4)
+    assert failure.value.status == "wrong"
+
+
+def test_a_strategy_must_read_all_of_a_steps_micro_batches(rig, model, tmp_path):
+    body = """
+        def forward_backward(self, batches, phase):
+            loss = self.forward(next(batches))
+            self.backward(loss)
+            return loss
+    """
+    with pytest.raises(CaseFailure, match="left some of the step's 2 micro-batches unread"):
+        rig.train(model, write_strategy(tmp_path, "hasty", body), grad_accum=2)
 
 
 @pytest.mark.parametrize("strategy", ENGINES)

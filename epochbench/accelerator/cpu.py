@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity
 
 from epochbench.accelerator import host_memory, switches
 from epochbench.accelerator.interface import Accelerator, MemoryMeter, StepClock
-from epochbench.plan.case import Precision
+from epochbench.plan.precision import Precision
 
 _LIBRARY_BYTES = 40 * 2**20  # the kernels' code and workspaces that a first step pages in
 

@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity
 from epochbench.accelerator import gpu_memory, host_memory, switches, torch_private
 from epochbench.accelerator.interface import Accelerator, MemoryMeter, StepClock
 from epochbench.accelerator.transfer import to_device
-from epochbench.plan.case import Precision
+from epochbench.plan.precision import NUMERICS, Precision
 
 _DATA_SHARE_OF_FREE_MEMORY = 0.1
 # Allowances, not measurements: for CUDA's context with NCCL's buffers, and for unusable gaps.
@@ -84,7 +84,7 @@ class Cuda(Accelerator):
 
     def precision_code(self, precision: Precision) -> list[str]:
         flags = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32"
-        return [f"{flags} = {precision == 'tf32'}"]
+        return [f"{flags} = {NUMERICS[precision].allows_tf32}"]
 
     def stop_tuning(self, *, repeatable: bool = False) -> None:
         # torch keeps what it has tuned. A new shape gets the choice of cuDNN's heuristics.

@@ -9,8 +9,8 @@ import torch
 
 from epochbench import text
 from epochbench.launch import slurm
-from epochbench.plan.case import Precision
 from epochbench.plan.hardware import GPU_IS_HELD, Gpu
+from epochbench.plan.precision import gpu_formats
 
 _AMPERE = 8  # the first compute capability with TF32 and bf16 in hardware
 _NAMES_A_GPU = re.compile(r"\d|GPU-|MIG-")  # and not "", -1 or NoDevFiles, which hide them all
@@ -74,11 +74,10 @@ def _try_gpu(index: int) -> Gpu:
     # A card that is newer than the torch build is "available" until the first kernel.
     torch.ones(8, device=torch.device("cuda", index)).sum().item()
     card = torch.cuda.get_device_properties(index)
-    newer: tuple[Precision, ...] = ("tf32", "bf16") if card.major >= _AMPERE else ()
     return Gpu(
         index=index,
         uuid=str(card.uuid),
         name=card.name,
         memory_bytes=card.total_memory,
-        precisions=("fp32", "fp16", *newer),
+        precisions=gpu_formats(is_ampere_or_newer=card.major >= _AMPERE),
     )

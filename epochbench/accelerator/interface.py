@@ -10,8 +10,8 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from epochbench.accelerator import switches
-from epochbench.plan.case import Precision
 from epochbench.plan.layout import RankInfo
+from epochbench.plan.precision import Precision
 
 
 class StepClock(Protocol):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from epochbench.plan.case import Precision
+from epochbench.plan.precision import NUMERICS, Precision
 
 Reader = Callable[[], object]
 
@@ -15,7 +15,8 @@ _backends: Any = torch.backends  # torch declares few of these attributes
 
 def set_precision(precision: Precision) -> None:
     """Through both of torch's interfaces, as the older one raises where the two disagree."""
-    tf32, cublas, mkldnn = precision == "tf32", _backends.cuda.matmul, _backends.mkldnn
+    tf32 = NUMERICS[precision].allows_tf32
+    cublas, mkldnn = _backends.cuda.matmul, _backends.mkldnn
     for inheriting in (_backends, _backends.cudnn, mkldnn, mkldnn.conv, mkldnn.rnn):
         inheriting.fp32_precision = "none"
     torch.set_float32_matmul_precision("high" if tf32 else "highest")

@@ -15,9 +15,14 @@ from epochbench.accelerator.transfer import map_tensors
 from epochbench.engines.building import blocks, meta, optimizers
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
+from epochbench.plan.precision import NUMERICS
 from epochbench.workload import Workload
 
-AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "bf16-native": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST_DTYPES: dict[str, torch.dtype] = {
+    precision: getattr(torch, numerics.dtype_name)
+    for precision, numerics in NUMERICS.items()
+    if numerics.dtype_name
+}
 default_blocks = blocks.default_blocks  # its earlier place
 
 

@@ -43,7 +43,7 @@ def fabric(
         "model = fabric.setup_module(network)",
         "optimizer = make_optimizer(model.parameters())",
     ]
-    if case.precision == "fp16":
+    if case.numerics.scales_loss:
         lines.append(f'scaler = torch.amp.GradScaler("{case.device}")')
     return "\n".join([*lines, *_loop(engine, "fabric", _fabric_step(engine, skips_sync, splits))])
 
@@ -67,7 +67,7 @@ def deepspeed(engine: Strategy, config: str) -> str:
         "model, zero, *_ = deepspeed.initialize(model=network, optimizer=optimizer, config=config)",
     ]
     step = ["model.backward(loss(model, move_data_to_device(batch, model.device)))", "model.step()"]
-    if case.precision == "fp16":
+    if case.numerics.scales_loss:
         lines.append("zero.override_loss_scale(2.0**15)")  # the loss is fp16, and 2**16 is not
         ends_step = f"number % {case.grad_accum} == 0 and " if case.grad_accum > 1 else ""
         step += _under(
@@ -106,7 +106,7 @@ def _network(engine: Strategy, *, owns_weights: bool, needs_blocks: bool) -> Ite
 
 def _fabric_step(engine: Strategy, skips_sync: bool, splits: bool) -> list[str]:
     case, parts = engine.case, engine.case.grad_accum
-    is_scaled, norm = case.precision == "fp16", case.recipe.clip_norm
+    is_scaled, norm = case.numerics.scales_loss, case.recipe.clip_norm
     mean = ".mean()" if case.one_process else ""
     share = f" / {parts}" if parts > 1 else ""
     passes = [f"value = loss(model, fabric.to_device(batch)){mean}{share}"]
@@ -151,7 +151,7 @@ def _loop(engine: Strategy, ranked: str, step: Iterable[str]) -> Iterator[str]:
     if workload.find_unused_parameters and case.strategy.name != "ddp" and case.ranks > 1:
         yield "# Your ranks use different weights: see epochbench/engines/unused_weights.py."
     # Not Fabric's setup_dataloaders, which gives all ranks of a sharded model the same samples.
-    group = f" // {case.tp_size}" * (case.tp_size > 1)  # its ranks take the same samples
+    group = f" // {case.ranks_per_batch}" if case.ranks_per_batch > 1 else ""
     place = f"{ranked}.world_size{group}, {ranked}.global_rank{group}"
     yield f"sampler = DistributedSampler(dataset, {place})"
     yield f"loader = DataLoader(dataset, {case.micro_batch}, sampler=sampler, drop_last=True)"

@@ -17,12 +17,12 @@ from epochbench.accelerator.torch_private import whole
 from epochbench.engines import fabric_private
 from epochbench.engines.objective import Objective
 from epochbench.plan.case import Case
-from epochbench.plan.layout import RankInfo
+from epochbench.plan.layout import Axes, RankInfo
 from epochbench.workload import Workload
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 ShowGradient = Callable[[str, Tensor | None], None]  # a parameter's name, and its gradient if any
-Seat = RankInfo  # its earlier name
+MarkPhase = Callable[[str], AbstractContextManager[object]]  # surrounds a named part of a step
 
 
 class Strategy:
@@ -35,6 +35,7 @@ class Strategy:
     takes_deepspeed_config: ClassVar[bool] = False
     approximate: ClassVar[bool] = False  # its updates are not the baseline's, by design
     has_bf16_mode: ClassVar[bool] = False  # of its own, which --precision bf16-native turns on
+    splits_model: ClassVar[bool] = False  # so the planner builds the model, for `split_obstacle`
     # It shards as `objective.materialising()` goes. Not inherited: a subclass may read the weights.
     takes_meta_model: ClassVar[bool] = False
     # Slow modules that the engine imports only as it sets up. The warm parent does it once.
@@ -48,14 +49,14 @@ class Strategy:
     optimizer_class: type | None = None  # the workload's, before any engine has wrapped it
 
     def __init__(
-        self, case: Case, workload: Workload, seat: RankInfo, device: torch.device
+        self, case: Case, workload: Workload, rank_info: RankInfo, device: torch.device
     ) -> None:
         self.case = case
         self.workload = workload
-        self.rank_info = self.seat = seat  # strategy files may use either name
+        self.rank_info = rank_info
         self.device = device
-        self.accelerator = accelerator_for(seat)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=case.precision == "fp16")
+        self.accelerator = accelerator_for(rank_info)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=case.numerics.scales_loss)
 
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:
@@ -68,13 +69,18 @@ class Strategy:
         return None
 
     @classmethod
-    def tp_size(cls, case: Case) -> int:
-        """How many neighbouring ranks take the same samples."""
-        return 1
+    def axes(cls, case: Case) -> Axes:
+        """How it divides the case's ranks. By default, all are data-parallel."""
+        return Axes()
+
+    @classmethod
+    def split_obstacle(cls, case: Case, network: nn.Module, workload: Workload) -> str | None:
+        """Why a strategy that `splits_model` must skip the case. `network` has no weights."""
+        return None
 
     @classmethod
     def in_bf16(cls, case: Case) -> bool:
-        return cls.has_bf16_mode and case.precision == "bf16-native"
+        return cls.has_bf16_mode and case.numerics.is_native
 
     def fabric_strategy(self) -> FabricStrategy:
         raise NotImplementedError(f"{type(self).__name__} must define fabric_strategy()")
@@ -114,6 +120,25 @@ class Strategy:
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
         model = self.fabric.setup_module(objective)
         return model, make_optimizer(objective.trainable())
+
+    def forward_backward(self, batches: Iterator[Any], phase: MarkPhase) -> Tensor:
+        """All the passes of one step, over its `grad_accum` micro-batches. Returns their mean loss.
+
+        It must leave that mean's gradient for `step`. `phase` marks "data", "forward" and
+        "backward" for the profile, and for telling which rank is behind.
+        """
+        micro_batches = self.case.grad_accum
+        losses = []
+        for number in range(1, micro_batches + 1):
+            with phase("data"):
+                batch = next(batches)
+            with self.micro_step(last=number == micro_batches):
+                with phase("forward"):
+                    loss = self.forward(batch)
+                with phase("backward"):
+                    self.backward(loss if micro_batches == 1 else loss / micro_batches)
+            losses.append(loss.detach())
+        return losses[0] if micro_batches == 1 else torch.stack(losses).mean()
 
     def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
         """Surrounds a forward and backward pass. Only a step's last needs to communicate."""

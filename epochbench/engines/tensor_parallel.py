@@ -19,6 +19,8 @@ from epochbench.engines.fsdp import FSDP
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
 from epochbench.plan.case import Case
+from epochbench.plan.layout import Axes
+from epochbench.workload import Workload
 
 _IMPORTS = (
     "from lightning.fabric.strategies import ModelParallelStrategy",
@@ -31,14 +33,19 @@ _IMPORTS = (
 
 class TensorParallel(Strategy):
     takes_meta_model = True
+    splits_model = True
 
     @classmethod
-    def tp_size(cls, case: Case) -> int:
-        return case.topology.devices
+    def axes(cls, case: Case) -> Axes:
+        return Axes(tp_size=case.topology.devices)
+
+    @classmethod
+    def split_obstacle(cls, case: Case, network: nn.Module, workload: Workload) -> str | None:
+        return next(tp_plan.problems(network, workload, cls.axes(case).tp_size), None)
 
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:
-        if case.precision == "fp16":
+        if case.numerics.scales_loss:
             return "the fp16 loss scaler cannot unscale a model that is only partly split. Use bf16"
         return None
 
@@ -121,13 +128,15 @@ class ShardedTensorParallel(TensorParallel, FSDP):
     takes_meta_model = True
 
     @classmethod
-    def tp_size(cls, case: Case) -> int:
+    def axes(cls, case: Case) -> Axes:
         topology = case.topology
-        return topology.per_node if topology.nodes > 1 else 2 - topology.per_node % 2
+        if topology.nodes > 1:
+            return Axes(tp_size=topology.per_node)
+        return Axes(tp_size=2 if topology.per_node % 2 == 0 else 1)
 
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:
-        if cls.tp_size(case) == 1:
+        if cls.axes(case).tp_size == 1:
             return f"at {case.topology}, no two devices of a node make a group. Use fsdp"
         return super().skip_reason(case)
 

@@ -60,7 +60,7 @@ class Zero(Strategy):
         over_gloo = ACCELERATORS[case.device].backend == "gloo"
         faults = [
             (cls.stage == 3 and over_gloo, "0.19.8", "can read weights before they are gathered"),
-            (case.precision == "fp16", "0.19.8", "does not skip a step that overflows in fp16"),
+            (case.numerics.scales_loss, "0.19.8", "does not skip a step that overflows in fp16"),
             (cls.stage == 2 and case.grad_accum > 1, "0.18.3", "accumulates gradients wrongly"),
         ]
         found = (versions.fault_of("deepspeed", *fault) for applies, *fault in faults if applies)
@@ -92,7 +92,7 @@ class Zero(Strategy):
         model, _ = self.fabric.setup(objective, optimizer, move_to_device=False)
         self.engine = self._fabric_strategy.model
         self._loss_scale = (
-            LossScale(self.engine.optimizer) if self.case.precision == "fp16" else None
+            LossScale(self.engine.optimizer) if self.case.numerics.scales_loss else None
         )
         return model, optimizer
 

@@ -54,7 +54,7 @@ def _ours(
         "gradient_accumulation_steps": case.grad_accum,
         "gradient_clipping": clip_norm or 0.0,  # DeepSpeed alone clips by default
         "zero_optimization": zero,
-        **({"bf16": {"enabled": True}} if case.precision == "bf16-native" else {}),
+        **({"bf16": {"enabled": True}} if case.numerics.is_native else {}),
         # The workload's own optimizer, which also needs no compiler.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,

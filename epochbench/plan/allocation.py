@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from epochbench import text
 from epochbench.errors import InputError
-from epochbench.plan.case import Device, Precision
+from epochbench.plan.case import Device
 from epochbench.plan.hardware import Gpu, NodeInfo
+from epochbench.plan.precision import Precision
 from epochbench.plan.topology import Topology
 
 DEFAULT_CPU_RANKS_PER_NODE = 2

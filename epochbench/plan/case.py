@@ -4,14 +4,15 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from epochbench.plan.layout import Layout
-from epochbench.plan.settings import OPTIONAL, BatchMode, Device, Precision, Settings
+from epochbench.plan.layout import Axes, Layout
+from epochbench.plan.precision import NUMERICS, Numerics
+from epochbench.plan.settings import OPTIONAL, BatchMode, Device, Settings
 from epochbench.plan.source import find_strategy
 from epochbench.plan.topology import ONE_DEVICE
 from epochbench.record import Record
 from epochbench.workload import Context, Preset
 
-__all__ = ["BatchMode", "Case", "Device", "Precision", "Recipe"]
+__all__ = ["BatchMode", "Case", "Device", "Recipe"]
 
 BASELINE_STRATEGY = "single"
 WARM_UP_STEPS = 5
@@ -46,10 +47,9 @@ class Recipe(Record):
         return self.min_batch_size * grad_accum
 
 
-class Case(Settings):
+class Case(Settings, Axes):
     recipe: Recipe
     one_process: bool = False
-    tp_size: int = 1
     fewer_blocks: bool = False  # for a check, when the whole model does not fit one device
     known_fault: str | None = None  # of the engine's installed release
     # `batch` is then the smallest there can be, until a search has replaced it.
@@ -103,12 +103,16 @@ class Case(Settings):
         devices = self.topology.devices
         if self.one_process:
             return Layout(ranks=1, devices_per_rank=devices)
-        return Layout(devices, tp_size=self.tp_size)
+        return Layout(ranks=devices, **self.axis_sizes)
+
+    @property
+    def numerics(self) -> Numerics:
+        return NUMERICS[self.precision]
 
     @property
     def number_format(self) -> str:
         """What the hardware computes in."""
-        return self.precision.removesuffix("-native")
+        return self.numerics.number_format
 
     @property
     def ranks(self) -> int:
@@ -146,7 +150,7 @@ class Case(Settings):
             "strategy": self.strategy.name,
             "topology": str(self.topology),
             "clip_norm": self.recipe.clip_norm,
-            "tp_size": self.tp_size,
+            **self.axis_sizes,
             "follows_preset": self.recipe.takes_context,
             **{name: getattr(self, name) for name in (*plain, "largest_batch", *OPTIONAL)},
             **dict.fromkeys(unknown if self.model.script else ()),
@@ -154,7 +158,7 @@ class Case(Settings):
 
     def baseline(self) -> Self:
         alone: dict[str, object] = {"topology": ONE_DEVICE, "one_process": False}
-        alone |= {"deepspeed_config": None, "known_fault": None, "tp_size": 1}
+        alone |= {"deepspeed_config": None, "known_fault": None, **Axes().axis_sizes}
         single = self.model_copy(update={"strategy": find_strategy(BASELINE_STRATEGY), **alone})
         smallest = self.recipe.smallest_batch(self.grad_accum)
         return single.with_batch(smallest) if self.largest_batch else single

@@ -1,6 +1,6 @@
 """What each agent found where it runs."""
 
-from epochbench.plan.case import Precision
+from epochbench.plan.precision import Precision
 from epochbench.record import Record
 
 GPU_IS_HELD = "a GPU is in exclusive mode, and another process holds it. See nvidia-smi."

@@ -1,29 +1,75 @@
-"""How a case's devices divide its data, and where one rank stands among them."""
+"""How a case's ranks divide its model and its data, and where one rank stands among them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import TypeVar
+
+from pydantic import Field
 
 from epochbench.plan.settings import Device
 from epochbench.record import Record
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
-class Layout:
+
+class Axes(Record):
+    """The size of each axis of parallelism. The ranks that these leave over are data-parallel.
+
+    A new axis is a field here, with a default of 1. A case and its stored record inherit it.
+    """
+
+    tp_size: int = Field(1, gt=0, title="tensor parallelism")
+
+    @property
+    def ranks_per_batch(self) -> int:
+        """How many ranks take the same samples."""
+        return self.tp_size
+
+    @property
+    def axis_sizes(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in Axes.model_fields}
+
+    @property
+    def axis_titles(self) -> list[str]:
+        """Of the axes that are in use."""
+        fields = Axes.model_fields.items()
+        return [field.title or name for name, field in fields if getattr(self, name) > 1]
+
+
+class Layout(Axes):
+    """Only `dp_rank` knows the order of the ranks. All else that needs the order asks it."""
+
     ranks: int
     devices_per_rank: int = 1  # above 1 under DataParallel, which divides its rank's batch
-    tp_size: int = 1  # how many neighbouring ranks take the same samples
 
     @property
     def dp_size(self) -> int:
         """How many different batches the ranks read at a step."""
-        return self.ranks // self.tp_size
-
-    def dp_rank(self, rank: int) -> int:
-        return rank // self.tp_size
+        return self.ranks // self.ranks_per_batch
 
     @property
     def replicas(self) -> int:
         """How many forward passes run side by side, each on its own samples."""
         return self.dp_size * self.devices_per_rank
+
+    def dp_rank(self, rank: int) -> int:
+        """Which of those batches a rank reads. Neighbouring ranks read the same."""
+        return rank // self.ranks_per_batch
+
+    def one_per_batch(self, by_rank: Sequence[T]) -> list[T]:
+        """Of a value from each rank, the first for each `dp_rank`, so that samples count once."""
+        by_dp_rank: dict[int, T] = {}
+        for rank, value in enumerate(by_rank):
+            by_dp_rank.setdefault(self.dp_rank(rank), value)
+        return [by_dp_rank[dp_rank] for dp_rank in sorted(by_dp_rank)]
+
+    def next_dp_peer(self, rank: int) -> int:
+        """The rank with the same part of the model and the next batch. It wraps around."""
+        dp_rank = self.dp_rank(rank)
+        position = self._ranks_reading(dp_rank).index(rank)
+        return self._ranks_reading((dp_rank + 1) % self.dp_size)[position]
+
+    def _ranks_reading(self, dp_rank: int) -> list[int]:
+        return [rank for rank in range(self.ranks) if self.dp_rank(rank) == dp_rank]
 
 
 class RankInfo(Record):

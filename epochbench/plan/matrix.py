@@ -17,6 +17,7 @@ from epochbench.plan.case import (
     Device,
     Recipe,
 )
+from epochbench.plan.layout import Axes
 from epochbench.plan.settings import DEFAULT_MODELS, DEFAULT_STRATEGIES
 from epochbench.plan.source import Source, find_model, find_strategy
 from epochbench.plan.topology import ONE_DEVICE, Topology, ladder
@@ -49,13 +50,13 @@ class Review(Record):
     takes_deepspeed_config: bool = False
     skip_reasons: tuple[str | None, ...]
     known_faults: tuple[str | None, ...]
-    tp_sizes: tuple[int, ...]
+    axes: tuple[Axes, ...]
 
     @classmethod
     def without_engine(cls, cause: str, cases: int) -> Self:
         reason = f"its engine cannot be imported ({text.plain(cause)}). Install it again"
         return cls(
-            skip_reasons=(reason,) * cases, known_faults=(None,) * cases, tp_sizes=(1,) * cases
+            skip_reasons=(reason,) * cases, known_faults=(None,) * cases, axes=(Axes(),) * cases
         )
 
 
@@ -164,8 +165,8 @@ def _reviewed(proposed: Sequence[Case], review: Review, allocation: Allocation) 
     if not review.takes_deepspeed_config:
         changes["deepspeed_config"] = None
     cases = [
-        case.model_copy(update={**changes, "known_fault": fault, "tp_size": size})
-        for case, fault, size in zip(proposed, review.known_faults, review.tp_sizes, strict=True)
+        case.model_copy(update={**changes, "known_fault": fault, **axes.axis_sizes})
+        for case, fault, axes in zip(proposed, review.known_faults, review.axes, strict=True)
     ]
     return {
         case: reason or obstacle(case, allocation)

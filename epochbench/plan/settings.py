@@ -16,13 +16,13 @@ from epochbench import locations
 from epochbench.files import MIB
 from epochbench.plan import parsers as parse
 from epochbench.plan.parsers import list_of, one_of
+from epochbench.plan.precision import Precision
 from epochbench.plan.source import Source, find_model, find_strategy, names_in
 from epochbench.plan.topology import Topology
 from epochbench.record import Record, declared
 from epochbench.workload import Preset
 
 Device = Literal["cpu", "cuda"]
-Precision = Literal["fp32", "tf32", "bf16", "fp16", "bf16-native"]
 BatchMode = Literal["global", "per-device"]
 # work: only cases that agree in it are compared. method: a report shows each value apart.
 # engine: it counts as part of the strategy.

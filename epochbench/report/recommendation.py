@@ -154,7 +154,8 @@ def _batch(cell: Cell) -> str:
     record = cell.record
     if not record.global_batch:
         return "max" if record.largest_batch else "unknown"
-    shares, sharer = cell.devices // record.tp_size, "group" if record.tp_size > 1 else "device"
+    shares = cell.devices // record.ranks_per_batch
+    sharer = "group" if record.ranks_per_batch > 1 else "device"
     each = record.global_batch / shares
     size = f"{each:.10g}" + f" a {sharer} ({record.global_batch} in all)" * (shares > 1)
     method = (phrase for name, phrase in record.phrases("method").items() if name != "memory_limit")

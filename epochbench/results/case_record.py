@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer
 from epochbench import text
 from epochbench.errors import FailureStatus
 from epochbench.plan.case import Case
+from epochbench.plan.layout import Axes
 from epochbench.plan.settings import WORK_SETTINGS, OptionalSettings
 from epochbench.plan.topology import ONE_DEVICE, Topology
-from epochbench.record import Record
 from epochbench.results import metrics
 from epochbench.results.check_result import Seconds
 from epochbench.results.metrics import Metrics, Positive
@@ -25,7 +25,7 @@ _TRUSTED_STEPS = 10
 _Topology = Annotated[Topology, BeforeValidator(Topology.parse_stored), PlainSerializer(str)]
 
 
-class _Identity(Record):
+class _Identity(Axes):
     """Less strict than a `Case`, since an imported table gives few of these."""
 
     # pytest-benchmark stores these four in its own fields.
@@ -48,7 +48,6 @@ class _Identity(Record):
     batch_mode: str | None = None
     global_batch: int | None = None
     largest_batch: bool = False
-    tp_size: Positive = 1
     threads: int | None = None
     clip_norm: float | None = None
     imported: str | None = None

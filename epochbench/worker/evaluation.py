@@ -45,7 +45,7 @@ def evaluate(rank: Rank, data: tasks.Data, statistics: list[tuple[Tensor, Tensor
     totals: defaultdict[str, float] = defaultdict(float)
     counts: defaultdict[str, float] = defaultdict(float)
     by_rank = rank.group.gather(terms, list[tuple[str, float, float]])
-    for name, total, count in itertools.chain(*by_rank[:: rank.case.layout.tp_size]):
+    for name, total, count in itertools.chain(*rank.case.layout.one_per_batch(by_rank)):
         totals[name] += total
         counts[name] += count
     means = {name: total / counts[name] for name, total in totals.items()}

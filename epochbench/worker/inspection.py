@@ -11,9 +11,8 @@ from torch import nn
 
 from epochbench import files, locations, tasks
 from epochbench.accelerator import torch_private
-from epochbench.engines.building import meta, tp_plan
+from epochbench.engines.building import meta
 from epochbench.engines.strategy import Strategy
-from epochbench.engines.tensor_parallel import TensorParallel
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.plan.case import Case, Recipe
@@ -52,7 +51,7 @@ def read_strategy(task: tasks.ReadStrategy, _: Heartbeat) -> tasks.StrategyReadi
             one_process=strategy.one_process,
             takes_deepspeed_config=strategy.takes_deepspeed_config,
             skip_reasons=tuple(_skip_reason(strategy, case) for case in task.cases),
-            tp_sizes=tuple(strategy.tp_size(case) for case in task.cases),
+            axes=tuple(strategy.axes(case) for case in task.cases),
             known_faults=tuple(strategy.known_fault(case) for case in task.cases),
         )
     return tasks.StrategyReading(
@@ -61,13 +60,14 @@ def read_strategy(task: tasks.ReadStrategy, _: Heartbeat) -> tasks.StrategyReadi
 
 
 def _skip_reason(strategy: type[Strategy], case: Case) -> str | None:
-    if (reason := strategy.skip_reason(case)) or not issubclass(strategy, TensorParallel):
+    reason = strategy.skip_reason(case)
+    if reason or not strategy.splits_model:
         return reason
     try:
         network, workload = _outline(case.model.path, case.context)
     except InputError:  # its cases will say why
         return None
-    return next(tp_plan.problems(network, workload, strategy.tp_size(case)), None)
+    return strategy.split_obstacle(case, network, workload)
 
 
 @cache

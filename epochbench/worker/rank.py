@@ -1,7 +1,8 @@
 """What the timed run, the check and the profile share: a rank's set-up, and one training step."""
 
+import itertools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from epochbench import tasks
 from epochbench.accelerator import Accelerator, accelerator_for
 from epochbench.engines.objective import Objective
-from epochbench.engines.strategy import Strategy
+from epochbench.engines.strategy import MarkPhase, Strategy
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.plan.case import Case
@@ -74,26 +75,25 @@ class Rank:
     def step(
         self,
         batches: Iterator[Any],
-        phase: Callable[[str], AbstractContextManager[object]] = nullcontext,
+        phase: MarkPhase = nullcontext,
     ) -> Tensor:
         """One optimizer step over the next `grad_accum` batches. Returns their mean loss."""
-        strategy, tick, parts = self.strategy, self.heartbeat.tick, self.case.grad_accum
-        losses = []
-        for part in range(1, parts + 1):
-            with phase("data"):
-                batch = next(batches)
-            with strategy.micro_step(last=part == parts):
-                tick()  # the ticks tell which rank is behind when the others wait for it
-                with phase("forward"):
-                    loss = strategy.forward(batch)
-                tick()
-                with phase("backward"):
-                    strategy.backward(loss if parts == 1 else loss / parts)
-            losses.append(loss.detach())
-        tick()
-        with phase("optimizer"):
-            strategy.step()
-        return losses[0] if parts == 1 else torch.stack(losses).mean()
+
+        def ticking_phase(name: str) -> AbstractContextManager[object]:
+            if name != "data":
+                self.heartbeat.tick()  # the ticks tell which rank is behind when the others wait
+            return phase(name)
+
+        micro_batches = itertools.islice(batches, self.case.grad_accum)
+        loss = self.strategy.forward_backward(micro_batches, ticking_phase)
+        if list(micro_batches):
+            raise InputError(
+                f"{self.case.strategy.name}: forward_backward() left some of the step's "
+                f"{self.case.grad_accum} micro-batches unread. It must train on all of them."
+            )
+        with ticking_phase("optimizer"):
+            self.strategy.step()
+        return loss.detach()
 
     def after_step(self) -> None:
         if self.workload.after_step:
@@ -112,7 +112,7 @@ def _restore_precision(accelerator: Accelerator, case: Case) -> list[str]:
 
 
 def _remarks_on(model: Objective, case: Case, info: RankInfo) -> Iterator[str]:
-    if case.precision == "bf16-native" and not model.in_bf16:
+    if case.numerics.is_native and not model.in_bf16:
         yield "its engine has no bf16 mode of its own, so it ran under autocast, as with bf16"
     if dtypes := {weight.dtype for weight in model.trainable()} - {torch.float32}:
         names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))

@@ -61,7 +61,7 @@ def _conflicts(case: Case, ours: dict[str, Any], merged: dict[str, Any]) -> Iter
         agrees = stage in (1, 2, 3) and name != case.strategy.name
         yield f"{said}. Remove that" + f", or use --strategy {name}" * agrees
     wants_bf16 = _at(merged, "bfloat16.enabled") or _at(merged, "bf16.enabled")
-    if bool(wants_bf16) != (case.precision == "bf16-native"):
+    if bool(wants_bf16) != case.numerics.is_native:
         option = "--precision bf16-native" if wants_bf16 else "another --precision"
         yield f'it turns "bf16" {"on" if wants_bf16 else "off"}. Remove that, or use {option}'
     if said := differing("gradient_clipping"):

@@ -165,8 +165,8 @@ def _series(
 def _obstacle(like: CaseRecord, topology: Topology) -> str | None:
     if like.strategy == "dataparallel" and topology.nodes > 1:
         return "DataParallel cannot span nodes"
-    if like.tp_size > 1:
-        return "tensor parallelism sends activations, which the forecast does not model"
+    if like.axis_titles:
+        return f"{like.axis_titles[0]} sends activations, which the forecast does not model"
     parts = topology.devices * like.grad_accum
     if like.batch_mode == "global" and (like.global_batch or 0) % parts:
         return f"a global batch of {like.global_batch} does not divide into {parts} parts"

@@ -6,8 +6,9 @@ from epochbench.errors import InputError
 from epochbench.files import MIB
 from epochbench.plan import parsers
 from epochbench.plan.allocation import Allocation, Placement
-from epochbench.plan.case import Device, Precision
+from epochbench.plan.case import Device
 from epochbench.plan.hardware import Gpu, NodeInfo
+from epochbench.plan.precision import gpu_formats
 from epochbench.plan.topology import Topology
 
 # As nvidia-smi gives them, with ECC on where that is the default.
@@ -17,7 +18,7 @@ _MIB = {
     "h200": 143_771, "rtx-3090": 24_576, "rtx-4090": 24_564, "rtx-5070": 12_227,
 }  # fmt: skip
 _BEFORE_AMPERE = "t4", "v100"
-_EVERY_FORMAT: tuple[Precision, ...] = "fp32", "fp16", "tf32", "bf16"
+_EVERY_FORMAT = gpu_formats(is_ampere_or_newer=True)
 
 
 def find(text: str) -> Gpu:
@@ -33,7 +34,7 @@ def find(text: str) -> Gpu:
             f"--hardware: {text!r} names no single GPU. Choose from {', '.join(names or _MIB)}, "
             "or give its memory, such as 48GiB."
         )
-    formats = _EVERY_FORMAT[:2] if name.startswith(_BEFORE_AMPERE) else _EVERY_FORMAT
+    formats = gpu_formats(is_ampere_or_newer=not name.startswith(_BEFORE_AMPERE))
     return Gpu(index=0, uuid="", name=name, memory_bytes=size, precisions=formats)
 
 

@@ -40,7 +40,7 @@ class Stream:
         self._next = -1, 0  # the epoch and the batch that `_open` is at
 
         by_worker = list(self._begin(0, _FIRST_SAMPLES))
-        by_rank = group.gather(by_worker, list[str])[:: case.layout.tp_size]
+        by_rank = case.layout.one_per_batch(group.gather(by_worker, list[str]))
         # In the order in which their batches are used.
         firsts = [first for workers in zip(*by_rank, strict=True) for first in workers]
         own = range(case.layout.dp_rank(group.rank), len(firsts), len(by_rank))

@@ -27,7 +27,7 @@ class TokenCounter:
             total = zero + sum(map(objective.tokens, parts))
             if case.layout.dp_size > 1:
                 dist.all_reduce(total)
-                total //= case.layout.tp_size
+                total //= case.layout.ranks_per_batch
             self._total = self._total + total
             objective.tokens_per_pass = total / case.batch_parts
             while parts:

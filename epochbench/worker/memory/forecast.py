@@ -36,6 +36,9 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
     if not (rule := arithmetic.Rule if is_traced else arithmetic.rule_for(engine)):
         return tasks.MemoryForecasts(reason="its engine can be neither traced nor worked out")
 
+    if engine.forward_backward is not Strategy.forward_backward:
+        return tasks.MemoryForecasts(reason="its own forward_backward() cannot be traced")
+
     strategy, faked, read = _start(task, engine if is_traced else None)
     training = FakeTraining(case, strategy, faked, heartbeat)
     sizes = sorted({one.micro_batch for one in task.cases})
@@ -94,7 +97,7 @@ def _start(
     """With no `engine`, the steps are one process's. Also returns what reads a batch of a size."""
     case = task.cases[0] if engine else task.cases[0].baseline()
     # A loss scaler asks for values, and bf16 takes the memory that fp16 does.
-    precision = "bf16" if case.precision == "fp16" else case.precision
+    precision = "bf16" if case.numerics.scales_loss else case.precision
     case = case.model_copy(update={"device": "cpu", "precision": precision})
     info = RankInfo(
         rank=0, ranks=case.ranks, local_rank=0, device="cpu", gpus=(), gpu_uuids=(), threads=1,

@@ -8,8 +8,6 @@ import torch
 from epochbench.engines.objective import Objective
 from epochbench.plan.case import Case
 
-_EPSILON = {"fp32": 2**-23, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7}
-
 
 def epsilon(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0
@@ -29,10 +27,10 @@ class Tolerance:
         """From the weights as the workload made them, whatever a strategy casts them to."""
         weights = max(epsilon(weight.dtype) for weight in model.parameters())
         trained = max(epsilon(w.dtype) for w in model.parameters() if w.requires_grad)
-        rounding = max(weights, _EPSILON[case.number_format])
+        rounding = max(weights, case.numerics.epsilon)
         return cls(
             rounding=rounding,
-            replay=1e-3 if rounding <= _EPSILON["fp32"] else 2e-2,
+            replay=1e-3 if rounding <= epsilon(torch.float32) else 2e-2,
             audit=max(2e-5, 4 * (rounding if model.in_bf16 else weights)),
-            update=1e-3 if trained <= _EPSILON["fp32"] else 0.1,
+            update=1e-3 if trained <= epsilon(torch.float32) else 0.1,
         )

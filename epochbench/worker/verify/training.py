@@ -58,7 +58,7 @@ class CheckedTraining:
 
     def stop_counting(self, findings: Findings) -> None:
         self._counting.close()
-        self.counters.judge(findings, in_fp16=self.rank.case.precision == "fp16")
+        self.counters.judge(findings, in_fp16=self.rank.case.numerics.scales_loss)
 
     def judge(self, findings: Findings, *, audits: bool) -> None:
         """At the end of a timed run."""

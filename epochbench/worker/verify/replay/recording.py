@@ -141,7 +141,7 @@ class Recorder(Observer):
         return training
 
     def _step_until_applied(self, epochs_done: float | None, loss_scale: float = 1) -> None:
-        for _ in range(_MOST_SKIPPED_STEPS if self._rank.case.precision == "fp16" else 1):
+        for _ in range(_MOST_SKIPPED_STEPS if self._rank.case.numerics.scales_loss else 1):
             if self._step(epochs_done, loss_scale):
                 return
 
@@ -160,7 +160,7 @@ class Recorder(Observer):
             training.step(self._kept(step, rows, batches), epochs_done)
         applied = step.audit.applied
         is_applied = not rank.group.largest(not (applied.known.any() and applied.is_finite))
-        step.is_replayed = loss_scale == 1 and (is_applied or rank.case.precision != "fp16")
+        step.is_replayed = loss_scale == 1 and (is_applied or not rank.case.numerics.scales_loss)
         step.rates = rates_of(rank.strategy.optimizer)
         step.after = self._keep_weights() if epochs_done is not None else step.before
         self._recording.steps.append(step)
@@ -171,25 +171,30 @@ class Recorder(Observer):
             kept = to_device(copy.deepcopy(batch), _HOST)
             self._rank.accelerator.synchronize()
             step.passes.append(Pass(indices, kept, next(self._seeds)))
-            self._seed(step)
+            self._seed(step.passes[-1])
             yield batch
 
-    def _seed(self, step: Step) -> None:
-        loading.seed_everything(step.passes[-1].seed)
+    def _running_pass(self) -> Pass:
+        """A strategy may read its micro-batches ahead, but takes them forward in order."""
+        passes = self._current.passes
+        return next((waiting for waiting in passes if not waiting.chunks), passes[-1])
+
+    def _seed(self, current: Pass) -> None:
+        loading.seed_everything(current.seed)
         self._seeded = random_state(self._rank.accelerator)
 
     def before_forward(self, objective: Objective, batch: Any) -> None:
         if self._in_eval_mode:
             objective.turn_dropout_off()
         # Only now, as DDP sends rank 0's buffers at the start of its pass.
-        if (current := self._current.passes[-1]).buffers is None:
+        if (current := self._running_pass()).buffers is None:
             buffers = objective.named_buffers()
             current.buffers = {plain_name(n): buffer.to(_HOST, copy=True) for n, buffer in buffers}
         if objective is self._rank.strategy.objective:  # else other threads are drawing already
-            self._seed(self._current)
+            self._seed(current)
 
     def after_forward(self, batch: Any, loss: Tensor) -> None:
-        self._current.passes[-1].chunks += 1
+        self._running_pass().chunks += 1
         if (state := random_state(self._rank.accelerator)) != self._seeded:
             self._current.drew = state
 

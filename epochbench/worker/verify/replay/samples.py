@@ -42,7 +42,7 @@ def read_stream(stream: Stream, case: Case, size: int, heartbeat: Heartbeat) -> 
 def overlap(reference: Reference, on_the_rank: list[str]) -> str | None:
     """The ranks' parts of a stream must hold as many distinct samples as one process reads."""
     case, workload = reference.case, reference.workload
-    parts = reference.group.gather(on_the_rank, list[str])[:: case.layout.tp_size]
+    parts = case.layout.one_per_batch(reference.group.gather(on_the_rank, list[str]))
     if reference.group.rank:
         return None
     together = [digest for part in parts for digest in part]
@@ -72,7 +72,7 @@ def _ticking(batches: Iterable[list[str]], heartbeat: Heartbeat) -> list[str]:
 def fault(reference: Reference, on_the_rank: list[str]) -> str | None:
     """Each rank reads its own samples again, and its neighbour's, as one process."""
     group, case, workload = reference.group, reference.case, reference.workload
-    peer = (group.rank + case.layout.tp_size) % group.size
+    peer = case.layout.next_dp_peer(group.rank)
     on_the_peer = group.gather(on_the_rank, list[str])[peer]
 
     def alone(rank: int, dataset: Any = reference.batches.dataset) -> list[str]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from epochbench.accelerator.transfer import to_device
+from epochbench.plan.layout import Layout
 from epochbench.worker.data.batches import every_tensor
 from epochbench.worker.group import Group
 from epochbench.worker.verify.findings import Findings
@@ -188,7 +189,7 @@ class Replay:
         recording, drew = self._recording, one.step.drew
         # A GPU's generator moves on as far for half a batch as for a whole one.
         is_chunked = any(part.chunks > 1 for part in one.step.passes)
-        is_chunked |= self._reference.case.tp_size > 1
+        is_chunked |= self._reference.case.ranks_per_batch > 1
         differs = drew != one.outcome.drew or is_chunked or not recording.is_contiguous
         both_drew = bool(drew and one.outcome.drew) and not recording.changed_module
         return bool(self._group.largest(both_drew and (differs or recording.communicates)))
@@ -196,10 +197,10 @@ class Replay:
     def _as_one_batch(self, step: Step) -> Callable[..., Outcome] | None:
         """Rank 0 takes all the ranks' samples through each pass."""
         reference, group, passes = self._reference, self._group, []
-        tp_size = reference.case.tp_size
+        layout = reference.case.layout
         for own in step.passes:
-            indices = group.gather_on_rank_zero(own.indices)[::tp_size]
-            batch = _joined(own, group, tp_size)
+            indices = layout.one_per_batch(group.gather_on_rank_zero(own.indices))
+            batch = _joined(own, group, layout)
             if group.rank == 0:
                 if batch is None and not reference.data.is_stream:
                     batch = to_device(reference.fetch(torch.cat(indices)), torch.device("cpu"))
@@ -260,7 +261,7 @@ class Replay:
 _ANOTHER_LOSS = "the loss depends on the ranks, or the strategy changes the forward pass"
 
 
-def _joined(own: Pass, group: Group, tp_size: int) -> object:
+def _joined(own: Pass, group: Group, layout: Layout) -> object:
     """On rank 0, the ranks' batches as one, with their own augmentations.
 
     None unless they have tensors of the same shapes, with a row for each sample.
@@ -273,7 +274,7 @@ def _joined(own: Pass, group: Group, tp_size: int) -> object:
         return None
     joined = {}
     for tensor in tensors:
-        parts = group.gather_on_rank_zero(tensor.to_dense())[::tp_size]
+        parts = layout.one_per_batch(group.gather_on_rank_zero(tensor.to_dense()))
         if group.rank == 0:
             whole = torch.cat(parts)
             if tensor.layout != torch.strided:

@@ -68,6 +68,7 @@ def test_it_is_laid_over_ours():
         ({"gradient_clipping": 1.0}, "clip_norm"),
         ({"tensor_parallel": {"autotp_size": 2}}, "--strategy tp"),
         ({"optimizer": {"type": "Adam"}}, "the same work"),
+        ({"zero_optimization": {"reflow": {}}}, "its ranks unpickle"),
     ],
 )
 def test_what_disagrees_is_refused(theirs, message):

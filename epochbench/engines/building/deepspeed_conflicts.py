@@ -69,6 +69,11 @@ def _conflicts(case: Case, ours: dict[str, Any], merged: dict[str, Any]) -> Iter
     for name in ("optimizer", "scheduler"):
         if name in merged:
             yield f'it sets "{name}". Remove it: {_SAME_WORK}'
+    if _at(merged, "zero_optimization.reflow") is not None:
+        yield (
+            'it sets "zero_optimization.reflow". Remove it: that replaces the workload\'s '
+            "optimizer, and its ranks unpickle what they get from the network"
+        )
     for name, why in _REFUSED.items():
         if (value := _at(merged, name)) is True or (isinstance(value, int | float) and value > 1):
             yield f'it sets "{name}" to {json.dumps(value)}. Remove it: {why}'

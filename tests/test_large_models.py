@@ -65,6 +65,23 @@ def test_a_plan_that_changes_the_result_is_wrong(rig, tmp_path):
         rig.train(write_model(tmp_path, "net", across_features, PLAN), "tp")
 
 
+# The softmax is wrong if the features are split.
+NORMALISES_FEATURES = """
+class Block(nn.Sequential):
+    def __init__(self): super().__init__(nn.Linear(16, 32), nn.Softmax(-1), nn.Linear(32, 16))
+    def forward(self, x): return x + super().forward(x)
+def network(): return nn.Sequential(*(Block() for _ in range(5)), nn.Linear(16, 4))
+"""
+
+
+def test_a_replay_with_fewer_blocks_keeps_one_that_the_plan_splits_otherwise(rig, tmp_path):
+    """The audit cannot see a wrong plan, so a replay without that block would pass it."""
+    plan = "tp_plan={'4.0': 'colwise', '4.2': 'rowwise'}"
+    model = write_model(tmp_path, "net", NORMALISES_FEATURES, plan)
+    with pytest.raises(CaseFailure, match=r"wrong: .*differs from one process's"):
+        rig.runner(model, "tp", is_too_large=True).verify()
+
+
 @pytest.mark.parametrize(
     ("plan", "reason"),
     [

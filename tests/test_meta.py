@@ -104,5 +104,5 @@ def test_a_stored_weight_of_another_shape_is_refused():
 
 def test_only_like_blocks_are_left_out():
     network = nn.Sequential(nn.Linear(2, 4), *(nn.Linear(4, 4) for _ in range(5)), nn.Linear(4, 1))
-    assert len(blocks.shorten(network, list(network))) == 4
+    assert len(blocks.shorten(network, list(network), {})) == 4
     assert [name for name, _ in network.named_children()] == ["0", "1", "2", "6"]

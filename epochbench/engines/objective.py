@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from epochbench.accelerator import torch_private
 from epochbench.accelerator.transfer import map_tensors
-from epochbench.engines.building import blocks, meta, optimizers
+from epochbench.engines.building import blocks, meta, optimizers, tp_plan
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 from epochbench.plan.precision import NUMERICS
@@ -44,7 +44,8 @@ class Objective(nn.Module):
         self.blocks = list((workload.blocks or default_blocks)(self.network))
         self.all_blocks = len(self.blocks)
         if case.fewer_blocks:
-            self.blocks = blocks.shorten(self.network, self.blocks)
+            plan = tp_plan.of(self.network, workload) if case.tp_size > 1 else {}
+            self.blocks = blocks.shorten(self.network, self.blocks, plan)
         self.in_bf16 = in_bf16
         # The mean over a step's passes, on all ranks. None leaves the loss as it is.
         self.tokens_per_pass: Tensor | None = None

@@ -39,8 +39,8 @@ class Rig:
     def train(self, *arguments, **settings):
         return self.runner(*arguments, **settings).train()
 
-    def runner(self, *arguments, **settings):
-        return CaseRunner(*self._plan(*arguments, **settings))
+    def runner(self, *arguments, is_too_large=False, **settings):
+        return CaseRunner(*self._plan(*arguments, **settings), is_too_large=is_too_large)
 
     def script(self, command, topology, baseline=None, hang_timeout=60, **settings):
         run = self._new_run(hang_timeout=hang_timeout)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
@@ -40,12 +40,20 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def shorten(network: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
-    """Removes all but the first two of each run of like blocks. Returns those that remain."""
+def shorten(
+    network: nn.Module, blocks: list[nn.Module], tp_plan: Mapping[str, object]
+) -> list[nn.Module]:
+    """Removes all but the first two of each run of like blocks. Returns those that remain.
+
+    Like blocks have the same layers and shapes, and the plan splits them in the same way.
+    """
+    styles = {network.get_submodule(name): style for name, style in tp_plan.items()}
 
     def kind(child: tuple[str, nn.Module]) -> object:
-        shapes = [(name, w.shape, w.requires_grad) for name, w in child[1].named_parameters()]
-        return (type(child[1]), shapes) if child[1] in blocks else child
+        _, block = child
+        layers = [(type(layer), styles.get(layer)) for layer in block.modules()]
+        shapes = [(name, w.shape, w.requires_grad) for name, w in block.named_parameters()]
+        return (layers, shapes) if block in blocks else child
 
     for parent in list(network.modules()):
         if isinstance(parent, nn.ModuleList | nn.Sequential):

@@ -19,6 +19,7 @@ _LIBRARY_BYTES = 40 * 2**20  # the kernels' code and workspaces that a first ste
 
 class Cpu(Accelerator):
     backend = "gloo"
+    has_own_memory = False
     has_streams = False
     profiler_activities = (ProfilerActivity.CPU,)
     link_test_bytes = 2**24

@@ -27,6 +27,7 @@ _CONTEXT_BYTES, _FRAGMENTATION = 2**30, 0.1
 
 class Cuda(Accelerator):
     backend = "nccl"
+    has_own_memory = True
     has_streams = True
     profiler_activities = ProfilerActivity.CPU, ProfilerActivity.CUDA
     link_test_bytes = 2**28

@@ -14,6 +14,27 @@ from epochbench.plan.layout import RankInfo
 # Address space that is reserved and hardly touched: threads' stacks, libraries' buffers.
 _UNTOUCHED_BYTES, _UNTOUCHED_BYTES_A_THREAD = 512 * MIB, 32 * MIB
 
+# mallopt(3): the parameters, the initial threshold, and the most that glibc raises it to.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_EAGER_BYTES, _LAZY_BYTES = 128 * 2**10, 32 * 2**20
+
+
+def return_freed_buffers() -> bool:
+    """From now on glibc keeps none, which slows allocation. False with another C library."""
+    return _set_thresholds(mmap_bytes=_EAGER_BYTES, trim_bytes=_EAGER_BYTES)
+
+
+def trim() -> None:
+    """Returns the freed buffers that glibc keeps now."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def anonymous_bytes() -> int:
+    """What the process holds that no file backs."""
+    return _status_bytes("RssAnon")
+
 
 def in_use() -> dict[str, int]:
     return {"resident": _status_bytes("VmRSS"), "peak resident": _status_bytes("VmHWM")}
@@ -21,10 +42,6 @@ def in_use() -> dict[str, int]:
 
 class Meter:
     """The peak is the most that the process grew by."""
-
-    # mallopt(3): the parameters, the initial threshold, and the most that glibc raises it to.
-    _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-    _EAGER_BYTES, _LAZY_BYTES = 128 * 2**10, 32 * 2**20
 
     def __init__(self, rank_info: RankInfo) -> None:
         self._rank_info = rank_info
@@ -36,14 +53,12 @@ class Meter:
 
         glibc is made to return freed buffers, which would otherwise hide what sharding saves.
         """
-        libc, limit = ctypes.CDLL(None), self._rank_info.memory_limit
-        if not hasattr(libc, "mallopt") or not _reset_high_water_mark():
+        limit = self._rank_info.memory_limit
+        if not (_reset_high_water_mark() and return_freed_buffers()):
             if limit:
                 raise InputError("a CPU rank's memory cannot be measured here. Remove the limit.")
             yield
             return
-        libc.mallopt(self._MMAP_THRESHOLD, self._EAGER_BYTES)
-        libc.mallopt(self._TRIM_THRESHOLD, self._EAGER_BYTES)
         before = _status_bytes("VmRSS")
         with self._guarded():
             yield
@@ -52,8 +67,7 @@ class Meter:
             raise MemoryError(
                 f"it took {self._growth / MIB:,.0f} MiB, and its limit is {limit / MIB:,.0f} MiB"
             )
-        libc.mallopt(self._MMAP_THRESHOLD, self._LAZY_BYTES)
-        libc.mallopt(self._TRIM_THRESHOLD, 2 * self._LAZY_BYTES)
+        _set_thresholds(mmap_bytes=_LAZY_BYTES, trim_bytes=2 * _LAZY_BYTES)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -73,6 +87,15 @@ class Meter:
 
     def readings(self) -> dict[str, int]:
         return {} if self._growth is None else {"peak_memory_bytes": self._growth}
+
+
+def _set_thresholds(*, mmap_bytes: int, trim_bytes: int) -> bool:
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallopt"):
+        return False
+    libc.mallopt(_MMAP_THRESHOLD, mmap_bytes)
+    libc.mallopt(_TRIM_THRESHOLD, trim_bytes)
+    return True
 
 
 def _reset_high_water_mark() -> bool:

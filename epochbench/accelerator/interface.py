@@ -37,6 +37,7 @@ class Accelerator(ABC):
     """Holds no state of its own, so that any part of a rank can make one from its `RankInfo`."""
 
     backend: ClassVar[str]  # of torch.distributed
+    has_own_memory: ClassVar[bool]  # else its tensors take the host's
     # Work is queued, in a memory of its own: copies need pinned memory, and overlap with compute.
     has_streams: ClassVar[bool]
     profiler_activities: ClassVar[tuple[ProfilerActivity, ...]]

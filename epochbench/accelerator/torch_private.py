@@ -18,6 +18,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
@@ -132,6 +137,11 @@ def is_flat_parameter(weight: Tensor) -> bool:
 def is_pickling(keywords: Mapping[str, object]) -> bool:
     """Whether a call of torch.save is the one that pickles a tensor."""
     return keywords.get("_use_new_zipfile_serialization") is False
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return any([*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks])
 
 
 def version_of(tensor: Tensor) -> int:

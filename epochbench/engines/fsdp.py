@@ -62,6 +62,10 @@ class FSDP(Strategy):
             self._usage.drop_unused_gradients()
         super().step()
 
+    def host_bytes(self, model_bytes: int, trained_bytes: int) -> float:
+        shards = self.rank_info.ranks // (self.replicas() or 1)
+        return super().host_bytes(model_bytes, trained_bytes) / shards
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for name, weight in super().weights():
             yield name, weight.reshape(()) if name in self._scalars else weight

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from epochbench.accelerator import accelerator_for
 from epochbench.accelerator.torch_private import whole
 from epochbench.engines import fabric_private
+from epochbench.engines.building import optimizers
 from epochbench.engines.objective import Objective
 from epochbench.plan.case import Case
 from epochbench.plan.layout import Axes, RankInfo
@@ -47,6 +48,7 @@ class Strategy:
     optimizer: Optimizer
     clip_norm: float | None
     optimizer_class: type | None = None  # the workload's, before any engine has wrapped it
+    optimizer_is_elementwise = False
 
     def __init__(
         self, case: Case, workload: Workload, rank_info: RankInfo, device: torch.device
@@ -109,7 +111,9 @@ class Strategy:
         self, objective: Objective, make_optimizer: MakeOptimizer, clip_norm: float | None
     ) -> None:
         def make(weights: list[nn.Parameter]) -> Optimizer:
-            self.optimizer_class = type(made := make_optimizer(weights))
+            made = make_optimizer(weights)
+            self.optimizer_class = type(made)
+            self.optimizer_is_elementwise = optimizers.is_elementwise(made)
             return made
 
         self.objective = objective
@@ -172,6 +176,12 @@ class Strategy:
 
     def synchronize(self) -> None:
         """Wait for work of the engine's own that a device synchronisation would not wait for."""
+
+    def host_bytes(self, model_bytes: int, trained_bytes: int) -> float:
+        """About how much of the host's memory a rank trains in with Adam, activations aside."""
+        if self.accelerator.has_own_memory:
+            return 0
+        return model_bytes + 4 * trained_bytes  # gradients, their buckets, and two moments
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each of the objective's parameters, whole. All ranks call this together."""

@@ -147,6 +147,16 @@ class Zero(Strategy):
             "it empty. Move that code to the workload's after_step, or use deepspeed_zero2."
         )
 
+    def host_bytes(self, model_bytes: int, trained_bytes: int) -> float:
+        ranks = self.rank_info.ranks
+        # A master copy, its gradient, two moments, and the optimizer's two temporaries.
+        optimizer_bytes = 6 * trained_bytes / ranks
+        if self.accelerator.has_own_memory:
+            return optimizer_bytes + model_bytes / ranks if self.offload else 0
+        if self.stage == 3:
+            return optimizer_bytes + model_bytes / ranks
+        return optimizer_bytes + model_bytes + trained_bytes
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         named = self.objective.named_parameters()
         for (name, parameter), dtype in zip(named, self._dtypes, strict=True):

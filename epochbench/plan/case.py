@@ -50,7 +50,7 @@ class Recipe(Record):
 class Case(Settings, Axes):
     recipe: Recipe
     one_process: bool = False
-    fewer_blocks: bool = False  # for a check, when the whole model does not fit one device
+    fewer_blocks: bool = False  # for a check, when the whole model does not fit in memory
     known_fault: str | None = None  # of the engine's installed release
     # `batch` is then the smallest there can be, until a search has replaced it.
     largest_batch: bool = False

@@ -185,7 +185,7 @@ class CaseRunner:
                 self._is_too_large = True
                 return self.verify()
             if failure.status == "oom":
-                why = "the replay does not fit one device, even with only two of its blocks"
+                why = "the replay does not fit in memory, even with only two of each run of blocks"
                 return Verification(verdict="not verified", reason=f"{why} ({detail})")
             if not failure.raised:
                 raise

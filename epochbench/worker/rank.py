@@ -40,10 +40,13 @@ class Rank:
     tokens: TokenCounter
     remarks: list[str]  # for the user, on how the case ran
 
-    def build_model(self, *, whole: bool = False) -> Objective:
-        """The same weights on every rank, and from then on random numbers of its own."""
+    def build_model(self, *, on_meta: bool = False) -> Objective:
+        """The same weights on every rank, and from then on random numbers of its own.
+
+        A model from the meta device stays there if the strategy can take that, or with `on_meta`.
+        """
         loading.seed_everything(self.case.seed)
-        on_meta = not whole and vars(type(self.strategy)).get("takes_meta_model", False)
+        on_meta = on_meta or vars(type(self.strategy)).get("takes_meta_model", False)
         in_bf16 = self.strategy.in_bf16(self.case)
         model = Objective(self.workload, self.case, on_meta=on_meta, in_bf16=in_bf16)
         self.restore_precision()

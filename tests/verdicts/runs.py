@@ -108,6 +108,8 @@ WRONG = [
     wrong("mlp(optimizer=two_groups)", "LosesSettings fsdp", "the update of .* differs"),
     wrong("mlp()", "UsesAdamax ddp", "at step 2, the update of 0.weight differs", quick=True),
     wrong("mlp()", f"UsesAdamax {Z3}", "the update of", precision="bf16"),
+    wrong("wide()", "MissesARow ddp", "at step 5, the update of 2.weight differs", quick=True),
+    wrong("wide(optimizer=ADAFACTOR)", "MissesARow ddp", "at step 5, the update of 2.weight"),
     wrong("mlp()", "ScalesTheRate ddp", "the learning rate differs"),
     wrong("mlp(optimizer=ADAFACTOR)", Z2, "flattens the matrices that this", quick=True),
     wrong("mlp(optimizer=ADAFACTOR)", Z3, "flattens the matrices that this", **WEAK),
@@ -186,6 +188,14 @@ RIGHT = [
     right("dropout(loss=frozen_statistics)", "ddp", quick=True),
     right("dropout(loss=trains_only)", "ddp", "", quick=True),
     right("teacher()", "ddp", quick=True),
+    # Weights of which the replay keeps samples, unless an update mixes their elements
+    right("wide(nn.Dropout())", "InHalves ddp", quick=True),
+    right("wide(optimizer=MOMENTUM, clip_norm=0.3)", Z2),
+    right("wide(optimizer=FUSED)", "ddp", "", precision="fp16"),
+    *(right("wide()", e, quick=e == Z3, precision="bf16-native") for e in ("fsdp", Z3)),
+    right("wide(optimizer=ADAFACTOR)", "ddp"),
+    right("wide(optimizer=partial(Centralised, lr=3e-3))", "ddp"),
+    right("wide(after_step=unit_rows)", "ddp", quick=True),
     # Random numbers
     right("noisy(torch.randn_like)", "fsdp", quick=True),
     right("noisy(lambda x: random.random() + np.random.rand())", Z2),

@@ -124,6 +124,17 @@ class LeavesOutABias(Optimizing):
         return usual(weights[:-1])
 
 
+class MissesARow(Counting):
+    """Of the middle weight, and only in the last step that is replayed."""
+
+    def update(self):
+        row = self.objective.network[2].weight.data[100]
+        before = row.clone()
+        super().update()
+        if self.taken == 4:
+            row.copy_(before)
+
+
 class DecaysTheRateLater(Counting):
     def update(self):
         for group in self.optimizer.param_groups:

@@ -68,6 +68,20 @@ def dropout(**changes):
     return mlp(model=lambda: layers(nn.BatchNorm1d(48), nn.Dropout(0.3)), **changes)
 
 
+def wide(*between, **changes):
+    """Its middle weight is large enough for the replay to keep samples of it."""
+
+    def network():
+        middle = nn.Linear(16, 512), nn.Tanh(), nn.Linear(512, 512), *between
+        return nn.Sequential(*middle, nn.Tanh(), nn.Linear(512, 4))
+
+    return mlp(model=network, **changes)
+
+
+def unit_rows(model):
+    model[2].weight /= model[2].weight.norm(dim=1, keepdim=True)
+
+
 def resnet(**changes):
     from torchvision.models.resnet import BasicBlock
 

@@ -3,12 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import nn, optim
 from torch.optim import Optimizer
 
+from epochbench.accelerator.torch_private import has_step_hooks
 from epochbench.engines.building.blocks import unwrapped
 from epochbench.errors import InputError
 from epochbench.workload import Workload
+
+_ELEMENTWISE = {
+    optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD, optim.NAdam,
+    optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD,
+}  # fmt: skip
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether each element's update surely depends on that element's gradients alone."""
+    is_plain = type(optimizer) in _ELEMENTWISE and "step" not in vars(optimizer)
+    return is_plain and not has_step_hooks(optimizer)
 
 
 def make(workload: Workload, network: nn.Module, weights: list[nn.Parameter]) -> Optimizer:

@@ -25,7 +25,7 @@ from epochbench.worker.verify.passes import Observer, Passes, plain_name
 
 SETTINGS = "lr", "weight_decay", "momentum", "dampening", "betas", "eps", "alpha", "rho", "lr_decay"
 # A scaler halves its way down from 2**16 at first. Later it overflows once in about 2,000 steps.
-_FIRST_OVERFLOWS, _LATER_OVERFLOW_SHARE = 16, 0.1
+FIRST_OVERFLOWS, _LATER_OVERFLOW_SHARE = 16, 0.1
 
 
 class Counters(Observer):
@@ -136,7 +136,7 @@ class Counters(Observer):
         elif skipped and not in_fp16:
             first = f", first at step {self._missed[0]}" if self._missed else ""
             findings.wrong(f"the optimizer skipped {skipped} of {self.steps} steps{first}.")
-        elif skipped > _FIRST_OVERFLOWS + _LATER_OVERFLOW_SHARE * self.steps:
+        elif skipped > FIRST_OVERFLOWS + _LATER_OVERFLOW_SHARE * self.steps:
             findings.wrong(
                 f"the fp16 loss scaler skipped {skipped} of {self.steps} steps. Use bf16, or "
                 "check the scaler's settings."

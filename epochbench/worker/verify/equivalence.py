@@ -6,17 +6,21 @@ now to all appearances a process on its own, makes its share of those steps agai
 
 import gc
 import random
+from contextlib import ExitStack
 from unittest.mock import patch
 
 from epochbench import tasks
-from epochbench.launch.heartbeat import Heartbeat, Stage
+from epochbench.accelerator import host_memory
+from epochbench.launch.agent.child import Job
+from epochbench.launch.heartbeat import Stage
 from epochbench.results.verification import Verification
 from epochbench.worker.data.streams import Stream
 from epochbench.worker.group import Group
 from epochbench.worker.rank import Rank, start
+from epochbench.worker.telemetry.free_memory import FreeMemory
 from epochbench.worker.verify import invariants
 from epochbench.worker.verify.findings import Findings
-from epochbench.worker.verify.replay import reduction, samples
+from epochbench.worker.verify.replay import budget, reduction, samples
 from epochbench.worker.verify.replay.recipe import Recipe
 from epochbench.worker.verify.replay.recording import Recorder, Recording
 from epochbench.worker.verify.replay.reference import Reference
@@ -25,22 +29,31 @@ from epochbench.worker.verify.replay.steps import Replay
 
 # NumPy's unseeded generators then follow our seed, so that the reference's draw the same.
 @patch("numpy.random.bit_generator.randbits", random.getrandbits)
-def check(task: tasks.CheckEquivalence, heartbeat: Heartbeat) -> Verification:
+def check(task: tasks.CheckEquivalence, job: Job) -> Verification:
     # Compiled code draws other random numbers. The audit of the timed run covers it.
     task = task.model_copy(update={"case": task.case.model_copy(update={"compile": False})})
-    with start(task, heartbeat) as rank:
-        heartbeat.enter(Stage.CHECKING)
-        group, findings = rank.group, Findings(rank.strategy.approximate)
-        recorded = _record(rank, findings, task.data.samples)
-    del rank
-    gc.collect()  # the engine's memory is needed for a whole model
-    if recorded and not _has_fault(group, findings):
-        _replay(Reference(task, group, heartbeat, in_bf16=recorded[0].in_bf16), *recorded, findings)
+    with ExitStack() as watch:
+        with start(task, job) as rank:
+            job.enter(Stage.CHECKING)
+            group, findings = rank.group, Findings(rank.strategy.approximate)
+            group.barrier()  # the node's other ranks have loaded their data
+            memory = FreeMemory()
+            watch.enter_context(budget.watched(job, memory, task.case.topology.per_node))
+            recorded = _record(rank, findings, task.data.samples, memory)
+        del rank
+        gc.collect()  # the engine's memory is needed for a whole model
+        host_memory.trim()
+        if recorded and not _has_fault(group, findings):
+            recording, digests = recorded
+            reference = Reference(task, group, job, in_bf16=recording.in_bf16)
+            _replay(reference, recording, digests, findings)
     group.barrier()
     return findings.verification()
 
 
-def _record(rank: Rank, findings: Findings, size: int) -> tuple[Recording, list[str]] | None:
+def _record(
+    rank: Rank, findings: Findings, size: int, memory: FreeMemory
+) -> tuple[Recording, list[str]] | None:
     findings.wrong(invariants.rank_count(rank))
     findings.wrong(invariants.sample_use(rank, rank.sampler.warm_up()[:1], size))
     if (dataset := rank.batches.dataset) is not None and len(dataset) != size:
@@ -55,7 +68,7 @@ def _record(rank: Rank, findings: Findings, size: int) -> tuple[Recording, list[
         digests = samples.read_stream(rank.batches, rank.case, size, rank.heartbeat)
     elif dataset is not None:
         digests = samples.read(dataset, rank.workload, rank.case, size, rank.info.rank)
-    return Recorder(rank, findings).record(), digests
+    return Recorder(rank, findings, budget.Budget(rank, memory.read_bytes())).record(), digests
 
 
 def _replay(
@@ -64,8 +77,8 @@ def _replay(
     group, kept = reference.group, len(reference.model.blocks)
     if kept < reference.model.all_blocks:
         findings.remarks.append(
-            f"the model does not fit one device, so the replay ran on {kept} of its "
-            f"{reference.model.all_blocks} blocks. The gradient audit covered them all"
+            f"memory is short, so the replay ran on {kept} of its {reference.model.all_blocks} "
+            "blocks"
         )
     if digests:
         findings.checks.append("data")
@@ -79,7 +92,7 @@ def _replay(
         return
     Replay(reference, recording, findings).run(recipe)
     if not _has_fault(group, findings):
-        reference.load(recording.steps[-1].after)
+        reference.load(recording.latest_weights)
         if group.rank == 0:
             reduction.check(reference, findings)
 

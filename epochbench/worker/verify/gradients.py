@@ -58,6 +58,9 @@ class Projection:
             self.rows[row] = project(gradient).cpu()
             self.sizes[row] = gradient.to_dense().abs().float().norm().item()
 
+    def is_zero(self, name: str) -> bool:
+        return not self.sizes[self._row_of[name]]
+
     def forget(self, name: str) -> None:
         self.replace(name, None)
         self.known[self._row_of[name]] = False

@@ -13,6 +13,7 @@ from epochbench.worker.verify.counters import SETTINGS
 from epochbench.worker.verify.findings import Findings
 from epochbench.worker.verify.replay.recording import Recording, Step, random_state
 from epochbench.worker.verify.replay.reference import Reference
+from epochbench.worker.verify.replay.snapshot import Snapshot
 
 
 class Recipe:
@@ -104,11 +105,9 @@ class Recipe:
         for name, weight in weights.items():
             if name in step.gradient:
                 gradient = step.gradient[name]
-                if gradient is not None and weight.grad is None and not gradient.any():
+                if gradient is not None and weight.grad is None and not step.has_gradient(name):
                     self._check_unused(step, name, findings)
-                if gradient is not None and not weight.ndim:  # FSDP makes it a vector
-                    gradient = gradient.reshape(())
-                weight.grad = None if gradient is None else gradient.to(weight)
+                weight.grad = None if gradient is None else _gradient_for(weight, gradient)
         self._schedule.follow(self._optimizer, step.epochs_done)
         if self._has_same_groups:  # they have been checked, and may be scaled by the devices
             for group, rate in zip(self._optimizer.param_groups, step.rates, strict=True):
@@ -127,12 +126,11 @@ class Recipe:
         for name, weight in (
             weights if self._recording.communicates else reference.weights
         ).items():
-            self._compare(step, name, weight.detach().cpu(), findings, is_unread=name in unread)
+            self._compare(step, name, weight, findings, is_unread=name in unread)
 
     def _check_unused(self, step: Step, name: str, findings: Findings) -> None:
         """One that is never used has no part in the loss, however it decays."""
-        gradients = (other.gradient.get(name) for other in self._recording.steps)
-        is_ever_used = any(gradient is not None and gradient.any() for gradient in gradients)
+        is_ever_used = any(other.has_gradient(name) for other in self._recording.steps)
         if is_ever_used and step.after[name] is not step.before[name]:
             findings.not_verified(
                 f"at step {step.number} no rank used {name}, and the optimizer still moved it, as "
@@ -140,9 +138,10 @@ class Recipe:
             )
 
     def _compare(
-        self, step: Step, name: str, expected: Tensor, findings: Findings, *, is_unread: bool
+        self, step: Step, name: str, weight: Tensor, findings: Findings, *, is_unread: bool
     ) -> None:
-        before, after = step.before[name], step.after[name]
+        before, after = step.before[name].sample, step.after[name].sample
+        expected = step.after[name].sample_of(weight)
         if after.equal(expected):
             return
         update, gap = _norm(expected - before), _norm(after - expected)
@@ -170,6 +169,13 @@ class Recipe:
         ):
             return " Likely cause: the engine flattens the matrices that this optimizer factors."
         return ""
+
+
+def _gradient_for(weight: Tensor, snapshot: Snapshot) -> Tensor:
+    gradient = snapshot.restored(weight.shape)
+    if gradient.is_sparse:
+        return gradient.to(weight)
+    return torch.empty_like(weight).copy_(gradient)  # a fused optimizer needs the weight's strides
 
 
 def _table(rates: list[float], factors: list[float]) -> Tensor:

@@ -4,28 +4,32 @@ import copy
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from epochbench.accelerator import Accelerator, host_random
-from epochbench.accelerator.torch_private import TorchDispatchMode
+from epochbench.accelerator import Accelerator, host_memory, host_random
+from epochbench.accelerator.torch_private import TorchDispatchMode, version_of
 from epochbench.accelerator.transfer import to_device
 from epochbench.engines.objective import Objective
 from epochbench.worker import fingerprint, loading
+from epochbench.worker.data.batches import every_tensor
 from epochbench.worker.rank import Rank
 from epochbench.worker.schedule import rates_of
 from epochbench.worker.verify import invariants
 from epochbench.worker.verify.audit import AuditedStep
 from epochbench.worker.verify.findings import Findings
 from epochbench.worker.verify.passes import Observer, plain_name
+from epochbench.worker.verify.replay.budget import STEPS, Budget, Demands, replayed_type, size_bytes
+from epochbench.worker.verify.replay.snapshot import Snapshot
 from epochbench.worker.verify.training import CheckedTraining
 
 Tensors = dict[str, Tensor]
+Snapshots = dict[str, Snapshot]
 
-STEPS = 5
 # Large enough to trip any hidden clipping, and small enough to slip under the workload's own.
 # Powers of two add no rounding.
 _LARGE_LOSS_SCALE, _SMALL_LOSS_SCALE = 2.0**14, 2.0**-12
@@ -51,7 +55,7 @@ class Pass:
 
 @dataclass
 class Step:
-    """Only rank 0 keeps the weights and the whole gradient."""
+    """Only rank 0 keeps the weights and the gradient."""
 
     number: int
     passes: list[Pass]
@@ -59,16 +63,21 @@ class Step:
     audit: AuditedStep | None = None
     is_replayed: bool = False  # else it only moves the workload's own counters and generators on
     rates: list[float] = field(default_factory=list)
-    before: Tensors = field(default_factory=dict)
-    after: Tensors = field(default_factory=dict)
-    gradient: dict[str, Tensor | None] = field(default_factory=dict)
+    before: Snapshots = field(default_factory=dict)
+    after: Snapshots = field(default_factory=dict)
+    gradient: dict[str, Snapshot | None] = field(default_factory=dict)
     drew: bytes | None = None  # the generators' state after the last pass, if that drew from them
+
+    def has_gradient(self, name: str) -> bool:
+        """Whether the optimizer got one that is not all 0."""
+        return bool(self.audit and name in self.gradient and not self.audit.applied.is_zero(name))
 
 
 @dataclass
 class Recording:
     steps: list[Step] = field(default_factory=list)
     in_eval_mode: Step | None = None
+    latest_weights: Snapshots = field(default_factory=dict)  # that were kept whole
     parameters: dict[str, Parameter] = field(default_factory=dict)
     groups: list[dict[str, Any]] = field(default_factory=list)  # the optimizer's settings
     schedule: list[float] = field(default_factory=list)
@@ -85,25 +94,34 @@ def random_state(accelerator: Accelerator) -> bytes:
 
 
 class Recorder(Observer):
-    def __init__(self, rank: Rank, findings: Findings) -> None:
-        self._rank, self._findings = rank, findings
+    def __init__(self, rank: Rank, findings: Findings, budget: Budget) -> None:
+        self._rank, self._findings, self._budget = rank, findings, budget
         self._recording = Recording()
-        self._weights: Tensors = {}
+        self._weights: Snapshots = {}
+        self._buffers: Tensors = {}
         self._rows = itertools.cycle(rank.sampler.epoch(0))
         dp_rank = rank.case.layout.dp_rank(rank.info.rank)
         self._seeds = itertools.count((rank.case.seed + 1) * 1_000_003 + dp_rank * 10_007)
-        self._in_eval_mode = False
+        self._in_eval_mode = self._is_last_update = False
 
     def record(self) -> Recording:
         rank, findings, recording = self._rank, self._findings, self._recording
-        self._training = training = self._set_up()
+        model = self._build()
+        demands = self._first_pass(model)
+        self._training = training = self._set_up(model)
+        # `after_step` may read whole weights, and so needs the whole update.
+        self._sampled = rank.strategy.optimizer_is_elementwise and not rank.workload.after_step
+        steps, shortage = self._budget.steps_that_fit(replace(demands, sampled=self._sampled))
+        if shortage:
+            findings.remarks.append(f"the replay took {steps} steps. For {STEPS}, {shortage}")
         cause = "the ranks start from different weights"
         findings.wrong(invariants.replicas(rank, "before the first step", cause))
-        self._keep_weights()
+        self._keep_weights(whole=True)
         with training.passes.observed_by(self):
             # Across the schedule, whose first steps may be too small to show anything.
-            for number in range(STEPS):
-                self._step_until_applied(rank.case.epochs * number / STEPS)
+            for number in range(steps):
+                self._is_last_update = number == steps - 1
+                self._step_until_applied(rank.case.epochs * number / steps)
             training.stop_counting(findings)
             recording.trained_share = training.counters.trained_share or 1
             self._step_until_applied(None, _LARGE_LOSS_SCALE)
@@ -111,26 +129,59 @@ class Recorder(Observer):
                 self._step_until_applied(None, _SMALL_LOSS_SCALE)
             if rank.group.largest(recording.communicates or any(s.drew for s in recording.steps)):
                 self._in_eval_mode = True
+                self._keep_weights(whole=True)
                 with suppress(Exception):  # some models have no loss in eval mode
                     self._step_until_applied(None)
                     recording.in_eval_mode = recording.steps[-1]
         return recording
 
-    def _set_up(self) -> CheckedTraining:
-        rank, recording = self._rank, self._recording
-        model = rank.build_model(whole=True).to(rank.accelerator.device)
-        recording.in_bf16 = model.in_bf16
-        rank.accelerator.stop_tuning(repeatable=True)
-        first = Step(0, [])
-        with _WatchForCollectives() as watch:
-            rows = next(self._rows)[:1]
-            model.alone(next(self._kept(first, rows, rank.batches.read(rows))))
-        recording.steps.append(first)
+    def _build(self) -> Objective:
+        """A model from the meta device gets its values only if its replay may fit."""
+        model = self._rank.build_model(on_meta=True)
+        self._recording.in_bf16 = model.in_bf16
+        self._budget.take_sizes(model)
+        self._budget.steps_that_fit(Demands())
+        if model.is_on_meta():
+            list(model.materialising())
+        return model.to(self._rank.accelerator.device)
 
+    def _first_pass(self, model: Objective) -> Demands:
+        """With no engine. It shows what the model's passes do, and gives lazy modules shapes."""
+        rank, recording = self._rank, self._recording
+        rank.accelerator.stop_tuning(repeatable=True)
+        first, rows = Step(0, []), next(self._rows)[:1]
+        tensors = dict([*model.named_parameters(), *model.named_buffers()])
+        versions = {name: version_of(t) for name, t in tensors.items() if not is_lazy(t)}
+        with _WatchForCollectives() as watch:
+            batch = next(self._kept(first, rows, rank.batches.read(rows)))
+            bytes_before = host_memory.anonymous_bytes()
+            loss = model.alone(batch)
+            activation_bytes = max(0, host_memory.anonymous_bytes() - bytes_before)
+            del loss
+        recording.steps.append(first)
+        recording.communicates = watch.seen
+        self._budget.take_sizes(model)
+
+        def has_changed(name: str, tensor: Tensor) -> bool:
+            return tensor is not tensors.get(name) or version_of(tensor) != versions.get(name)
+
+        buffers = [buffer for name, buffer in model.named_buffers() if has_changed(name, buffer)]
+        weights = [name for name, weight in model.named_parameters() if has_changed(name, weight)]
+        return Demands(
+            activation_bytes=0 if rank.accelerator.has_own_memory else activation_bytes,
+            pass_bytes=sum(map(size_bytes, [*every_tensor(batch), *buffers])),
+            changed_weights=frozenset(weights),
+            has_eval_step=watch.seen or random_state(rank.accelerator) != self._seeded,
+        )
+
+    def _set_up(self, model: Objective) -> CheckedTraining:
+        rank, recording = self._rank, self._recording
         settings = {module: module.extra_repr() for module in model.modules()}
         training = CheckedTraining(rank, model.to(_HOST))
         shares_statistics = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
-        recording.communicates = bool(rank.group.largest(watch.seen or shares_statistics))
+        recording.communicates = bool(
+            rank.group.largest(recording.communicates or shares_statistics)
+        )
         for name, module in model.named_modules():
             if settings.get(module, now := module.extra_repr()) != now:
                 recording.changed_module = plain_name(name)
@@ -152,7 +203,9 @@ class Recorder(Observer):
 
         def keep(name: str, gradient: Tensor | None) -> None:
             if rank.info.rank == 0 and epochs_done is not None:
-                step.gradient[name] = None if gradient is None else gradient.to(_HOST, copy=True)
+                step.gradient[name] = (
+                    None if gradient is None else Snapshot.of(gradient, sampled=self._sampled)
+                )
 
         training.passes.loss_scale = loss_scale
         with training.audited(keep) as step.audit:
@@ -161,9 +214,14 @@ class Recorder(Observer):
         applied = step.audit.applied
         is_applied = not rank.group.largest(not (applied.known.any() and applied.is_finite))
         step.is_replayed = loss_scale == 1 and (is_applied or not rank.case.numerics.scales_loss)
+        if not step.is_replayed:
+            step.gradient.clear()
         step.rates = rates_of(rank.strategy.optimizer)
-        step.after = self._keep_weights() if epochs_done is not None else step.before
+        if epochs_done is not None:
+            self._keep_weights(whole=not self._is_last_update)
+        step.after = self._weights
         self._recording.steps.append(step)
+        host_memory.trim()  # small snapshots split the gaps that large buffers would reuse
         return is_applied or rank.group.largest(_has_moved(step)) > 0
 
     def _kept(self, step: Step, rows: Tensor, batches: Iterator[Any]) -> Iterator[Any]:
@@ -188,8 +246,7 @@ class Recorder(Observer):
             objective.turn_dropout_off()
         # Only now, as DDP sends rank 0's buffers at the start of its pass.
         if (current := self._running_pass()).buffers is None:
-            buffers = objective.named_buffers()
-            current.buffers = {plain_name(n): buffer.to(_HOST, copy=True) for n, buffer in buffers}
+            current.buffers = self._keep_buffers(objective)
         if objective is self._rank.strategy.objective:  # else other threads are drawing already
             self._seed(current)
 
@@ -198,8 +255,21 @@ class Recorder(Observer):
         if (state := random_state(self._rank.accelerator)) != self._seeded:
             self._current.drew = state
 
-    def _keep_weights(self) -> Tensors:
-        """Every rank takes part in gathering them. Those that have not changed are kept once."""
+    def _keep_buffers(self, objective: Objective) -> Tensors:
+        """Those that have not changed are kept once."""
+        kept = {}
+        for wrapped_name, buffer in objective.named_buffers():
+            name = plain_name(wrapped_name)
+            now, earlier = buffer.to(_HOST, copy=True), self._buffers.get(name)
+            kept[name] = earlier if earlier is not None and _is_same(earlier, now) else now
+        self._buffers = kept
+        return kept
+
+    def _keep_weights(self, *, whole: bool) -> None:
+        """Every rank takes part in gathering them. Those that have not changed are kept once.
+
+        A replayed step must start from `whole` weights. A sample can show where it ends.
+        """
         strategy, recording, kept = self._rank.strategy, self._recording, {}
         trains = {name: w.requires_grad for name, w in strategy.objective.named_parameters()}
         for wrapped_name, weight in strategy.weights():
@@ -207,11 +277,22 @@ class Recorder(Observer):
             found = Parameter(tuple(weight.shape), weight.dtype, trains.get(wrapped_name, True))
             recording.parameters.setdefault(name, found)
             recording.is_contiguous &= weight.is_contiguous()
-            if self._rank.info.rank == 0:
-                now, earlier = weight.to(_HOST, copy=True), self._weights.get(name)
-                kept[name] = earlier if earlier is not None and earlier.equal(now) else now
+            if self._rank.info.rank > 0:
+                continue
+            earlier = self._weights.get(name)
+            if earlier and earlier.holds(weight):
+                kept[name] = earlier
+            else:
+                rest = replayed_type(weight, in_bf16=recording.in_bf16) if whole else None
+                kept[name] = Snapshot.of(weight, sampled=self._sampled, rest=rest)
         self._weights = kept
-        return kept
+        if whole:
+            recording.latest_weights = kept
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    is_dense = first.layout == second.layout == torch.strided
+    return is_dense and first.dtype == second.dtype and first.equal(second)
 
 
 def _has_moved(step: Step) -> bool:

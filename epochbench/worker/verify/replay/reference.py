@@ -20,7 +20,7 @@ from epochbench.worker.data.batches import open_batches
 from epochbench.worker.group import Group, become_alone
 from epochbench.worker.verify.gradients import Projection
 from epochbench.worker.verify.passes import plain_name
-from epochbench.worker.verify.replay.recording import Pass, Step, Tensors, random_state
+from epochbench.worker.verify.replay.recording import Pass, Snapshots, Step, Tensors, random_state
 from epochbench.worker.verify.tolerance import Tolerance
 
 
@@ -59,11 +59,14 @@ class Reference:
         return {plain_name(name): weight for name, weight in self.model.named_parameters()}
 
     @torch.no_grad()
-    def load(self, weights: Tensors, *, jitter: int = 0) -> None:
+    def load(self, weights: Snapshots, *, jitter: int = 0) -> None:
         """Rank 0's. A `jitter` seeds a change in their last bits, such as rounding makes."""
         generator = torch.Generator().manual_seed(jitter)
         for name, weight in self.weights.items():
-            own = weights[name] if self.group.rank == 0 else torch.empty(weight.shape)
+            if self.group.rank == 0:
+                own = weights[name].restored(weight.shape)
+            else:
+                own = torch.empty(weight.shape, dtype=weight.dtype)
             as_bytes = own.to(weight.dtype).reshape(-1).view(torch.uint8)
             value = self.group.of_rank_zero(as_bytes).view(weight.dtype).view(weight.shape)
             if jitter and value.is_floating_point():

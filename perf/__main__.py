@@ -9,6 +9,7 @@ DEFAULT = ("first_result", "step_time", "sweep", "commands", "projection", "data
 ON_REQUEST = (
     "verdicts",
     "check_cost",
+    "check_memory",
     "script_cost",
     "forecast",
     "memory",

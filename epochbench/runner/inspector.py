@@ -10,7 +10,7 @@ from epochbench.plan.source import Source
 from epochbench.runner.nodes import Nodes
 from epochbench.workload import Context
 
-# These take as long as torch, so they wait for the first model.
+# These take as long to import as torch, so the agents import them only once a model is read.
 TRAINING_LIBRARIES = (
     "epochbench.worker.fabric_import",  # before any that imports Fabric
     "epochbench.worker.data.prepare",
@@ -34,22 +34,22 @@ class Inspector:
         self._late_imports: dict[Source, tuple[str, ...]] = {}
 
     def recipe(self, model: Source, context: Context, device: Device) -> Recipe | None:
-        nodes, task = self._nodes, tasks.ReadModel(model=model, context=context)
-        nodes.import_ahead(TRAINING_LIBRARIES)
+        task = tasks.ReadModel(model=model, context=context)
+        self._nodes.import_ahead(TRAINING_LIBRARIES)
         try:
-            reading = nodes.run_or_stop(
+            reading = self._nodes.run_or_stop(
                 task, tasks.ModelReading, device, doing=f"read {model.path}"
             )
         except InputError as error:
             self.refused[model] = error
             return None
-        self._learn(reading.libraries)
+        self._import_ahead(reading.libraries)
         return reading.recipe
 
     def review(
         self, strategy: Source, cases: Sequence[Case], device: Device | None = None
     ) -> Review:
-        """`device` is where to read it, if not on the cases' own."""
+        """`device` is where to read the strategy's file. The default is the cases' device."""
         task = tasks.ReadStrategy(strategy=strategy, cases=tuple(cases))
         try:
             reading = self._nodes.run_anywhere(
@@ -58,22 +58,26 @@ class Inspector:
         except CaseFailure as failure:
             if strategy.path.parent != locations.STRATEGIES:
                 raise InputError(f"could not read {strategy.path}: {failure.reason}") from None
-            return Review.without_engine(failure.reason, len(cases))  # it crashed, or hung
-        self._learn(reading.libraries)
+            return Review.without_engine(failure.reason, len(cases))  # a crash or a hang
+        self._import_ahead(reading.libraries)
         self._late_imports[strategy] = reading.late_imports
         return reading.review
 
     def preload(self, strategies: Iterable[Source]) -> None:
-        """Import what these engines would import in every rank. Only selected ones are worth it."""
-        self.import_late([name for s in strategies for name in self._late_imports.pop(s, ())])
+        """Has the agents import what these strategies' engines would import in every rank."""
+        libraries: list[str] = []
+        for strategy in strategies:
+            libraries += self._late_imports.pop(strategy, ())
+        self.import_late(libraries)
 
     def import_late(self, libraries: Sequence[str]) -> None:
-        """After planning, when the fork must be confirmed again."""
+        """For imports after planning. A library may start CUDA, so forks are then tested again."""
         if libraries:
-            self._learn(libraries)
+            self._import_ahead(libraries)
             self._nodes.confirm_fork()
 
-    def _learn(self, libraries: Sequence[str]) -> None:
+    def _import_ahead(self, libraries: Sequence[str]) -> None:
         # DeepSpeed picks its device at import, so with two kinds each rank imports for itself.
-        if len(devices := self._nodes.devices) == 1:
+        devices = self._nodes.devices
+        if len(devices) == 1:
             self._nodes.import_ahead(libraries, devices[0])

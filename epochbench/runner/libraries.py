@@ -7,7 +7,7 @@ from importlib import metadata
 
 
 def versions(modules: Iterable[str]) -> dict[str, str]:
-    """Of the packages that these top-level modules come from."""
+    """The versions of Python, and of the packages that these top-level modules come from."""
     packages = sorted({name for module in modules for name in packages_by_module().get(module, ())})
     return {name: version(name) for name in ("python", *packages)}
 

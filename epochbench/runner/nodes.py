@@ -24,16 +24,16 @@ FIRST_LIBRARIES = "epochbench.worker.node_info", "epochbench.worker.health.colle
 
 
 def environment_for(device: Device | None) -> dict[str, str]:
-    found = {"HF_HUB_OFFLINE": "1"}  # a compute node would wait for the network in vain
+    variables = {"HF_HUB_OFFLINE": "1"}  # a compute node would wait for the network in vain
     if device:
-        found["DS_ACCELERATOR"] = device
+        variables["DS_ACCELERATOR"] = device
     if device == "cpu":
-        found["CUDA_VISIBLE_DEVICES"] = ""
-    return found
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    return variables
 
 
 class Nodes:
-    """Those that answer. `launcher.absent` has the others."""
+    """The nodes that answer. `launcher.absent` has the others."""
 
     def __init__(self, launcher: Launcher, asked: Sequence[Device] | None) -> None:
         self.launcher = launcher
@@ -62,13 +62,15 @@ class Nodes:
 
     @property
     def losses(self) -> list[str]:
-        """Of the agents that the run still counts on."""
+        """A description of each lost agent that the run still counts on."""
         cluster = self.launcher.cluster
         cluster.poll(0)
-        return [cluster.describe_loss(a) for a in cluster.lost if a in self.allocation.agents]
+        needed = [agent for agent in cluster.lost if agent in self.allocation.agents]
+        return [cluster.describe_loss(agent) for agent in needed]
 
     def restart_lost(self) -> None:
-        if losses := "; ".join(self.losses):
+        losses = "; ".join(self.losses)
+        if losses:
             try:
                 self.launcher.restart()
             except InputError as error:
@@ -84,7 +86,7 @@ class Nodes:
     def place(
         self, device: Device, topology: Topology, *, one_process: bool = False
     ) -> list[Placement]:
-        """Under the agents that are still there."""
+        """Places the ranks under the agents that are still alive."""
         cluster = self.launcher.cluster
         cluster.poll(0)
         try:
@@ -105,14 +107,17 @@ class Nodes:
         memory_limit: int | None = None,
         alone: bool = False,
     ) -> list[Job]:
-        """One group of ranks, which meet at a fresh port. Or each `alone`, in a group of one."""
+        """The ranks form one process group, at a fresh port. With `alone`, each has its own."""
         hosts = [placement.node.host for placement in placements]
         meeting = Listening(address=LOOPBACK, port=0)
         if not alone:
             peer = next((host for host in hosts if host != hosts[0]), None)
             meeting = self.launcher.open_port(placements[0].agent, peer)
-        jobs, shares = [], self.allocation.core_shares(placements)
+        jobs = []
+        core_shares = self.allocation.core_shares(placements)
         for rank, placement in enumerate(placements):
+            # A GPU's rank is left to the kernel and Slurm, which know the cores near its card.
+            is_pinned = device == "cpu" and len(core_shares[rank]) >= threads
             info = RankInfo(
                 rank=0 if alone else rank,
                 ranks=1 if alone else len(placements),
@@ -121,8 +126,7 @@ class Nodes:
                 gpus=tuple(gpu.index for gpu in placement.gpus),
                 gpu_uuids=tuple(gpu.uuid for gpu in placement.gpus),
                 threads=threads,
-                # A GPU's rank is left to the kernel and Slurm, which know the cores near its card.
-                cores=shares[rank] if device == "cpu" and len(shares[rank]) >= threads else (),
+                cores=core_shares[rank] if is_pinned else (),
                 memory_limit=memory_limit,
                 **dict(meeting),
             )
@@ -142,8 +146,11 @@ class Nodes:
             raise InputError(f"could not {doing}: {failure.reason}") from None
 
     def _inspect(self, *, gpus: bool) -> dict[int, NodeInfo]:
-        launcher, infos = self.launcher, self._inspect_all(gpus=gpus)
-        if launcher.cold or not (troubled := _with_gpu_problems(infos)):
+        """If a forked process cannot use a GPU, it tries again in a new interpreter."""
+        launcher = self.launcher
+        infos = self._inspect_all(gpus=gpus)
+        troubled = _with_gpu_problems(infos)
+        if launcher.cold or not troubled:
             return infos
         launcher.cold = True
         infos = self._inspect_all(gpus=gpus)
@@ -160,13 +167,15 @@ class Nodes:
         infos = self._inspect_at_once(cluster.alive, gpus=gpus)
         # A node's tasks may have kept each other from a GPU in exclusive mode, so they take turns.
         held = [agent for agent in infos if infos[agent].gpu_problem == GPU_IS_HELD]
-        while turn := {infos[agent].host: agent for agent in held}.values():
-            infos |= self._inspect_at_once(list(turn), gpus=gpus)
-            held = [agent for agent in held if agent not in turn]
+        while held:
+            one_per_host = list({infos[agent].host: agent for agent in held}.values())
+            infos |= self._inspect_at_once(one_per_host, gpus=gpus)
+            held = [agent for agent in held if agent not in one_per_host]
         return {agent: infos[agent] for agent in cluster.alive if agent in infos}
 
     def _inspect_at_once(self, agents: Sequence[int], *, gpus: bool) -> dict[int, NodeInfo]:
-        infos, task = {}, tasks.InspectNode(gpus=gpus)
+        infos = {}
+        task = tasks.InspectNode(gpus=gpus)
         groups = [[Job(agent, task, environment_for(None))] for agent in agents]
         endings = self.launcher.run_side_by_side(groups, NodeInfo)
         for agent, ending in zip(agents, endings, strict=True):

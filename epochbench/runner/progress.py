@@ -44,12 +44,14 @@ class Display:
             columns = os.get_terminal_size(self._fd).columns or 80
             # The end of the line is what changes.
             self._write(_BELOW.format(line[-(columns - 1) :]))
-        elif (now := time.monotonic()) >= self._next_log:
+            return
+        now = time.monotonic()
+        if now >= self._next_log:  # the gap between a log's lines doubles
             self._next_log = now + min(now - self._began, _LONGEST_LOG_GAP_SECONDS)
             self._write(f"\n{line} ")
 
     def say(self, message: str) -> None:
-        """A line that stays."""
+        """Prints a line that is not drawn over."""
         self._write(f"\n{text.plain(message)}\n")
 
     def _write(self, output: str) -> None:
@@ -65,7 +67,8 @@ class CaseProgress:
         self._began = time.monotonic()
         self._case = case
         self._display = display
-        self._first_seen: dict[str, tuple[float, int]] = {}
+        # By a repeat's label: the time of its first report, and the steps done by then.
+        self._first_reports: dict[str, tuple[float, int]] = {}
 
     def __call__(self, label: str, progress: Progress) -> None:
         parts = filter(None, [label, self._describe(label, progress)])
@@ -80,32 +83,42 @@ class CaseProgress:
         ]
         if progress.loss is not None:
             parts.append(f"loss {progress.loss:.4g}")
-        if math.isfinite(left := self._seconds_left(label, progress)):
-            parts.append(f"{text.clock_time(left)} left")
+        seconds_left = self._seconds_left(label, progress)
+        if math.isfinite(seconds_left):
+            parts.append(f"{text.clock_time(seconds_left)} left")
         return ", ".join(parts)
 
     def _seconds_left(self, label: str, progress: Progress) -> float:
         """Of this repeat, at its pace so far."""
-        now, done = time.monotonic(), (progress.epoch - 1) * progress.steps + progress.step
-        since, done_then = self._first_seen.setdefault(label, (now, done))
-        if done <= done_then:
+        now = time.monotonic()
+        steps_done = (progress.epoch - 1) * progress.steps + progress.step
+        first_time, first_steps = self._first_reports.setdefault(label, (now, steps_done))
+        if steps_done <= first_steps:
             return math.inf
-        pace, steps = (now - since) / (done - done_then), self._case.epochs * progress.steps
-        if self.on_pace and now - since >= _PACE_SECONDS:
-            self.on_pace(since - self._began, pace * steps)
+        step_seconds = (now - first_time) / (steps_done - first_steps)
+        total_steps = self._case.epochs * progress.steps
+        if self.on_pace and now - first_time >= _PACE_SECONDS:
+            self.on_pace(first_time - self._began, step_seconds * total_steps)
             self.on_pace = None
-        return pace * (steps - done)
+        return step_seconds * (total_steps - steps_done)
 
 
-def outlook(baseline: Case, others: Sequence[Case], before: float, epochs: float) -> str | None:
-    """From the baseline's seconds before its epochs and in them. None for a short run."""
-    fixed = before * (1 + len(others))  # set-up, and the search of --batch max
-    ideal = fixed + epochs * (1 + sum(1 / case.topology.devices for case in others))
-    slow = fixed + epochs * (1 + len(others))
-    if slow < _LONG_RUN_SECONDS:
+def outlook(
+    baseline: Case, others: Sequence[Case], setup_seconds: float, training_seconds: float
+) -> str | None:
+    """How long a model's cases will take, from the baseline's times. None for a short run."""
+    cases = 1 + len(others)
+    all_setups = setup_seconds * cases  # each includes the search of --batch max
+    ideal_shares = 1 + sum(1 / case.topology.devices for case in others)
+    shortest = all_setups + training_seconds * ideal_shares
+    longest = all_setups + training_seconds * cases
+    if longest < _LONG_RUN_SECONDS:
         return None
-    said = f"At its baseline's pace, {baseline.model.name} takes {text.clock_time(ideal)}"
+    message = f"At its baseline's pace, {baseline.model.name} takes {text.clock_time(shortest)}"
     if others:
-        said += f" for {1 + len(others)} cases if they scale perfectly"
-        said += f", and {text.clock_time(slow)} with no speedup"
-    return f"{said}." + " --steps 50 gives a projection sooner." * (not baseline.steps)
+        message += f" for {cases} cases if they scale perfectly"
+        message += f", and {text.clock_time(longest)} with no speedup"
+    message += "."
+    if not baseline.steps:
+        message += " --steps 50 gives a projection sooner."
+    return message

@@ -37,8 +37,8 @@ def require_same_work(stored: Result, case: Case, planned: Planned, *, repeats: 
         ),
     }
     for path, digest in stored.files.items():
-        today = files.digest(_moved(path, stored.case, case))
-        then_and_now[f"code, as {path.name} has changed"] = digest, today
+        current_digest = files.digest(_current_path(path, stored.case, case))
+        then_and_now[f"code, as {path.name} has changed"] = digest, current_digest
     for name, version in stored.libraries.items():
         then_and_now[f"versions of {name}"] = version, libraries.version(name)
     for what, (then, now) in then_and_now.items():
@@ -47,23 +47,26 @@ def require_same_work(stored: Result, case: Case, planned: Planned, *, repeats: 
                 f"--resume: {case.id} was measured with different {what}: {then!r} then, and "
                 f"{now!r} now. {_ADVICE}"
             )
-    if changed := inputs.first_changed(stored.inputs or {}):
+    changed_input = inputs.first_changed(stored.inputs or {})
+    if changed_input:
         raise InputError(
-            f"--resume: {changed} has changed since {case.id} read it. Restore it, or save under "
-            "a new name."
+            f"--resume: {changed_input} has changed since {case.id} read it. Restore it, or save "
+            "under a new name."
         )
-    if differing := fingerprint.differences(stored.fingerprint, planned.fingerprint):
+    differences = fingerprint.differences(stored.fingerprint, planned.fingerprint)
+    if differences:
         raise InputError(
-            f"--resume: {case.id} was measured with other work: {differing}. {_ADVICE}"
+            f"--resume: {case.id} was measured with other work: {differences}. {_ADVICE}"
         )
 
 
-def _moved(path: Path, then: Case, now: Case) -> Path:
-    """Where a file is today, if it went along with the model's or the strategy's."""
-    pairs = (then.model.path, now.model.path), (then.strategy.path, now.strategy.path)
-    if found := dict(pairs).get(path):
-        return found
-    for old, new in pairs:
+def _current_path(path: Path, stored: Case, current: Case) -> Path:
+    """Where a stored case's file is now, if it moved with the model's or the strategy's file."""
+    moves = (stored.model.path, current.model.path), (stored.strategy.path, current.strategy.path)
+    new_paths = dict(moves)
+    if path in new_paths:
+        return new_paths[path]
+    for old, new in moves:
         if path.is_relative_to(old.parent):
             return new.parent / path.relative_to(old.parent)
     return path

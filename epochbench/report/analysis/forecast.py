@@ -6,21 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import median
 
+from epochbench.plan import traffic
 from epochbench.plan.case import BASELINE_STRATEGY
-from epochbench.plan.topology import Topology
+from epochbench.plan.topology import ONE_DEVICE, Topology
 from epochbench.report.analysis import costs
 from epochbench.report.analysis.scaling import WORTHWHILE_GAIN, Cell, Section
 from epochbench.report.analysis.step_model import Link, NeedsRun, Point, Prediction, StepModel
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.check_result import CheckResult
 
-MOST_NODES = 64  # as far as it looks for the end of scaling
-_ALL_REDUCE = "ddp", "horovod", "script"
-# How often a step sends the trained weights' bytes around the ring: once, and for each part.
-_TRANSFERS = {
-    BASELINE_STRATEGY: (2, 0), "ddp": (2, 0), "horovod": (2, 0), "hsdp": (0, 2), "fsdp": (0, 3),
-    "deepspeed_zero1": (3, 0), "deepspeed_zero2": (1, 2), "deepspeed_zero3": (0, 3),
-}  # fmt: skip
+MOST_NODES = 64  # the search for the end of scaling stops here
 
 
 @dataclass(frozen=True)
@@ -34,8 +29,8 @@ class Forecast:
     @property
     def speed_interval(self) -> tuple[float, float]:
         samples = self.samples_per_second * self.prediction.seconds
-        short, long = self.prediction.interval
-        return samples / long, samples / short
+        shortest, longest = self.prediction.interval
+        return samples / longest, samples / shortest
 
     @property
     def device_hours(self) -> float:
@@ -48,7 +43,7 @@ class Series:
 
     section: Section
     strategy: str
-    like: CaseRecord
+    like: CaseRecord  # a measured case, whose settings the forecasts share
     training: costs.Training
     forecasts: Sequence[Forecast]
     declined: Sequence[str]
@@ -64,36 +59,88 @@ class Series:
 def point_of(record: CaseRecord) -> Point | None:
     if not (record.epoch_seconds and record.steps_per_epoch and record.global_batch):
         return None
-    seconds, devices = record.epoch_seconds / record.steps_per_epoch, record.topology.devices
-    compute = seconds if devices == 1 else None
-    if devices > 1 and (parts := record.breakdown):
-        compute = seconds * (1 - parts.exposed_communication_us / parts.span_us)
-    return Point(record.topology, record.global_batch / devices, seconds, compute)
+    step_seconds = record.epoch_seconds / record.steps_per_epoch
+    devices = record.topology.devices
+    compute_seconds = None
+    if devices == 1:
+        compute_seconds = step_seconds
+    elif record.breakdown:
+        waiting_share = record.breakdown.exposed_communication_us / record.breakdown.span_us
+        compute_seconds = step_seconds * (1 - waiting_share)
+    return Point(record.topology, record.global_batch / devices, step_seconds, compute_seconds)
 
 
 def series(
     sections: Sequence[Section], checks: Sequence[CheckResult], topologies: Sequence[Topology]
 ) -> Iterator[Series]:
     """Sections that differ only in their batch are fitted together."""
-    kin: defaultdict[tuple[object, ...], list[Cell]] = defaultdict(list)
-    usable = {id(s): [cell for cell in s.ranked if point_of(cell.record)] for s in sections}
+    cells_by_kind: defaultdict[tuple[object, ...], list[Cell]] = defaultdict(list)
     for section in sections:
-        kin[_kind(section)] += usable[id(section)]
+        cells_by_kind[_kind(section)] += _timed_cells(section)
     for section in sections:
-        by_strategy = {cell.strategy: cell.record for cell in usable[id(section)]}
+        by_strategy = {cell.strategy: cell.record for cell in _timed_cells(section)}
         if len(by_strategy) > 1:
             by_strategy.pop(BASELINE_STRATEGY, None)
         for strategy, like in by_strategy.items():
-            cells = [c for c in kin[_kind(section)] if c.strategy in (strategy, BASELINE_STRATEGY)]
-            # A run on one device alone says what its simplest spread would do.
+            cells = [
+                cell
+                for cell in cells_by_kind[_kind(section)]
+                if cell.strategy in (strategy, BASELINE_STRATEGY)
+            ]
+            # A workload that ran only on one device is forecast as ddp.
             name = "ddp" if strategy == BASELINE_STRATEGY and not like.script else strategy
             yield _series(section, name, like, cells, _link(checks, like), topologies)
 
 
+def _timed_cells(section: Section) -> list[Cell]:
+    return [cell for cell in section.ranked if point_of(cell.record)]
+
+
 def _kind(section: Section) -> tuple[object, ...]:
     record = section.record
-    alike = record.model, record.preset, record.precision, record.data
-    return *alike, section.method, section.hardware, section.fingerprint
+    work = record.model, record.preset, record.precision, record.data
+    return *work, section.method, section.hardware, section.fingerprint
+
+
+class _Forecaster:
+    def __init__(self, like: CaseRecord, cells: Sequence[Cell], link: Link | None) -> None:
+        points = list(filter(None, (point_of(cell.record) for cell in cells)))
+        is_ring = like.device == "cpu" or not traffic.between_nodes(like.strategy).can_use_tree
+        self.training = costs.Training.of(like)
+        self._like = like
+        self._model = StepModel(points, link, is_ring=is_ring)
+
+    def at(self, topology: Topology) -> Forecast:
+        prediction, speed = self._predict(topology)
+        _, baseline_speed = self._predict(ONE_DEVICE)
+        efficiency = speed / baseline_speed / topology.devices
+        return Forecast(topology, prediction, speed, efficiency, self.training.samples / speed)
+
+    def end_of_scaling(self, per_node: int) -> Topology | None:
+        """The last topology that gives a worthwhile gain. None if that is the largest tried."""
+        ladder = [Topology(nodes=1, per_node=2**n) for n in range((per_node - 1).bit_length())]
+        ladder += [Topology(nodes=2**n, per_node=per_node) for n in range(MOST_NODES.bit_length())]
+        best_speed = 0.0
+        end = None
+        # A second node may cost more than it gives and a fourth still pay, so all are tried.
+        for topology in ladder:
+            if _obstacle(self._like, topology):
+                continue
+            with suppress(NeedsRun):
+                speed = self.at(topology).samples_per_second
+                if speed > best_speed * (1 + WORTHWHILE_GAIN):
+                    best_speed = speed
+                    end = topology
+        return None if end == ladder[-1] else end
+
+    def _predict(self, topology: Topology) -> tuple[Prediction, float]:
+        """The step's time, and the samples a second."""
+        like = self._like
+        assert like.global_batch
+        divided_among = topology if like.batch_mode == "global" else like.topology
+        device_batch = like.global_batch / divided_among.devices
+        prediction = self._model.predict(topology, device_batch)
+        return prediction, device_batch * topology.devices / prediction.seconds
 
 
 def _series(
@@ -104,61 +151,33 @@ def _series(
     link: Link | None,
     topologies: Sequence[Topology],
 ) -> Series:
-    points = [point for cell in cells if (point := point_of(cell.record))]
-    is_ring = like.device == "cpu" or like.strategy not in _ALL_REDUCE
-    model, training = StepModel(points, link, is_ring=is_ring), costs.Training.of(like)
-
-    def batch_on(topology: Topology) -> float:
-        assert like.global_batch
-        sharing = topology if like.batch_mode == "global" else like.topology
-        return like.global_batch / sharing.devices
-
-    def at(topology: Topology) -> Forecast:
-        one = Topology(nodes=1, per_node=1)
-        prediction = model.predict(topology, batch := batch_on(topology))
-        speed = batch * topology.devices / prediction.seconds
-        alone = batch_on(one) / model.predict(one, batch_on(one)).seconds
-        efficiency = speed / alone / topology.devices
-        return Forecast(topology, prediction, speed, efficiency, training.samples / speed)
-
-    forecasts, declined = [], []
+    forecaster = _Forecaster(like, cells, link)
+    forecasts = []
+    declined = []
     for topology in topologies:
+        obstacle = _obstacle(like, topology)
+        if obstacle:
+            declined.append(f"{topology}: {obstacle}")
+            continue
         try:
-            if why := _obstacle(like, topology):
-                declined.append(f"{topology}: {why}")
-            else:
-                forecasts.append(at(topology))
+            forecasts.append(forecaster.at(topology))
         except NeedsRun as needed:
             declined.append(f"{topology}: {_advice(like, needed.topology)}")
 
-    def useful_up_to() -> Topology | None:
-        per_node = max(each.topology.per_node for each in forecasts)
-        nodes = (2**power for power in range(MOST_NODES.bit_length()))
-        ladder = [Topology(nodes=1, per_node=2**n) for n in range((per_node - 1).bit_length())]
-        ladder += [Topology(nodes=count, per_node=per_node) for count in nodes]
-        speeds = {}
-        for topology in (each for each in ladder if not _obstacle(like, each)):
-            with suppress(NeedsRun):
-                speeds[topology] = at(topology).samples_per_second
-        # A second node may cost more than it gives and a fourth still pay: the last gain counts.
-        best, end = 0.0, None
-        for topology, speed in speeds.items():
-            if speed > best * (1 + WORTHWHILE_GAIN):
-                best, end = speed, topology
-        return None if end == ladder[-1] else end
-
-    has_nodes = any(forecast.topology.nodes > 1 for forecast in forecasts)
-    end = useful_up_to() if has_nodes else None
+    spans_nodes = any(forecast.topology.nodes > 1 for forecast in forecasts)
+    end = None
+    if spans_nodes:
+        end = forecaster.end_of_scaling(max(forecast.topology.per_node for forecast in forecasts))
     return Series(
-        section,
-        strategy,
-        like,
-        training,
-        forecasts,
-        declined,
-        _basis(cells, link),
-        end,
-        has_nodes and not end,
+        section=section,
+        strategy=strategy,
+        like=like,
+        training=forecaster.training,
+        forecasts=forecasts,
+        declined=declined,
+        rests_on=_basis(cells, link),
+        useful_up_to=end,
+        helps_all_the_way=spans_nodes and not end,
     )
 
 
@@ -174,38 +193,58 @@ def _obstacle(like: CaseRecord, topology: Topology) -> str | None:
 
 
 def _advice(like: CaseRecord, needed: Topology) -> str:
-    why = "one node says little of several" if needed.nodes > 1 else "nothing shows what it costs"
     if needed.devices == 1:
         return (
             "there is no run on one device to tell compute from communication. Add one, or run "
             "again with --profiling"
         )
     strategy = "ddp" if like.strategy == BASELINE_STRATEGY else like.strategy
-    option = f"--strategy {strategy} " * (not like.script)
+    option = "" if like.script else f"--strategy {strategy} "
+    why = "one node says little of several" if needed.nodes > 1 else "nothing shows what it costs"
     return f"{why}. Run it with {option}--topology {needed}"
 
 
 def _link(checks: Sequence[CheckResult], like: CaseRecord) -> Link | None:
-    """A ring is as fast as its slowest link."""
-    between = [c for c in checks if c.kind == "between" and c.transfers and c.device == like.device]
-    if not (between := [check for check in between if check.host in (like.hosts or ())] or between):
+    """From the checks of links between nodes, and of the case's own nodes if there are any."""
+    links = [
+        check
+        for check in checks
+        if check.kind == "between" and check.transfers and check.device == like.device
+    ]
+    links = [check for check in links if check.host in (like.hosts or ())] or links
+    if not links:
         return None
-    hop = median((c.latency_seconds or 0) / (2 * (c.transfers[0].ranks - 1)) for c in between)
-    once, each_part = _TRANSFERS.get(like.strategy.removesuffix("_offload"), (0, 0))
-    sent = (like.gradient_bytes or 0) * (once + each_part * like.grad_accum)
-    return Link(hop, sent / min(1e9 * (check.bus_gb_per_second or 0) for check in between) or None)
+    # An all-reduce's latency is that of 2(n - 1) hops.
+    hop_seconds = median(
+        (check.latency_seconds or 0) / (2 * (check.transfers[0].ranks - 1)) for check in links
+    )
+    trained_bytes = like.gradient_bytes or 0  # a saved run has no size for frozen weights
+    step_bytes = traffic.between_nodes(like.strategy).step_bytes(
+        gradient_bytes=trained_bytes, weight_bytes=trained_bytes, passes=like.grad_accum
+    )
+    # A ring is as fast as its slowest link.
+    bytes_per_second = min(1e9 * (check.bus_gb_per_second or 0) for check in links)
+    return Link(hop_seconds, step_bytes / bytes_per_second or None)
 
 
 def _basis(cells: Sequence[Cell], link: Link | None) -> str:
+    """What a forecast rests on, in words."""
     records = [cell.record for cell in cells]
-    topologies = sorted({r.topology for r in records}, key=lambda t: (t.devices, t.nodes))
+    topologies = sorted(
+        {record.topology for record in records},
+        key=lambda topology: (topology.devices, topology.nodes),
+    )
+    runs = f"runs at {', '.join(map(str, topologies))}"
+    if any(record.imported for record in records):
+        runs = f"imported {runs}"
     batches = len({record.batch for record in records})
-    parts = [
-        f"{'imported ' * any(r.imported for r in records)}runs at {', '.join(map(str, topologies))}"
-        + f", of {batches} batches" * (batches > 1)
-    ]
-    parts += ["their profiles"] * any(record.breakdown for record in records)
-    if link:
-        is_all = link.transfer_seconds and all(t.nodes == 1 for t in topologies)
-        parts.append("the links' bandwidth, and the bytes sent" if is_all else "the links' latency")
-    return "; ".join(parts)
+    if batches > 1:
+        runs += f", of {batches} batches"
+    sources = [runs]
+    if any(record.breakdown for record in records):
+        sources.append("their profiles")
+    if link and link.transfer_seconds and all(topology.nodes == 1 for topology in topologies):
+        sources.append("the links' bandwidth, and the bytes sent")
+    elif link:
+        sources.append("the links' latency")
+    return "; ".join(sources)

@@ -9,23 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epochbench.plan.topology import Topology
+from epochbench.plan.traffic import ring_share
 
-_Z_80 = 1.2816
-# Standard deviations of the logarithm of a step's time.
+_Z_80 = 1.2816  # 80% of a normal distribution is within this many standard deviations
+# Standard deviations of log(step time). They add in quadrature.
 _NOISE = 0.06
-_FULLER_NODE = 0.07  # times the square of the doublings past the fullest node that was run
-_MORE_NODES = 0.002  # of the network, times the square of the nodes past the most that were run
-_FEW_BATCHES = 0.15  # of compute, for each doubling away from the batches that were run
-_FROM_LINKS = 0.5  # of communication that is only worked out from bytes and bandwidth
-# Compute and the network add as a root of squares: the longer hides most of the shorter.
-_OVERLAP = 2
+_FULLER_NODE = 0.07  # x log2(devices a node / the most that were run)^2
+_MORE_NODES = 0.002  # x (nodes - the most that were run)^2 x the network's share of the step
+_FEW_BATCHES = 0.15  # x |log2(batch / the nearest that was run)| x compute's share of the step
+_FROM_LINKS = 0.5  # of a network time that comes only from bytes and bandwidth
 
 
 class Constants(NamedTuple):
     """What the runs up to 2x2 cannot tell. `make perf ARGS=forecast` fits them."""
 
-    each_node: float = 0.01  # the share by which it lengthens the network's time
-    spread: float = 0.14  # of the logarithm of the network's time
+    each_node: float = 0.01  # the network's time is proportional to 1 + each_node x nodes
+    spread: float = 0.14  # the standard deviation of log(network time)
 
 
 class Point(NamedTuple):
@@ -36,10 +35,10 @@ class Point(NamedTuple):
 
 
 class Link(NamedTuple):
-    """Between nodes."""
+    """The network between nodes."""
 
     hop_seconds: float
-    transfer_seconds: float | None  # of a step's bytes, on a ring without end
+    transfer_seconds: float | None  # a step's bytes / bandwidth, before the ring's (n - 1) / n
 
 
 class Prediction(NamedTuple):
@@ -52,10 +51,6 @@ class Prediction(NamedTuple):
 @dataclass(frozen=True)
 class NeedsRun(Exception):
     topology: Topology
-
-
-def _ring(devices: int) -> float:
-    return (devices - 1) / devices
 
 
 class StepModel:
@@ -71,108 +66,133 @@ class StepModel:
     ) -> None:
         """A ring's bytes grow with its devices. NCCL's all-reduce can take a tree, whose do not."""
         self._is_ring = is_ring
-        self._points, self._link, self._constants = points, link, constants or Constants()
-        self._on_one = [p for p in points if p.topology.nodes == 1 and p.topology.devices > 1]
-        self._across = [p for p in points if p.topology.nodes > 1]
-        # One device's own step is the best measure, so it comes last and replaces a profile's.
-        ordered = sorted(points, key=lambda point: -point.topology.devices)
-        self._compute = dict(
-            sorted({p.batch: p.compute_seconds for p in ordered if p.compute_seconds}.items())
-        )
-        self._network = cache(self._fit_network)
+        self._points = points
+        self._link = link
+        self._constants = constants or Constants()
+        self._multi_node = [point for point in points if point.topology.nodes > 1]
+        self._single_node = [
+            point for point in points if point.topology.nodes == 1 and point.topology.devices > 1
+        ]
+        # A step on one device is the best measure, so it comes last and replaces a profile's.
+        compute_by_batch = {
+            point.batch: point.compute_seconds
+            for point in sorted(points, key=lambda point: -point.topology.devices)
+            if point.compute_seconds
+        }
+        self._compute_by_batch = dict(sorted(compute_by_batch.items()))
+        self._network_seconds = cache(self._fit_network)
 
     def predict(self, topology: Topology, batch: float) -> Prediction:
-        if not self._compute:
+        if not self._compute_by_batch:
             raise NeedsRun(Topology(nodes=1, per_node=1))
-        if topology.nodes == 1 and topology.devices > 1 and not self._on_one:
+        if topology.nodes == 1 and topology.devices > 1 and not self._single_node:
             raise NeedsRun(Topology(nodes=1, per_node=2))
         compute = self._compute_seconds(batch)
-        seconds = local = self._on_one_node(topology.per_node, batch)
-        spread = share = 0.0
+        seconds = self._on_one_node(topology.per_node, batch)
+        network_spread = network_share = 0.0
         if topology.nodes > 1:
-            network, spread = self._between_nodes(topology)
-            seconds = _overlapped(local, network)
-            share = network / seconds
-        fullest = max(point.topology.per_node for point in self._points)
-        most = max(point.topology.nodes for point in self._points)
-        away = min(abs(math.log2(batch / known)) for known in self._compute)
-        is_within = min(self._compute) <= batch <= max(self._compute)
-        unseen = {
-            "fuller nodes": _FULLER_NODE * _doublings(topology.per_node, fullest) ** 2,
-            "more nodes": min(_FROM_LINKS, _MORE_NODES * max(0, topology.nodes - most) ** 2)
-            * share,
-            "another batch": _FEW_BATCHES * away * compute / seconds * (not is_within),
+            network, network_spread = self._between_nodes(topology)
+            seconds = _overlapped(seconds, network)
+            network_share = network / seconds
+        errors = self._extrapolation_errors(topology, batch, network_share, compute / seconds)
+        deviation = math.hypot(_NOISE, network_spread * network_share, *errors.values())
+        factor = math.exp(_Z_80 * deviation)
+        unseen = tuple(name for name, error in errors.items() if error)
+        return Prediction(seconds, (seconds / factor, seconds * factor), compute, unseen)
+
+    def _extrapolation_errors(
+        self, topology: Topology, batch: float, network_share: float, compute_share: float
+    ) -> dict[str, float]:
+        """A standard deviation of log(step time) for each way of going beyond the runs."""
+        most_per_node = max(point.topology.per_node for point in self._points)
+        node_doublings = max(0, math.log2(topology.per_node / most_per_node))
+        most_nodes = max(point.topology.nodes for point in self._points)
+        extra_nodes = max(0, topology.nodes - most_nodes)
+        batches = self._compute_by_batch.keys()
+        batch_doublings = 0.0
+        if not min(batches) <= batch <= max(batches):
+            batch_doublings = min(abs(math.log2(batch / measured)) for measured in batches)
+        return {
+            "fuller nodes": _FULLER_NODE * node_doublings**2,
+            "more nodes": min(_FROM_LINKS, _MORE_NODES * extra_nodes**2) * network_share,
+            "another batch": _FEW_BATCHES * batch_doublings * compute_share,
         }
-        factor = math.exp(_Z_80 * math.hypot(_NOISE, spread * share, *unseen.values()))
-        names = tuple(name for name, error in unseen.items() if error)
-        return Prediction(seconds, (seconds / factor, seconds * factor), compute, names)
 
     def _compute_seconds(self, batch: float) -> float:
-        """Between two batches, on their line. Outside them, with the fixed cost that they show."""
-        batches, seconds = list(self._compute), list(self._compute.values())
+        """Interpolates between the measured batches, and extends the line beyond them.
+
+        The slope is kept between 0 and seconds / batch, so the fixed cost is never negative.
+        """
+        batches = list(self._compute_by_batch)
+        seconds = list(self._compute_by_batch.values())
         if batches[0] <= batch <= batches[-1]:
             return float(np.interp(batch, batches, seconds))
-        end, other = (0, 1) if batch < batches[0] else (-1, -2)
+        end, inner = (0, 1) if batch < batches[0] else (-1, -2)
         slope = seconds[end] / batches[end]
         if len(batches) > 1:
-            between = (seconds[end] - seconds[other]) / (batches[end] - batches[other])
-            slope = min(slope, max(0, between))
+            measured_slope = (seconds[end] - seconds[inner]) / (batches[end] - batches[inner])
+            slope = min(slope, max(0, measured_slope))
         return seconds[end] + slope * (batch - batches[end])
 
     def _on_one_node(self, devices: int, batch: float) -> float:
+        """step = compute + the nearest run's excess over its compute, scaled as a ring's bytes."""
         compute = self._compute_seconds(batch)
-        if devices == 1 or not self._on_one:
+        if devices == 1 or not self._single_node:
             return compute
-        near = min(
-            self._on_one,
-            key=lambda p: (_apart(p.topology.devices, devices), _apart(p.batch, batch)),
-        )
-        excess = near.seconds - self._compute_seconds(near.batch)
+
+        def distance(point: Point) -> tuple[float, float]:
+            return _log_distance(point.topology.devices, devices), _log_distance(point.batch, batch)
+
+        nearest = min(self._single_node, key=distance)
+        excess = nearest.seconds - self._compute_seconds(nearest.batch)
         if excess < 0:  # a smaller batch may fit the caches, and run faster than its share
-            return compute * near.seconds / (near.seconds - excess)
-        return compute + excess * _ring(devices) / _ring(near.topology.devices)
+            return compute * nearest.seconds / (nearest.seconds - excess)
+        return compute + excess * ring_share(devices) / ring_share(nearest.topology.devices)
 
     def _between_nodes(self, topology: Topology) -> tuple[float, float]:
-        """The network's seconds, and the spread of their logarithm."""
-        link, devices = self._link, topology.devices
-        if not self._across:
+        """The network's seconds, and the standard deviation of their logarithm."""
+        link = self._link
+        devices = topology.devices
+        if not self._multi_node:
             if not (link and link.transfer_seconds):
                 raise NeedsRun(Topology(nodes=2, per_node=topology.per_node))
-            hops = 2 * (devices - 1) * link.hop_seconds
-            return link.transfer_seconds * _ring(devices) + hops, _FROM_LINKS
-        near = min(
-            (point.topology for point in self._across),
-            key=lambda t: (
-                _apart(t.per_node, topology.per_node) + _apart(t.nodes, topology.nodes),
-                -t.devices,
-            ),
-        )
-        ratio = _ring(devices) / _ring(near.devices)
-        network = self._network(near) * (ratio if self._is_ring else 1)
+            latency = 2 * (devices - 1) * link.hop_seconds  # a ring all-reduce's 2(n - 1) hops
+            return link.transfer_seconds * ring_share(devices) + latency, _FROM_LINKS
+
+        def distance(measured: Topology) -> tuple[float, int]:
+            within = _log_distance(measured.per_node, topology.per_node)
+            between = _log_distance(measured.nodes, topology.nodes)
+            return within + between, -measured.devices
+
+        nearest = min((point.topology for point in self._multi_node), key=distance)
+        ring_growth = ring_share(devices) / ring_share(nearest.devices)
+        network = self._network_seconds(nearest)
+        if self._is_ring:
+            network *= ring_growth
         if link:
-            network += 2 * max(0, devices - near.devices) * link.hop_seconds
+            network += 2 * max(0, devices - nearest.devices) * link.hop_seconds
         else:
-            each = self._constants.each_node
-            network *= (1 + each * topology.nodes) / (1 + each * near.nodes)
-        return network, math.hypot(self._constants.spread, math.log(ratio) / 3)
+            each_node = self._constants.each_node
+            network *= (1 + each_node * topology.nodes) / (1 + each_node * nearest.nodes)
+        return network, math.hypot(self._constants.spread, math.log(ring_growth) / 3)
 
     def _fit_network(self, topology: Topology) -> float:
-        """One figure for all batches, as each sends the same bytes. It fits their logarithms."""
-        points = [point for point in self._across if point.topology == topology]
+        """The network time that minimises the sum of log(predicted / measured)^2 at a topology.
+
+        It is the same for all batches, as each sends the same bytes.
+        """
+        points = [point for point in self._multi_node if point.topology == topology]
         local = np.array([self._on_one_node(topology.per_node, point.batch) for point in points])
-        seconds = np.array([point.seconds for point in points])
-        tried = seconds.max() * np.geomspace(1e-3, 1, 2000)[:, None]
-        misses = np.log(_overlapped(local, tried) / seconds)
-        return float(tried[np.square(misses).sum(axis=1).argmin(), 0])
+        measured = np.array([point.seconds for point in points])
+        candidates = measured.max() * np.geomspace(1e-3, 1, 2000)[:, None]
+        log_errors = np.log(_overlapped(local, candidates) / measured)
+        return float(candidates[np.square(log_errors).sum(axis=1).argmin(), 0])
 
 
 def _overlapped(local: Any, network: Any) -> Any:
-    return (local**_OVERLAP + network**_OVERLAP) ** (1 / _OVERLAP)
+    """step = sqrt(local^2 + network^2). The two overlap, so the longer hides most of the other."""
+    return (local**2 + network**2) ** 0.5
 
 
-def _apart(one: float, other: float) -> float:
-    return abs(math.log(one / other))
-
-
-def _doublings(size: int, seen: int) -> float:
-    return max(0, math.log2(size / seen))
+def _log_distance(first: float, second: float) -> float:
+    return abs(math.log(first / second))

@@ -30,7 +30,7 @@ class Row(NamedTuple):
     hardware: str
     capacity_bytes: int
     forecast: tasks.MemoryForecast | None
-    reason: str | None = None  # why it has none
+    reason: str | None = None  # why there is no forecast
 
 
 def forecast(given: matrix.Given, card: Gpu | None) -> list[Row]:
@@ -38,66 +38,77 @@ def forecast(given: matrix.Given, card: Gpu | None) -> list[Row]:
         raise InputError("--batch max is for a run. Here every case has its largest batch.")
     if card and "cpu" in given.get("device", ()):
         raise InputError("--hardware names a GPU. Remove --device cpu.")
-    here = {"device": ["cpu"]} if card else {k: given[k] for k in given.keys() & {"device"}}
+    local_settings = {}  # of the agents on this machine
+    if card:
+        local_settings["device"] = ["cpu"]
+    elif "device" in given:
+        local_settings["device"] = given["device"]
     with tempfile.TemporaryDirectory() as folder:
-        options = Options(settings=here, results_dir=Path(folder))
+        options = Options(settings=local_settings, results_dir=Path(folder))
         display = Display(2 if os.isatty(2) else None)  # standard output may be JSON for a pipe
         with closing(RunContext(options, job=None, name=None, display=display)) as run:
             return list(_Forecaster(run, card).rows(given))
 
 
 class _Forecaster:
-    """It is its matrix's inspector too, so that files are read on the device that is here."""
+    """Also the matrix's inspector, so that files are read on this machine's device."""
 
     def __init__(self, run: RunContext, card: Gpu | None) -> None:
-        self._run, self._card = run, card
-        self._here = run.nodes.devices[0]
+        self._run = run
+        self._card = card
+        self._local_device = run.nodes.devices[0]
 
     def recipe(self, model: Source, context: Context, device: Device) -> Recipe | None:
-        if not (recipe := self._run.inspector.recipe(model, context, self._here)):
+        recipe = self._run.inspector.recipe(model, context, self._local_device)
+        if not recipe:
             raise self._run.inspector.refused[model]
         return recipe
 
     def review(self, strategy: Source, cases: Sequence[Case]) -> matrix.Review:
-        return self._run.inspector.review(strategy, cases, self._here)
+        return self._run.inspector.review(strategy, cases, self._local_device)
 
     def rows(self, given: matrix.Given) -> Iterator[Row]:
         allocation = self._allocation(given.get("topology", ()))
         device = {"device": ["cuda"]} if self._card else {}
-        planned = matrix.build({**given, **device}, allocation, self)
+        skip_reasons = matrix.build({**given, **device}, allocation, self)
         named = [strategy.name for strategy in given.get("strategy", ())]
-        alike: defaultdict[Case, list[Case]] = defaultdict(list)
-        for case in planned:
-            if not (case.is_baseline and named and BASELINE_STRATEGY not in named):
-                alike[case.with_batch(0)].append(case)
-        for cases in alike.values():
-            where = allocation.place(cases[0].device, cases[0].topology)
-            name = where[0].gpus[0].name if where[0].gpus else where[0].node.cpu
-            capacity = cases[0].memory_limit or memory_per_device(where)
-            runnable = [case for case in cases if not planned[case]]
-            found = self._forecast(runnable, capacity) if runnable else tasks.MemoryForecasts()
-            self._run.inspector.import_late(found.libraries)
-            by_case = dict(zip(runnable, found.forecasts, strict=False))
+        shows_baseline = not named or BASELINE_STRATEGY in named
+        # Cases that differ only in their batch are traced together.
+        groups: defaultdict[Case, list[Case]] = defaultdict(list)
+        for case in skip_reasons:
+            if shows_baseline or not case.is_baseline:
+                groups[case.with_batch(0)].append(case)
+        for cases in groups.values():
+            placements = allocation.place(cases[0].device, cases[0].topology)
+            first = placements[0]
+            hardware = first.gpus[0].name if first.gpus else first.node.cpu
+            capacity = cases[0].memory_limit or memory_per_device(placements)
+            runnable = [case for case in cases if not skip_reasons[case]]
+            answer = self._forecast(runnable, capacity) if runnable else tasks.MemoryForecasts()
+            self._run.inspector.import_late(answer.libraries)
+            forecasts = dict(zip(runnable, answer.forecasts, strict=False))
             for case in cases:
-                yield Row(case, name, capacity, by_case.get(case), planned[case] or found.reason)
+                reason = skip_reasons[case] or answer.reason
+                yield Row(case, hardware, capacity, forecasts.get(case), reason)
 
     def _allocation(self, topologies: Sequence[Topology]) -> Allocation:
         real = self._run.nodes.allocation
-        sizes = topologies or [_USUAL_NODE if self._card else real.whole(self._here)]
+        sizes = topologies or [_USUAL_NODE if self._card else real.whole(self._local_device)]
         per_node = max(size.per_node for size in sizes)
         node = real.agents[0]
-        return cards.imagine(node, self._card or next(iter(node.gpus), None), per_node)
+        return cards.simulated_allocation(node, self._card or next(iter(node.gpus), None), per_node)
 
     def _forecast(self, cases: Sequence[Case], capacity: int) -> tasks.MemoryForecasts:
-        run, smallest = self._run, cases[0].with_batch(1)
+        run = self._run
+        smallest = cases[0].with_batch(1)
         task = tasks.ForecastMemory(
             cases=tuple(cases),
-            data=run.data_for(smallest.model_copy(update={"device": self._here})),
+            data=run.data_for(smallest.model_copy(update={"device": self._local_device})),
             capacity_bytes=capacity,
             is_elsewhere=bool(self._card),
         )
         try:
             with run.display.activity(f"forecasting {cases[0].id}"):
-                return run.nodes.run_anywhere(task, tasks.MemoryForecasts, self._here)
+                return run.nodes.run_anywhere(task, tasks.MemoryForecasts, self._local_device)
         except CaseFailure as failure:
             return tasks.MemoryForecasts(reason=f"its step could not be traced: {failure.reason}")

@@ -23,17 +23,18 @@ if INSTALLED:
 class Horovod(Strategy):
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:
-        how = "Build it with `make horovod`, or `scripts/build-horovod.sh python`"
+        fix = "Build it with `make horovod`, or `scripts/build-horovod.sh python`"
         if not INSTALLED:
-            return f"Horovod is not installed. {how}"
+            return f"Horovod is not installed. {fix}"
         if not hasattr(hvd, "init") or not hvd.gloo_built():
-            return f"Horovod was built for another torch, or without gloo. {how}"
+            return f"Horovod was built for another torch, or without gloo. {fix}"
         if case.device == "cuda" and not hvd.nccl_built():
-            return f"Horovod was built without NCCL. Set HOROVOD_GPU_OPERATIONS=NCCL. {how}"
+            return f"Horovod was built without NCCL. Set HOROVOD_GPU_OPERATIONS=NCCL. {fix}"
         return None
 
     def start(self) -> None:
-        rank_info, topology = self.rank_info, self.case.topology
+        rank_info = self.rank_info
+        topology = self.case.topology
         node = rank_info.rank // topology.per_node
         settings = {
             "CONTROLLER": "gloo",

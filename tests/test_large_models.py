@@ -11,7 +11,8 @@ from support.user_workloads import RECIPE, RECIPE_FIELDS, TOO_LARGE, TOO_LARGE_F
 from torch import nn
 
 from epochbench import Context, Workload, models
-from epochbench.engines.building import meta, tp_plan
+from epochbench.engines import tp_plan
+from epochbench.engines.building import meta
 from epochbench.engines.versions import is_older
 from epochbench.errors import CaseFailure
 

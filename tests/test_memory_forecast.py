@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.project import cli
+from support.user_files import write_strategy
 
 from epochbench import InputError
+from epochbench.plan import traffic
 from epochbench.runner.memory import cards
 from epochbench.worker.memory import forecast
 
@@ -36,8 +38,22 @@ def test_a_model_that_is_never_allocated_gets_its_parts_and_its_traffic(project)
         assert row["optimizer_state_bytes"] == pytest.approx(8 * GIB / ranks)
     sent = [row["sent_bytes"] / (4 * GIB * 31 / 32) for row in (ddp, fsdp, zero)]
     assert sent == pytest.approx([2, 3, 3])
+    # A forecast from saved runs assumes the same.
+    assumed = [traffic.between_nodes(row["strategy"]) for row in (ddp, fsdp, zero)]
+    trips = [each.step_bytes(gradient_bytes=1, weight_bytes=1, passes=1) for each in assumed]
+    assert sent == pytest.approx(trips)
     assert (dataparallel["peak_memory_bytes"], dataparallel["fits"]) == (None, None)
     assert "cannot span nodes" in dataparallel["reason"]
+
+
+def test_a_strategy_that_owns_its_passes_does_not_get_its_engines_forecast(project):
+    strategy = write_strategy(
+        project.path, "own", "def forward_backward(self, batches, phase): ..."
+    )
+    options = "--model", project.model("net"), "--strategy", strategy, "--topology=1x2"
+    (row,) = json.loads(project.run("epochbench", "memory", *options, "--format=json").stdout)
+    assert row["peak_memory_bytes"] is None
+    assert "forward_backward() cannot be traced" in row["reason"]
 
 
 def test_a_terminal_shows_which_case_is_being_forecast(project):

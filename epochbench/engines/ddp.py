@@ -5,10 +5,23 @@ from contextlib import AbstractContextManager, nullcontext
 from lightning.fabric.strategies import DDPStrategy
 
 from epochbench.engines import setup_code
+from epochbench.engines.footprint import Footprint, Parts, Phase
 from epochbench.engines.strategy import Strategy
+from epochbench.plan.traffic import ALL_REDUCE, Traffic
+
+
+class _DDPFootprint(Footprint):
+    def adjust(self, phase: Phase, parts: Parts) -> Parts:
+        """The buckets are a second copy of the gradients."""
+        return parts | {"buffers": parts["buffers"] + self.size.gradient_bytes}
+
+    def traffic(self) -> Traffic:
+        return ALL_REDUCE
 
 
 class DDP(Strategy):
+    footprint = _DDPFootprint
+
     def fabric_strategy(self) -> DDPStrategy:
         return DDPStrategy(find_unused_parameters=self.workload.find_unused_parameters)
 
@@ -16,5 +29,5 @@ class DDP(Strategy):
         return nullcontext() if last else self.fabric.no_backward_sync(self.model)
 
     def setup_code(self) -> str:
-        unused = "_find_unused_parameters_true" * self.workload.find_unused_parameters
-        return setup_code.fabric(self, f'"ddp{unused}"', skips_sync=True)
+        name = "ddp_find_unused_parameters_true" if self.workload.find_unused_parameters else "ddp"
+        return setup_code.fabric(self, f'"{name}"', skips_sync=True)

@@ -23,10 +23,11 @@ def use_plain_gloo(ranks_per_node: int) -> None:
 
 
 def refresh_master_copy(weight: Any) -> None:
-    """The optimizer's own, from the weight. Under stage 3 the weight must be partitioned."""
-    if (shard := getattr(weight, "ds_tensor", None)) is None:
+    """Copies a weight to the optimizer's fp32 copy. Under stage 3 it must be partitioned."""
+    shard = getattr(weight, "ds_tensor", None)
+    if shard is None:
         deepspeed.utils.safe_set_full_fp32_param(weight, weight.detach().float())
-    else:  # that function fails on a weight whose size the ranks do not divide
+    else:  # safe_set_full_fp32_param fails on a weight whose size the ranks do not divide
         deepspeed.utils.safe_set_local_fp32_param(weight, shard.float())
 
 
@@ -36,7 +37,8 @@ class LossScale:
     The GradScaler of DeepSpeed's "torch_autocast" never hears of an overflow, so it skips for ever.
     """
 
-    _FIRST, _STEPS_TO_DOUBLE = 2.0**16, 2000
+    _FIRST = 2.0**16
+    _STEPS_TO_DOUBLE = 2000
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
@@ -45,6 +47,10 @@ class LossScale:
 
     def update(self) -> None:
         optimizer = self._optimizer
-        self._good_steps = 0 if optimizer.overflow else self._good_steps + 1
+        if optimizer.overflow:
+            self._good_steps = 0
+            optimizer.override_loss_scale(optimizer.loss_scale / 2)
+            return
+        self._good_steps += 1
         if self._good_steps % self._STEPS_TO_DOUBLE == 0:
-            optimizer.override_loss_scale(optimizer.loss_scale * (0.5 if optimizer.overflow else 2))
+            optimizer.override_loss_scale(optimizer.loss_scale * 2)

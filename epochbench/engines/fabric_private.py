@@ -12,7 +12,7 @@ def without_wrapper(model: Any) -> Any:
 
 
 class KeepingWeightTypes(DeepSpeedPrecision):
-    """Fabric's own would cast every weight to fp32, as it does under no other engine."""
+    """Fabric's plugin would cast every weight to fp32, which no other engine does."""
 
     def convert_module(self, module: Any) -> Any:
         return module

@@ -16,14 +16,17 @@ from torch.optim import Optimizer
 
 from epochbench.accelerator import ACCELERATORS
 from epochbench.engines import setup_code, unused_weights, versions
+from epochbench.engines.footprint import Traced
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
 from epochbench.plan.case import Case
 
 
 class FSDP(Strategy):
-    has_bf16_mode = takes_meta_model = True
-    _scalars: Collection[str] = ()  # the parameters that had no dimension
+    has_bf16_mode = True
+    takes_meta_model = True
+    footprint = Traced
+    _scalars: Collection[str] = ()  # the names of the parameters that were 0-dimensional
     _usage: unused_weights.Usage | None = None
 
     @classmethod
@@ -73,7 +76,8 @@ class FSDP(Strategy):
     def explain(self, error: Exception) -> str | None:
         if "mixed torch.Tensor and DTensor" not in str(error):
             return None
-        if any("/torch/optim/" in f.filename for f in traceback.extract_tb(error.__traceback__)):
+        frames = traceback.extract_tb(error.__traceback__)
+        if any("/torch/optim/" in frame.filename for frame in frames):
             name = getattr(self.optimizer_class, "__name__", "")
             return (
                 f"the optimizer {name} cannot take sharded weights, as it mixes them with plain "
@@ -101,27 +105,32 @@ class FSDP(Strategy):
     def setup_code(self) -> str:
         replicas = self.replicas() or 1
         mesh = "mesh" if self.replicas() else 'mesh["tensor_parallel"]'
-        imports, shard = self.sharding_code(mesh)
+        imports, body = self.sharding_code(mesh)
         shards = self.rank_info.ranks // replicas
         sizes = f"data_parallel_size={replicas}, tensor_parallel_size={shards}"
         strategy = f"ModelParallelStrategy(shard, {sizes})"
-        return setup_code.fabric(self, strategy, imports=imports, helpers=shard, shards=True)
+        helpers = setup_code.shard_function(body)
+        return setup_code.fabric(self, strategy, imports=imports, helpers=helpers, shards=True)
 
     def sharding_code(self, mesh: str) -> tuple[list[str], list[str]]:
-        """The imports, and a function `shard`. `mesh` is an expression."""
-        in_bf16 = self.objective.in_bf16
-        names = "MixedPrecisionPolicy, " * in_bf16 + "fully_shard"
-        policy = ", mp_policy=MixedPrecisionPolicy(torch.bfloat16)" * in_bf16
+        """The imports, and the body of `shard(network, mesh)`. `mesh` is an expression."""
+        names = "fully_shard"
+        options = f"mesh={mesh}"
+        if self.objective.in_bf16:
+            names = f"MixedPrecisionPolicy, {names}"
+            options += ", mp_policy=MixedPrecisionPolicy(torch.bfloat16)"
         imports = [
             "from lightning.fabric.strategies import ModelParallelStrategy",
             f"from torch.distributed.fsdp import {names}",
         ]
-        as_vector = "        weight.data = torch.atleast_1d(weight.data)  # FSDP takes no scalars"
-        return imports, [
-            "",
-            "def shard(network, mesh):",
-            *["    for weight in network.parameters():", as_vector] * bool(self._scalars),
-            "    for module in (*map(network.get_submodule, BLOCKS), network):",
-            f"        fully_shard(module, mesh={mesh}{policy})",
-            "    return network",
+        body = []
+        if self._scalars:
+            body += [
+                "for weight in network.parameters():",
+                "    weight.data = torch.atleast_1d(weight.data)  # FSDP takes no scalars",
+            ]
+        body += [
+            "for module in (*map(network.get_submodule, BLOCKS), network):",
+            f"    fully_shard(module, {options})",
         ]
+        return imports, body

@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 
 from epochbench.accelerator import torch_private
 from epochbench.accelerator.transfer import map_tensors
-from epochbench.engines.building import blocks, meta, optimizers, tp_plan
+from epochbench.engines import tp_plan
+from epochbench.engines.building import meta, optimizers
+from epochbench.engines.building.blocks import default_blocks, shorten
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 from epochbench.plan.precision import NUMERICS
@@ -23,7 +25,6 @@ AUTOCAST_DTYPES: dict[str, torch.dtype] = {
     for precision, numerics in NUMERICS.items()
     if numerics.dtype_name
 }
-default_blocks = blocks.default_blocks  # its earlier place
 
 
 class Objective(nn.Module):
@@ -36,7 +37,7 @@ class Objective(nn.Module):
     def __init__(
         self, workload: Workload, case: Case, *, on_meta: bool = False, in_bf16: bool = False
     ) -> None:
-        """`on_meta` leaves `materialising` to the engine. `in_bf16`: it passes bf16 weights."""
+        """With `on_meta` the engine calls `materialising`. With `in_bf16` it casts the weights."""
         super().__init__()
         self.network, weights = meta.build(workload)
         self._initialiser = meta.Initialiser(self.network, weights)
@@ -44,10 +45,10 @@ class Objective(nn.Module):
         self.blocks = list((workload.blocks or default_blocks)(self.network))
         self.all_blocks = len(self.blocks)
         if case.fewer_blocks:
-            plan = tp_plan.of(self.network, workload) if case.tp_size > 1 else {}
-            self.blocks = blocks.shorten(self.network, self.blocks, plan)
+            plan = tp_plan.of(self.network, workload) if case.layout.tp_size > 1 else {}
+            self.blocks = shorten(self.network, self.blocks, plan)
         self.in_bf16 = in_bf16
-        # The mean over a step's passes, on all ranks. None leaves the loss as it is.
+        # The mean count over a step's passes on all ranks. None leaves the loss unweighted.
         self.tokens_per_pass: Tensor | None = None
         self._workload = workload
         self._evaluate: Callable[[nn.Module, Any], Any] | None = None
@@ -59,7 +60,7 @@ class Objective(nn.Module):
             list(self.materialising())
 
     def materialising(self) -> Iterator[nn.Module]:
-        """Each module, children first, as soon as it has values. An engine shards it then."""
+        """Each module, children first, as soon as it has values. An engine then shards it."""
         for module in meta.children_first(self):
             self._initialiser.fill(module)
             if self.in_bf16:
@@ -76,7 +77,8 @@ class Objective(nn.Module):
             # Before the loss, which may take the labels out of the batch.
             tokens = None if self.tokens_per_pass is None else self.tokens(batch)
             loss = _scalar(self._workload.loss(self.network, batch))
-        loss = loss.float() if self._dtype or self.in_bf16 else loss
+        if self._dtype or self.in_bf16:
+            loss = loss.float()
         if tokens is None or self.tokens_per_pass is None:
             return loss
         weight = tokens / self.tokens_per_pass.to(loss.device)
@@ -86,7 +88,11 @@ class Objective(nn.Module):
         """A pass with no engine, from the weights in the type that the engine would pass."""
         if not self.in_bf16:
             return self(batch)
-        rounded = {name: _in_bf16(w) for name, w in self.named_parameters() if not is_lazy(w)}
+        rounded = {
+            name: _in_bf16(weight)
+            for name, weight in self.named_parameters()
+            if not is_lazy(weight)
+        }
         return torch.func.functional_call(self, rounded, (batch,))
 
     def tokens(self, batch: Any) -> Tensor | int:
@@ -116,10 +122,10 @@ class Objective(nn.Module):
         return [weight for weight in self.parameters() if weight.requires_grad]
 
     def has_batch_norm(self) -> bool:
-        return any(isinstance(part, torch_private.BatchNorm) for part in self.modules())
+        return any(isinstance(module, torch_private.BatchNorm) for module in self.modules())
 
     def has_convolutions(self) -> bool:
-        return any(isinstance(part, torch_private.Convolution) for part in self.modules())
+        return any(isinstance(module, torch_private.Convolution) for module in self.modules())
 
     def turn_dropout_off(self) -> None:
         self.eval()  # setting Dropout.p would miss the dropout inside attention
@@ -147,8 +153,9 @@ class Objective(nn.Module):
         torch_private.replace_modules(self, wrapped)
         self.blocks = list(wrapped.values())
         for module in self.modules():  # a recomputed block would add to a key-value cache again
-            if getattr(config := getattr(module, "config", None), "use_cache", False):
-                config.use_cache = False  # type: ignore[union-attr]
+            config: Any = getattr(module, "config", None)
+            if getattr(config, "use_cache", False):
+                config.use_cache = False
 
 
 def _in_bf16(tensor: Tensor) -> Tensor:
@@ -158,9 +165,9 @@ def _in_bf16(tensor: Tensor) -> Tensor:
 def _scalar(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = _described(loss if isinstance(loss, Tensor) else output)
+        returned = _described(loss if isinstance(loss, Tensor) else output)
         raise InputError(
-            f"loss() returned {found}. It must return the batch's mean loss as a tensor of one "
+            f"loss() returned {returned}. It must return the batch's mean loss as a tensor of one "
             "element, or an output that holds it under 'loss'."
         )
     return loss.reshape(()) if loss.ndim else loss

@@ -28,10 +28,11 @@ def fabric(
 
     An engine that `splits` layers has plain and distributed tensors among its weights.
     """
-    case, topology = engine.case, engine.case.topology
-    how = "srun, with one task a device" if topology.nodes > 1 else "python"
+    case = engine.case
+    topology = case.topology
+    launcher = "srun, with one task a device" if topology.nodes > 1 else "python"
     lines = [
-        f"# Start this with {how}.",
+        f"# Start this with {launcher}.",
         *_imports(engine, "from lightning.fabric import Fabric", *imports),
         *_network(engine, owns_weights=shards, needs_blocks=shards),
         *helpers,
@@ -50,7 +51,8 @@ def fabric(
 
 def deepspeed(engine: Strategy, config: str) -> str:
     """`config` is an expression."""
-    case, topology = engine.case, engine.case.topology
+    case = engine.case
+    topology = case.topology
     mover = "from lightning.fabric.utilities import move_data_to_device"
     lines = [
         f"# Start this with torchrun --nnodes={topology.nodes} "
@@ -58,7 +60,8 @@ def deepspeed(engine: Strategy, config: str) -> str:
         *_imports(engine, "import deepspeed", mover),
         *_network(engine, owns_weights=True, needs_blocks=False),
     ]
-    if autocast := _autocast(engine):  # DeepSpeed turns off one that is outside its engine
+    autocast = _autocast(engine)
+    if autocast:  # DeepSpeed turns off an autocast that is outside its engine
         lines.append(f"network.forward = {autocast}(network.forward)")
     lines += [
         "",
@@ -76,6 +79,11 @@ def deepspeed(engine: Strategy, config: str) -> str:
     return "\n".join([*lines, *_loop(engine, "model", step)])
 
 
+def shard_function(body: Iterable[str]) -> list[str]:
+    """The function that Fabric's ModelParallelStrategy takes, as one of the `helpers`."""
+    return ["", *_under("def shard(network, mesh):", [*body, "return network"])]
+
+
 def _imports(engine: Strategy, *more: str) -> Iterator[str]:
     yield from ("import torch", "from torch.utils.data import DataLoader, DistributedSampler")
     if engine.case.activation_checkpointing:
@@ -84,7 +92,8 @@ def _imports(engine: Strategy, *more: str) -> Iterator[str]:
 
 
 def _network(engine: Strategy, *, owns_weights: bool, needs_blocks: bool) -> Iterator[str]:
-    case, modules = engine.case, dict(engine.objective.network.named_modules())
+    case = engine.case
+    modules = dict(engine.objective.network.named_modules())
     yield ""
     yield from engine.accelerator.precision_code(case.precision)
     yield f"torch.manual_seed({case.seed})  # every rank must start from the same weights"
@@ -105,29 +114,33 @@ def _network(engine: Strategy, *, owns_weights: bool, needs_blocks: bool) -> Ite
 
 
 def _fabric_step(engine: Strategy, skips_sync: bool, splits: bool) -> list[str]:
-    case, parts = engine.case, engine.case.grad_accum
-    is_scaled, norm = case.numerics.scales_loss, case.recipe.clip_norm
+    case = engine.case
+    grad_accum = case.grad_accum
+    is_scaled = case.numerics.scales_loss
+    norm = case.recipe.clip_norm
     mean = ".mean()" if case.one_process else ""
-    share = f" / {parts}" if parts > 1 else ""
+    share = f" / {grad_accum}" if grad_accum > 1 else ""
     passes = [f"value = loss(model, fabric.to_device(batch)){mean}{share}"]
-    if autocast := _autocast(engine):
+    autocast = _autocast(engine)
+    if autocast:
         passes = _under(f"with {autocast}:", passes)
     passes.append(f"fabric.backward({'scaler.scale(value)' if is_scaled else 'value'})")
 
     update = []
     if norm:
-        update += ["scaler.unscale_(optimizer)"] if is_scaled else []
+        if is_scaled:
+            update.append("scaler.unscale_(optimizer)")
         clip = f"torch.nn.utils.clip_grad_norm_(model.parameters(), {norm:g})"
         update += _clip_split_weights(norm) if splits else [clip]
     update += ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
     update.append("optimizer.zero_grad()")
     if splits:
         update = _under("with implicit_replication():", update)
-    if parts == 1:
+    if grad_accum == 1:
         return [*passes, *update]
     if skips_sync:
-        passes = _under(f"with fabric.no_backward_sync(model, number % {parts} > 0):", passes)
-    return [*passes, *_under(f"if number % {parts} == 0:", update)]
+        passes = _under(f"with fabric.no_backward_sync(model, number % {grad_accum} > 0):", passes)
+    return [*passes, *_under(f"if number % {grad_accum} == 0:", update)]
 
 
 def _clip_split_weights(norm: float) -> list[str]:
@@ -139,9 +152,11 @@ def _clip_split_weights(norm: float) -> list[str]:
     ]
 
 
-def _loop(engine: Strategy, ranked: str, step: Iterable[str]) -> Iterator[str]:
-    """`ranked` names what knows the rank and the size of the world."""
-    case, workload, parts = engine.case, engine.workload, engine.case.grad_accum
+def _loop(engine: Strategy, owner: str, step: Iterable[str]) -> Iterator[str]:
+    """`owner` is the variable that has `global_rank` and `world_size`."""
+    case = engine.case
+    workload = engine.workload
+    grad_accum = case.grad_accum
     if case.compile:
         yield "network.compile()"
     yield ""
@@ -152,25 +167,22 @@ def _loop(engine: Strategy, ranked: str, step: Iterable[str]) -> Iterator[str]:
         yield "# Your ranks use different weights: see epochbench/engines/unused_weights.py."
     # Not Fabric's setup_dataloaders, which gives all ranks of a sharded model the same samples.
     group = f" // {case.ranks_per_batch}" if case.ranks_per_batch > 1 else ""
-    place = f"{ranked}.world_size{group}, {ranked}.global_rank{group}"
+    place = f"{owner}.world_size{group}, {owner}.global_rank{group}"
     yield f"sampler = DistributedSampler(dataset, {place})"
     yield f"loader = DataLoader(dataset, {case.micro_batch}, sampler=sampler, drop_last=True)"
     batches = "for batch in loader:"
-    if parts > 1:  # whole steps only
-        batches = (
-            f"for number, batch in zip(range(1, len(loader) // {parts} * {parts} + 1), loader):"
-        )
+    if grad_accum > 1:  # whole steps only
+        numbers = f"range(1, len(loader) // {grad_accum} * {grad_accum} + 1)"
+        batches = f"for number, batch in zip({numbers}, loader):"
     epoch = ["sampler.set_epoch(epoch)", *_under(batches, step)]
     yield from _under("for epoch in range(epochs):", epoch)
 
 
 def _autocast(engine: Strategy) -> str | None:
     dtype = AUTOCAST_DTYPES.get(engine.case.precision)
-    return (
-        f'torch.autocast("{engine.case.device}", {dtype})'
-        if dtype and not engine.objective.in_bf16
-        else None
-    )
+    if not dtype or engine.objective.in_bf16:
+        return None
+    return f'torch.autocast("{engine.case.device}", {dtype})'
 
 
 def _under(head: str, body: Iterable[str]) -> list[str]:

@@ -16,6 +16,7 @@ from epochbench.accelerator import accelerator_for
 from epochbench.accelerator.torch_private import whole
 from epochbench.engines import fabric_private
 from epochbench.engines.building import optimizers
+from epochbench.engines.footprint import Footprint
 from epochbench.engines.objective import Objective
 from epochbench.plan.case import Case
 from epochbench.plan.layout import Axes, RankInfo
@@ -34,12 +35,14 @@ class Strategy:
 
     one_process: ClassVar[bool] = False  # a single rank drives all of the case's devices
     takes_deepspeed_config: ClassVar[bool] = False
-    approximate: ClassVar[bool] = False  # its updates are not the baseline's, by design
-    has_bf16_mode: ClassVar[bool] = False  # of its own, which --precision bf16-native turns on
+    approximate: ClassVar[bool] = False  # the updates are not the baseline's, by design
+    has_bf16_mode: ClassVar[bool] = False  # the engine's own, for --precision bf16-native
     splits_model: ClassVar[bool] = False  # so the planner builds the model, for `split_obstacle`
-    # It shards as `objective.materialising()` goes. Not inherited: a subclass may read the weights.
+    footprint: ClassVar[type[Footprint] | None] = None  # None: `epochbench memory` declines
+    # The strategy shards each module that `objective.materialising()` yields.
+    # This is not inherited, as a subclass may read the weights.
     takes_meta_model: ClassVar[bool] = False
-    # Slow modules that the engine imports only as it sets up. The warm parent does it once.
+    # Slow modules that the engine imports only as it sets up. The agent imports them once.
     late_imports: ClassVar[tuple[str, ...]] = ()
 
     fabric: Fabric
@@ -111,10 +114,10 @@ class Strategy:
         self, objective: Objective, make_optimizer: MakeOptimizer, clip_norm: float | None
     ) -> None:
         def make(weights: list[nn.Parameter]) -> Optimizer:
-            made = make_optimizer(weights)
-            self.optimizer_class = type(made)
-            self.optimizer_is_elementwise = optimizers.is_elementwise(made)
-            return made
+            optimizer = make_optimizer(weights)
+            self.optimizer_class = type(optimizer)
+            self.optimizer_is_elementwise = optimizers.is_elementwise(optimizer)
+            return optimizer
 
         self.objective = objective
         self.clip_norm = clip_norm
@@ -145,7 +148,7 @@ class Strategy:
         return losses[0] if micro_batches == 1 else torch.stack(losses).mean()
 
     def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
-        """Surrounds a forward and backward pass. Only a step's last needs to communicate."""
+        """Surrounds a forward and backward pass. Only a step's last pass must communicate."""
         return nullcontext()
 
     def forward(self, batch: Any) -> Tensor:
@@ -198,12 +201,10 @@ class Strategy:
 
         def before_step(optimizer: Optimizer, *_: object) -> None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
-            for weight in (
-                weight for group in optimizer.param_groups for weight in group["params"]
-            ):
-                if name := names.get(id(weight)):
-                    gradient = None if weight.grad is None else whole(weight.grad)
-                    show(name, gradient if gradient is None or scale is None else gradient / scale)
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            for weight in weights:
+                if id(weight) in names:
+                    show(names[id(weight)], _applied_gradient(weight, scale))
                 # An engine's wrapper may still reduce a gradient. The workload's class does not.
                 if type(optimizer) is self.optimizer_class:
                     names.pop(id(weight), None)
@@ -221,6 +222,13 @@ class Strategy:
 
     def close(self) -> None:
         pass
+
+
+def _applied_gradient(weight: Tensor, scale: Tensor | None) -> Tensor | None:
+    if weight.grad is None:
+        return None
+    gradient = whole(weight.grad)
+    return gradient if scale is None else gradient / scale
 
 
 class _RankEnvironment(TorchElasticEnvironment):

@@ -13,8 +13,9 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.optim import Optimizer
 
 from epochbench.accelerator.torch_private import whole
-from epochbench.engines import setup_code
-from epochbench.engines.building import meta, tp_plan
+from epochbench.engines import setup_code, tp_plan
+from epochbench.engines.building import meta
+from epochbench.engines.footprint import Traced
 from epochbench.engines.fsdp import FSDP
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
@@ -34,6 +35,7 @@ _IMPORTS = (
 class TensorParallel(Strategy):
     takes_meta_model = True
     splits_model = True
+    footprint = Traced
 
     @classmethod
     def axes(cls, case: Case) -> Axes:
@@ -69,7 +71,7 @@ class TensorParallel(Strategy):
         return objective
 
     def shard_module(self, module: nn.Module, mesh: DeviceMesh) -> None:
-        """With one group there is nothing to shard across, so what is not split just moves."""
+        """With one group there is nothing to shard, so unsplit tensors just move to the device."""
         for tensor in meta.own_tensors(module).values():
             if tensor.device != self.device:
                 tensor.data = tensor.to(self.device)
@@ -79,14 +81,17 @@ class TensorParallel(Strategy):
             super().step()
 
     def clip(self, norm: float) -> None:
-        """torch's own cannot add up the norms of weights that are divided in different ways."""
-        alike: defaultdict[object, list[Any]] = defaultdict(list)
+        """`clip_grad_norm_` cannot add up the norms of gradients with different placements."""
+        by_placements: defaultdict[object, list[Any]] = defaultdict(list)
         for weight in self.objective.trainable():
-            if (gradient := weight.grad) is not None:
-                alike[getattr(gradient, "placements", None)].append(weight)
-        norms = [whole(nn.utils.get_total_norm([w.grad for w in part])) for part in alike.values()]
-        for part in alike.values():
-            nn.utils.clip_grads_with_norm_(part, norm, torch.stack(norms).norm())
+            if weight.grad is not None:
+                by_placements[getattr(weight.grad, "placements", None)].append(weight)
+        norms = [
+            whole(nn.utils.get_total_norm([weight.grad for weight in weights]))
+            for weights in by_placements.values()
+        ]
+        for weights in by_placements.values():
+            nn.utils.clip_grads_with_norm_(weights, norm, torch.stack(norms).norm())
 
     def explain(self, error: Exception) -> str | None:
         if "is invalid for input of size" not in str(error):
@@ -97,19 +102,19 @@ class TensorParallel(Strategy):
         )
 
     def setup_code(self) -> str:
-        return self._code([], ["", "def shard(network, mesh):", "    return network"])
+        return self._code(imports=[], sharding=[])
 
-    def _code(self, imports: list[str], shard: list[str]) -> str:
+    def _code(self, imports: list[str], sharding: list[str]) -> str:
         layout = self.case.layout
-        split = '    parallelize_module(network, mesh["tensor_parallel"], PLAN)'
-        helpers = [*self._plan_code(), *shard[:2], split, *shard[2:]]
+        split = 'parallelize_module(network, mesh["tensor_parallel"], PLAN)'
+        helpers = [*self._plan_code(), *setup_code.shard_function([split, *sharding])]
         sizes = f"data_parallel_size={layout.dp_size}, tensor_parallel_size={layout.tp_size}"
         return setup_code.fabric(
             self,
             f"ModelParallelStrategy(shard, {sizes})",
             imports=list(dict.fromkeys([*_IMPORTS, *imports])),
             helpers=helpers,
-            shards=bool(imports),
+            shards=bool(sharding),
             splits=True,
         )
 
@@ -117,7 +122,7 @@ class TensorParallel(Strategy):
         yield "PLAN = {"
         for pattern, style in tp_plan.patterns(self.objective.network, self.workload).items():
             if any(tp_plan.matches(name, pattern) for name in self._plan):
-                code = tp_plan.STYLES[style][1] if isinstance(style, str) else "...,  # your own"
+                code = tp_plan.STYLES[style].code if isinstance(style, str) else "...,  # your own"
                 yield f'    "{pattern}": {code},'
         yield "}"
 

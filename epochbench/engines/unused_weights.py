@@ -16,16 +16,19 @@ def give_zero_gradients(objective: Objective) -> None:
     """Adds to the loss a 0 that depends on every weight, as each block begins."""
     zeros: list[Tensor] = []
 
-    def touch(module: nn.Module, _: object) -> None:
+    def add_zero(module: nn.Module, _: object) -> None:
         weights = set(module.parameters())
         if module is objective:
             zeros.clear()
             weights -= {weight for block in objective.blocks for weight in block.parameters()}
-        if trained := [w for w in module.parameters() if w in weights and w.requires_grad]:
+        trained = [
+            weight for weight in module.parameters() if weight in weights and weight.requires_grad
+        ]
+        if trained:
             zeros.append(_Zero.apply(*trained))
 
     for module in (objective, *objective.blocks):
-        module.register_forward_pre_hook(torch.compiler.disable(touch))
+        module.register_forward_pre_hook(torch.compiler.disable(add_zero))
     objective.register_forward_hook(
         lambda _, __, loss: sum(zeros, loss) if torch.is_grad_enabled() else loss, prepend=True
     )
@@ -34,23 +37,35 @@ def give_zero_gradients(objective: Objective) -> None:
 class Usage:
     """Takes those zeros away again from FSDP's weights that no rank used.
 
-    An optimizer skips a weight that has no gradient, but its momentum moves one that has a 0.
+    An optimizer skips a weight with no gradient, but momentum moves a weight whose gradient is 0.
     """
 
     def __init__(self, objective: Objective) -> None:
         self._ran: set[nn.Module] = set()
         self._weights = objective.trainable()
-        self._owners = {w: m for m in objective.modules() for w in m.parameters(recurse=False)}
+        self._owners = {
+            weight: module
+            for module in objective.modules()
+            for weight in module.parameters(recurse=False)
+        }
+
+        def note_run(module: nn.Module, _: object) -> None:
+            self._ran.add(module)
+
         for module in set(self._owners.values()):
-            module.register_forward_pre_hook(torch.compiler.disable(lambda m, _: self._ran.add(m)))
+            module.register_forward_pre_hook(torch.compiler.disable(note_run))
 
     def drop_unused_gradients(self) -> None:
         """Before a step. This waits for the device, as DDP's search for them does."""
-        held: list[Any] = [weight for weight in self._weights if weight.grad is not None]
-        used = [w.grad.to_local().any() | (self._owners[w] in self._ran) for w in held]
-        dist.all_reduce(ranks := torch.stack(used).int())
-        for weight, count in zip(held, ranks.tolist(), strict=True):
-            weight.grad = weight.grad if count else None
+        weights: list[Any] = [weight for weight in self._weights if weight.grad is not None]
+        is_used = [
+            weight.grad.to_local().any() | (self._owners[weight] in self._ran) for weight in weights
+        ]
+        ranks_using = torch.stack(is_used).int()
+        dist.all_reduce(ranks_using)
+        for weight, ranks in zip(weights, ranks_using.tolist(), strict=True):
+            if not ranks:
+                weight.grad = None
         self._ran.clear()
 
 

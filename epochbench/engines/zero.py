@@ -19,7 +19,14 @@ from torch.optim import Optimizer
 
 from epochbench.accelerator import ACCELERATORS
 from epochbench.accelerator.torch_private import builtin_linear, version_of
-from epochbench.engines import deepspeed_private, setup_code, unused_weights, versions, zero_config
+from epochbench.engines import (
+    deepspeed_private,
+    setup_code,
+    unused_weights,
+    versions,
+    zero_config,
+    zero_footprint,
+)
 from epochbench.engines.deepspeed_private import LossScale, get_zero_config, see_memory_usage
 from epochbench.engines.fabric_private import DeepSpeedOnAnyDevice, KeepingWeightTypes
 from epochbench.engines.objective import Objective
@@ -34,7 +41,9 @@ _EMPTY_WEIGHT = re.compile(r"\(0\)|\[0\]|size 0|'weight' must be 2-D|must be a m
 class Zero(Strategy):
     stage: ClassVar[int]
     offload: ClassVar[bool] = False
-    takes_deepspeed_config = has_bf16_mode = True
+    takes_deepspeed_config = True
+    has_bf16_mode = True
+    footprint = zero_footprint.ZeroFootprint
     late_imports = deepspeed_private.LAZY_IMPORTS
 
     @classmethod
@@ -45,9 +54,10 @@ class Zero(Strategy):
 
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:
-        if too_old := versions.fault_of("lightning", "2.6", "cannot set DeepSpeed up this way"):
+        too_old = versions.fault_of("lightning", "2.6", "cannot set DeepSpeed up this way")
+        if too_old:
             return too_old
-        if case.deepspeed_config is not None:  # refuse a bad one now, before any training
+        if case.deepspeed_config is not None:  # refuse a bad config now, before any training
             config = cls.config(case, case.recipe.clip_norm, parameters=0)
             try:
                 get_zero_config(config)
@@ -63,8 +73,10 @@ class Zero(Strategy):
             (case.numerics.scales_loss, "0.19.8", "does not skip a step that overflows in fp16"),
             (cls.stage == 2 and case.grad_accum > 1, "0.18.3", "accumulates gradients wrongly"),
         ]
-        found = (versions.fault_of("deepspeed", *fault) for applies, *fault in faults if applies)
-        return next(filter(None, found), None)
+        for applies, fixed_in, fault in faults:
+            if applies and versions.is_older("deepspeed", fixed_in):
+                return versions.fault_of("deepspeed", fixed_in, fault)
+        return None
 
     def fabric_strategy(self) -> DeepSpeedStrategy:
         if self.accelerator.backend == "gloo":
@@ -85,7 +97,9 @@ class Zero(Strategy):
         self._fabric_strategy.config = self.config(self.case, self.clip_norm, parameters)
         self._config_code = pprint.pformat(self._fabric_strategy.config, sort_dicts=False)
         optimizer = make_optimizer(objective.trainable())
-        self._optimized = {id(w) for group in optimizer.param_groups for w in group["params"]}
+        self._optimized = {
+            id(weight) for group in optimizer.param_groups for weight in group["params"]
+        }
         self._dtypes = [weight.dtype for weight in objective.parameters()]
         if objective.is_on_meta():
             self._partition_as_built(objective)
@@ -98,29 +112,32 @@ class Zero(Strategy):
 
     def _partition_as_built(self, objective: Objective) -> None:
         """As `zero.Init` does around a constructor."""
-        first: Any = None
+        first_weight: Any = None
         for module in objective.materialising():
             for buffer in module.buffers(recurse=False):
                 buffer.data = buffer.to(self.device)
-            if not (own := list(module.parameters(recurse=False))):
+            weights = list(module.parameters(recurse=False))
+            if not weights:
                 continue
-            for weight in own if objective.in_bf16 else ():
-                weight.data = weight.data.bfloat16()
-            if first is None:
-                first, config = own[0], self._fabric_strategy.config
-                deepspeed.zero.Init(module, config_dict_or_path=config, dtype=own[0].dtype)
+            if objective.in_bf16:
+                for weight in weights:
+                    weight.data = weight.data.bfloat16()
+            if first_weight is None:
+                first_weight = weights[0]
+                config = self._fabric_strategy.config
+                deepspeed.zero.Init(module, config_dict_or_path=config, dtype=first_weight.dtype)
             else:
-                first.convert_to_zero_parameters(own)
+                first_weight.convert_to_zero_parameters(weights)
 
     def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
-        self._last = last
+        self._is_last_pass = last
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
         # The loss comes already divided by the number of micro-steps.
         self.fabric.backward(loss, scale_wrt_gas=False)
-        if not self._last:
-            self.engine.step()  # it only counts, until the step's last micro-step
+        if not self._is_last_pass:
+            self.engine.step()  # before a step's last pass, this only counts
 
     def step(self) -> None:
         self.engine.step()
@@ -129,14 +146,16 @@ class Zero(Strategy):
 
     @contextmanager
     def editing_weights(self) -> Iterator[None]:
-        trained = [w for w in self.objective.parameters() if id(w) in self._optimized]
-        with deepspeed.zero.GatheredParameters(list(self.objective.parameters()), modifier_rank=0):
-            versions = list(map(version_of, trained))
+        weights = list(self.objective.parameters())
+        trained = [weight for weight in weights if id(weight) in self._optimized]
+        with deepspeed.zero.GatheredParameters(weights, modifier_rank=0):
+            old_versions = list(map(version_of, trained))
             yield
-            changed = [version_of(w) != old for w, old in zip(trained, versions, strict=True)]
-        # A change through `.data` does not show. But in 16 bits, the master copy is more exact.
-        for weight, has_changed in zip(trained, changed, strict=True):
-            if has_changed or weight.dtype == torch.float32:
+            new_versions = list(map(version_of, trained))
+        # A change through `.data` leaves the version as it was, so fp32 weights are always copied.
+        # A 16-bit weight is copied only if it changed, as its master copy is more exact.
+        for weight, old, new in zip(trained, old_versions, new_versions, strict=True):
+            if new != old or weight.dtype == torch.float32:
                 deepspeed_private.refresh_master_copy(weight)
 
     def explain(self, error: Exception) -> str | None:
@@ -148,14 +167,14 @@ class Zero(Strategy):
         )
 
     def host_bytes(self, model_bytes: int, trained_bytes: int) -> float:
-        ranks = self.rank_info.ranks
-        # A master copy, its gradient, two moments, and the optimizer's two temporaries.
-        optimizer_bytes = 6 * trained_bytes / ranks
-        if self.accelerator.has_own_memory:
-            return optimizer_bytes + model_bytes / ranks if self.offload else 0
-        if self.stage == 3:
-            return optimizer_bytes + model_bytes / ranks
-        return optimizer_bytes + model_bytes + trained_bytes
+        return zero_footprint.host_bytes(
+            model_bytes,
+            trained_bytes,
+            ranks=self.rank_info.ranks,
+            stage=self.stage,
+            offload=self.offload,
+            is_gpu=self.accelerator.has_own_memory,
+        )
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         named = self.objective.named_parameters()
@@ -164,15 +183,16 @@ class Zero(Strategy):
             with deepspeed.zero.GatheredParameters(parameter):
                 whole = parameter.detach().clone()
             if whole.dtype != dtype and id(parameter) in self._optimized:
-                # The master copy is more exact, wherever it is what the weight was rounded from.
+                # The master copy is more exact. It is used for each element that it rounds to.
                 master = safe_get_full_fp32_param(parameter).to(whole.device)
                 whole = torch.where(master.to(whole.dtype) == whole, master, whole)
             yield name, whole.to(dtype)
 
     @contextmanager
     def showing_gradients(self, show: ShowGradient) -> Iterator[None]:
-        """The workload's optimizer gets flat shards, so they are read on their way to it."""
-        zero, clip_norm = self.engine.optimizer, self.engine.gradient_clipping()
+        """The workload's optimizer gets flat shards, so the gradients are read before its step."""
+        zero = self.engine.optimizer
+        clip_norm = self.engine.gradient_clipping()
         step = zero.step
 
         def gradients() -> Iterator[tuple[str, Tensor]]:
@@ -196,12 +216,13 @@ class Zero(Strategy):
         return setup_code.deepspeed(self, self._config_code)
 
     def reports(self, step: Callable[[], None]) -> dict[str, str]:
-        profiler, output = FlopsProfiler(self.objective, self.engine), io.StringIO()
+        profiler = FlopsProfiler(self.objective, self.engine)
+        output = io.StringIO()
         # Stage 3 swaps in a linear of its own, whose product the profiler would count twice.
         with redirect_stdout(output), patch("torch.nn.functional.linear", builtin_linear):
             see_memory_usage("Memory before the step", force=True)
             profiler.start_profile()
-            # It reports on one forward pass, and would count recomputed and accumulated ones too.
+            # The profiler reports on one forward pass, and would add any later passes to it.
             stop = self.objective.register_forward_hook(lambda *_: profiler.stop_profile())
             step()
             stop.remove()
@@ -212,7 +233,7 @@ class Zero(Strategy):
 
 
 def _gather_as_one(blocks: list[nn.Module]) -> None:
-    """Stage 3 would gather each module as it runs, which needs the same ones on every rank."""
+    """Stage 3 would gather each module as it runs, so all ranks would have to run the same."""
 
     def require_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         # DeepSpeed takes a block's gradients when that of its input is ready.
@@ -223,6 +244,7 @@ def _gather_as_one(blocks: list[nn.Module]) -> None:
             for x in inputs
         )
 
-    for block in (block for block in blocks if list(block.children())):
-        set_z3_leaf_module(block, True)
-        block.register_forward_pre_hook(require_gradient)
+    for block in blocks:
+        if list(block.children()):
+            set_z3_leaf_module(block, True)
+            block.register_forward_pre_hook(require_gradient)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from epochbench.accelerator import ACCELERATORS
-from epochbench.engines.building import deepspeed_conflicts
+from epochbench.engines import deepspeed_conflicts
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 
@@ -18,14 +18,14 @@ _BUCKETS_PER_MODEL = 16
 def build(
     case: Case, *, stage: int, offload: bool, clip_norm: float | None, parameters: int
 ) -> Config:
-    ours = _ours(case, stage, offload, clip_norm, parameters)
-    theirs = json.loads(case.deepspeed_config or "{}")
-    merged = _overlay(ours, theirs)
-    deepspeed_conflicts.refuse(case, ours, merged)
+    defaults = _defaults(case, stage, offload, clip_norm, parameters)
+    overrides = json.loads(case.deepspeed_config or "{}")
+    merged = _overlay(defaults, overrides)
+    deepspeed_conflicts.refuse(case, defaults, merged)
     return merged
 
 
-def _ours(
+def _defaults(
     case: Case, stage: int, offload: bool, clip_norm: float | None, parameters: int
 ) -> Config:
     # With DeepSpeed's defaults, the buffers outweigh a small model and sharding saves nothing.
@@ -63,15 +63,15 @@ def _ours(
     }
 
 
-def _overlay(ours: Config, theirs: Config, prefix: str = "") -> Config:
-    merged = dict(ours)
-    for key, value in theirs.items():
+def _overlay(defaults: Config, overrides: Config, prefix: str = "") -> Config:
+    merged = dict(defaults)
+    for key, value in overrides.items():
         if value == "auto":  # as in configurations written for Hugging Face's Trainer
             continue
-        own = ours.get(key)
+        default = defaults.get(key)
         if isinstance(value, dict):
-            value = _overlay(own if isinstance(own, dict) else {}, value, f"{prefix}{key}.")
-        elif isinstance(own, dict):
+            value = _overlay(default if isinstance(default, dict) else {}, value, f"{prefix}{key}.")
+        elif isinstance(default, dict):
             raise InputError(f'--deepspeed-config: "{prefix}{key}" must be an object, in braces.')
         merged[key] = value
     return merged

@@ -41,7 +41,7 @@ class Rank:
     remarks: list[str]  # for the user, on how the case ran
 
     def build_model(self, *, on_meta: bool = False) -> Objective:
-        """The same weights on every rank, and from then on random numbers of its own.
+        """Every rank gets the same weights. After that, each `dp_rank` has its own seed.
 
         A model from the meta device stays there if the strategy can take that, or with `on_meta`.
         """
@@ -71,7 +71,7 @@ class Rank:
         self.restore_precision()
 
     def weighted(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """The batches for `step` must come through this."""
+        """Weights each pass's loss by its tokens. The batches for `step` must come through this."""
         objective = self.strategy.objective
         return self.tokens.weighting(objective, batches) if self.workload.tokens else batches
 
@@ -106,7 +106,8 @@ class Rank:
 
 def _restore_precision(accelerator: Accelerator, case: Case) -> list[str]:
     """Returns the remark, if there was anything to undo."""
-    if not (changed := accelerator.restore_precision(case.precision)):
+    changed = accelerator.restore_precision(case.precision)
+    if not changed:
         return []
     return [
         f"the model's or strategy's code sets torch's precision for {', '.join(changed)}. That "
@@ -117,7 +118,8 @@ def _restore_precision(accelerator: Accelerator, case: Case) -> list[str]:
 def _remarks_on(model: Objective, case: Case, info: RankInfo) -> Iterator[str]:
     if case.numerics.is_native and not model.in_bf16:
         yield "its engine has no bf16 mode of its own, so it ran under autocast, as with bf16"
-    if dtypes := {weight.dtype for weight in model.trainable()} - {torch.float32}:
+    dtypes = {weight.dtype for weight in model.trainable()} - {torch.float32}
+    if dtypes:
         names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
         yield f"it trains weights in {names}, which --precision does not change"
     if len(info.gpus) > 1 and model.has_convolutions():
@@ -129,7 +131,9 @@ def _remarks_on(model: Objective, case: Case, info: RankInfo) -> Iterator[str]:
 
 @contextmanager
 def start(task: tasks.RankTask, heartbeat: Heartbeat) -> Iterator[Rank]:
-    case, info, accelerator = task.case, task.rank_info, accelerator_for(task.rank_info)
+    case = task.case
+    info = task.rank_info
+    accelerator = accelerator_for(info)
     accelerator.claim(case.precision)
     with group.joined(accelerator) as peers:
         heartbeat.enter(Stage.LOADING_DATA)
@@ -149,9 +153,20 @@ def start(task: tasks.RankTask, heartbeat: Heartbeat) -> Iterator[Rank]:
         strategy.start()
         # The engine's own idea of its rank picks the samples, so that the audit can catch it out.
         sampler = Sampler(case, task.data.samples, strategy.rank, is_stream=task.data.is_stream)
-        parts = workload, strategy, batches, sampler, TokenCounter(case, accelerator.device)
         with _explained_by(strategy):
-            yield Rank(case, info, accelerator, heartbeat, peers, *parts, remarks)
+            yield Rank(
+                case=case,
+                info=info,
+                accelerator=accelerator,
+                heartbeat=heartbeat,
+                group=peers,
+                workload=workload,
+                strategy=strategy,
+                batches=batches,
+                sampler=sampler,
+                tokens=TokenCounter(case, accelerator.device),
+                remarks=remarks,
+            )
         strategy.close()
 
 
@@ -160,9 +175,11 @@ def _explained_by(strategy: Strategy) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, IndexError) as error:
-        if not (cause := strategy.explain(error)):
+        cause = strategy.explain(error)
+        if not cause:
             raise
         traceback.print_exception(error)  # for the rank's log
-        frame = loading.last_frame_in(path := strategy.case.model.path, error)
+        path = strategy.case.model.path
+        frame = loading.last_frame_in(path, error)
         where = f"{path.name}, line {frame.lineno}: " if frame else ""
         raise InputError(where + cause) from error

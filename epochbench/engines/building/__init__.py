@@ -1,1 +1,1 @@
-"""Makes a workload's network, its blocks and its optimizer."""
+"""Builds a workload's network and optimizer, before any engine wraps them."""

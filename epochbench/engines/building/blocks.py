@@ -19,13 +19,13 @@ def unwrapped(name: str) -> str:
 
 def default_blocks(network: nn.Module) -> list[nn.Module]:
     """The members of the outermost ModuleLists and Sequentials that are safe to shard alone."""
-    owners = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
+    total_uses = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
 
     def stands_alone(block: nn.Module) -> bool:
-        own = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
-        is_tied = any(owners[weight] > uses for weight, uses in own.items())
+        block_uses = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
+        is_tied = any(total_uses[weight] > uses for weight, uses in block_uses.items())
         # An embedding's weight is often read outside its forward, as an output layer.
-        return bool(own) and not is_tied and not isinstance(block, nn.Embedding)
+        return bool(block_uses) and not is_tied and not isinstance(block, nn.Embedding)
 
     return [block for block in _members(network) if stands_alone(block)]
 
@@ -36,7 +36,8 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
         is_member = isinstance(module, nn.ModuleList | nn.Sequential)
         if not is_member or isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from _members(child)
-        elif not getattr(following, "inplace", False):  # that can drop FSDP's hook on the output
+        # An in-place layer after the block can drop FSDP's hook on the block's output.
+        elif not getattr(following, "inplace", False):
             yield child
 
 
@@ -52,14 +53,18 @@ def shorten(
     def kind(child: tuple[str, nn.Module]) -> object:
         _, block = child
         layers = [(type(layer), styles.get(layer)) for layer in block.modules()]
-        shapes = [(name, w.shape, w.requires_grad) for name, w in block.named_parameters()]
+        shapes = [
+            (name, weight.shape, weight.requires_grad) for name, weight in block.named_parameters()
+        ]
         return (layers, shapes) if block in blocks else child
 
     for parent in list(network.modules()):
         if isinstance(parent, nn.ModuleList | nn.Sequential):
-            weighted = [child for child in parent.named_children() if [*child[1].parameters()]]
+            weighted = [
+                (name, child) for name, child in parent.named_children() if list(child.parameters())
+            ]
             for _, alike in itertools.groupby(weighted, kind):
                 for name, _ in list(alike)[_KEPT_BLOCKS:]:
-                    delattr(parent, name)  # unlike `del`, this renumbers none
+                    delattr(parent, name)  # unlike `del`, this renumbers no other block
     remaining = set(network.modules())
     return [block for block in blocks if block in remaining]

@@ -29,7 +29,7 @@ class OnMeta:
     """
 
     build: Callable[[], nn.Module]  # it runs with its parameters on the meta device
-    weights: Weights | None = None  # by name in the state dict. None initialises that one
+    weights: Weights | None = None  # by name in the state dict. For None, it is initialised
 
     def __call__(self) -> nn.Module:
         with parameters_on_meta():
@@ -55,12 +55,14 @@ def build(workload: Workload) -> tuple[nn.Module, Weights | None]:
     """The network, still on the meta device if the workload builds it there."""
     if isinstance(workload.model, OnMeta):
         with parameters_on_meta():
-            made, weights = workload.model.build(), workload.model.weights
+            network = workload.model.build()
+        weights = workload.model.weights
     else:
-        made, weights = workload.model(), None
-    if not isinstance(made, nn.Module):
-        raise InputError(f"model() returned a {type(made).__name__}, not an nn.Module.")
-    return made, weights
+        network = workload.model()
+        weights = None
+    if not isinstance(network, nn.Module):
+        raise InputError(f"model() returned a {type(network).__name__}, not an nn.Module.")
+    return network, weights
 
 
 def outline(workload: Workload) -> nn.Module:
@@ -79,8 +81,8 @@ def is_outlining() -> bool:
 
 
 def children_first(root: nn.Module) -> list[nn.Module]:
-    found = [module for child in root.children() for module in children_first(child)]
-    return list(dict.fromkeys([*found, root]))
+    descendants = [module for child in root.children() for module in children_first(child)]
+    return list(dict.fromkeys([*descendants, root]))
 
 
 class Initialiser:
@@ -91,11 +93,14 @@ class Initialiser:
     """
 
     def __init__(self, network: nn.Module, weights: Weights | None = None) -> None:
-        self._weights, self._random = weights, host_random.Fork()
+        self._weights = weights
+        self._random = host_random.Fork()
         self._names: dict[nn.Module, str] = {}
         # Any other parameter that has values is tied to one that was filled before.
-        self._built_with_values = {n for n, w in network.named_parameters() if not w.is_meta}
-        if any(t.is_meta for module in network.modules() for t in own_tensors(module).values()):
+        self._built_with_values = {
+            name for name, weight in network.named_parameters() if not weight.is_meta
+        }
+        if any(tensor.is_meta for tensor in (*network.parameters(), *network.buffers())):
             self._copy = copy.deepcopy(network)
         elif not weights:
             return
@@ -107,8 +112,12 @@ class Initialiser:
 
     @torch.no_grad()
     def fill(self, module: nn.Module) -> None:
-        """Its own tensors, in place, so that ties hold. Only a stored one replaces values."""
-        if (path := self._names.pop(module, None)) is None:
+        """Fills a module's own tensors in place, so that ties hold.
+
+        A tensor that has values keeps them, unless there is a stored tensor of its name.
+        """
+        path = self._names.pop(module, None)
+        if path is None:
             return
         empty = {}
         for name, tensor in own_tensors(module).items():
@@ -121,8 +130,10 @@ class Initialiser:
                 _put(tensor, stored.to(tensor.dtype, copy=True), full_name)
             elif tensor.is_meta:
                 empty[name] = tensor
-        for name, values in self._initialised(path, empty).items() if empty else ():
-            if (values.isnan() | (values == _mark(values))).any():
+        if not empty:
+            return
+        for name, values in self._initialised(path, empty).items():
+            if (values.isnan() | (values == _sentinel(values))).any():
                 raise InputError(
                     f"{_joined(path, name)} is on the meta device, and nothing initialises it. Set "
                     "it in its module's reset_parameters(), or build the model on the CPU."
@@ -132,16 +143,17 @@ class Initialiser:
     def _initialised(self, path: str, empty: dict[str, Tensor]) -> dict[str, Tensor]:
         parts = path.split(".") if path else []
         chain = [self._copy.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1)]
-        owner, before = chain[-1], own_tensors(chain[-1])
+        owner = chain[-1]
+        originals = own_tensors(owner)
         for name in empty:
-            marked = torch.full_like(before[name], _mark(before[name]), device="cpu")
-            setattr(owner, name, _like(before[name], marked))
+            unwritten = torch.full_like(originals[name], _sentinel(originals[name]), device="cpu")
+            setattr(owner, name, _like(originals[name], unwritten))
         with self._random.drawing():
             torch_private.initialise(chain[::-1])
-        found = {name: getattr(owner, name).detach() for name in empty}
+        values = {name: getattr(owner, name).detach() for name in empty}
         for name in empty:
-            setattr(owner, name, before[name])
-        return found
+            setattr(owner, name, originals[name])
+        return values
 
 
 def _put(tensor: Tensor, values: Tensor, name: str) -> None:
@@ -160,7 +172,7 @@ def _like(tensor: Tensor, values: Tensor) -> Tensor:
     return nn.Parameter(values, tensor.requires_grad) if is_weight else values.clone()
 
 
-def _mark(tensor: Tensor) -> float:
+def _sentinel(tensor: Tensor) -> float:
     """A value that no initialiser writes. For booleans there is none, so they are refused."""
     if tensor.dtype == torch.bool:
         return True

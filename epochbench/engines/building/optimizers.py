@@ -24,15 +24,16 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 
 def make(workload: Workload, network: nn.Module, weights: list[nn.Parameter]) -> Optimizer:
-    made = workload.optimizer(_groups(workload, network, weights))
-    if isinstance(made, list | tuple):
+    optimizer = workload.optimizer(_groups(workload, network, weights))
+    kind = type(optimizer).__name__
+    if isinstance(optimizer, list | tuple):
         raise InputError(
-            f"optimizer() returned a {type(made).__name__}, and a workload has one optimizer. For "
-            "rates that differ, use parameter_group. To time a loop with several, use --script."
+            f"optimizer() returned a {kind}, and a workload has one optimizer. For rates that "
+            "differ, use parameter_group. To time a loop with several, use --script."
         )
-    if not hasattr(made, "param_groups"):
-        raise InputError(f"optimizer() returned a {type(made).__name__}, not a torch optimizer.")
-    return made
+    if not hasattr(optimizer, "param_groups"):
+        raise InputError(f"optimizer() returned a {kind}, not a torch optimizer.")
+    return optimizer
 
 
 def _groups(workload: Workload, network: nn.Module, weights: list[nn.Parameter]) -> list[Any]:

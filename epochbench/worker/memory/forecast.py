@@ -9,9 +9,8 @@ import torch
 
 from epochbench import locations, tasks
 from epochbench.accelerator import ACCELERATORS, accelerator_for, torch_private
-from epochbench.engines.fsdp import FSDP
+from epochbench.engines.footprint import ModelSize, Parts
 from epochbench.engines.strategy import Strategy
-from epochbench.engines.tensor_parallel import TensorParallel
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.launch.network import LOOPBACK
@@ -19,10 +18,9 @@ from epochbench.plan.case import Case
 from epochbench.plan.layout import RankInfo
 from epochbench.worker import group, loading
 from epochbench.worker.data.batches import every_tensor, open_batches
-from epochbench.worker.memory import arithmetic
 from epochbench.worker.memory.fake import Faked
 from epochbench.worker.memory.steps import FakeTraining
-from epochbench.worker.memory.timeline import Parts, total
+from epochbench.worker.memory.timeline import total
 
 _LARGEST_BATCH_GIB = 4  # a batch is really read, and then another of twice its size
 _INDEX_BYTES = 8
@@ -32,13 +30,13 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
     heartbeat.enter(Stage.SETTING_UP)
     case, before = task.cases[0], set(sys.modules)
     engine, device = loading.load_strategy(case.strategy.path), ACCELERATORS[case.device]
-    is_traced = case.is_baseline or issubclass(engine, FSDP | TensorParallel)
-    if not (rule := arithmetic.Rule if is_traced else arithmetic.rule_for(engine)):
+    if engine.footprint is None:
         return tasks.MemoryForecasts(reason="its engine can be neither traced nor worked out")
 
     if engine.forward_backward is not Strategy.forward_backward:
         return tasks.MemoryForecasts(reason="its own forward_backward() cannot be traced")
 
+    is_traced = engine.footprint.is_traced
     strategy, faked, read = _start(task, engine if is_traced else None)
     training = FakeTraining(case, strategy, faked, heartbeat)
     sizes = sorted({one.micro_batch for one in task.cases})
@@ -50,13 +48,13 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
         training.set_up(in_bf16=engine.in_bf16(case)) as model,
     ):
         steps = dict(zip(sizes, map(training.step, batches), strict=True))
-    applied = rule(case, engine, arithmetic.Sizes.of(model))
+    footprint = engine.footprint(case, engine, ModelSize.of(model))
     others = device.other_bytes(
         task.data.file.stat().st_size if task.data.file else 0, task.capacity_bytes
     )
 
     def peaks(size: int) -> list[Parts]:
-        found = training.timeline.peaks(steps[size].segments, applied.adjust)
+        found = training.timeline.peaks(steps[size].segments, footprint.adjust)
         return [parts | {"buffers": parts["buffers"] + others} for parts in found]
 
     def needed(parts: Parts) -> float:
@@ -74,7 +72,7 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
             largest_batch=one.batch * largest // one.micro_batch
             if largest >= case.recipe.min_batch_size
             else None,
-            sent_bytes=round(steps[one.micro_batch].sent_bytes + applied.sent_bytes()),
+            sent_bytes=round(steps[one.micro_batch].sent_bytes + footprint.sent_bytes()),
             method="traced" if is_traced else "arithmetic",
         )
 

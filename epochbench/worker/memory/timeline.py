@@ -6,17 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 from unittest.mock import patch
 
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
 from epochbench.accelerator import torch_private
+from epochbench.engines.footprint import Kind, Parts, Phase
+from epochbench.plan.traffic import ring_share
 
-Kind = Literal["weights", "gradients", "optimizer_state", "activations", "buffers"]
-Phase = Literal["passes", "update"]
-Parts = dict[Kind, float]  # bytes
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 # How often a ring sends the whole tensor's (ranks - 1) / ranks, by a part of the operator's name.
@@ -124,7 +123,7 @@ class Timeline(torch_private.TorchDispatchMode):
         named = torch_private.arguments_of(func, args)
         ranks = torch_private.group_size(named.get("process_group", named.get("group_name")))
         tensors = [t for t in torch_private.tree_leaves([args, made]) if isinstance(t, Tensor)]
-        self.sent_bytes += trips * max(t.nbytes for t in tensors) * (ranks - 1) / ranks
+        self.sent_bytes += trips * max(t.nbytes for t in tensors) * ring_share(ranks)
         if func.namespace == "c10d":  # FSDP's. A tensor-parallel one is on activations
             self.tell("buffers", tensors)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.distributed.tensor import Replicate
@@ -17,22 +17,31 @@ from torch.distributed.tensor.parallel import (
 from epochbench.engines.building.blocks import unwrapped
 from epochbench.workload import Workload
 
-# By transformers' names, old and new: torch's style, and the code that makes it.
-_GATHERED = (
+
+class Style(NamedTuple):
+    make: Callable[[], ParallelStyle]
+    code: str  # the same call, for the printed loop
+
+
+_GATHERS_OUTPUT = Style(
     lambda: ColwiseParallel(output_layouts=Replicate()),
     "ColwiseParallel(output_layouts=Replicate())",
 )
-_SPLIT_HERE = (
+_SPLITS_INPUT = Style(
     lambda: RowwiseParallel(input_layouts=Replicate()),
     "RowwiseParallel(input_layouts=Replicate())",
 )
-STYLES: dict[str, tuple[Callable[[], ParallelStyle], str]] = {
-    "colwise": (ColwiseParallel, "ColwiseParallel()"),
-    "rowwise": (RowwiseParallel, "RowwiseParallel()"),
-    **dict.fromkeys(["colwise_gather_output", "colwise_rep"], _GATHERED),
-    **dict.fromkeys(["rowwise_split_input", "rowwise_rep", "embedding_rowwise"], _SPLIT_HERE),
+# By transformers' names for them, old and new.
+STYLES = {
+    "colwise": Style(ColwiseParallel, "ColwiseParallel()"),
+    "rowwise": Style(RowwiseParallel, "RowwiseParallel()"),
+    "colwise_gather_output": _GATHERS_OUTPUT,
+    "colwise_rep": _GATHERS_OUTPUT,
+    "rowwise_split_input": _SPLITS_INPUT,
+    "rowwise_rep": _SPLITS_INPUT,
+    "embedding_rowwise": _SPLITS_INPUT,
     # A norm over each head. Its weight is whole, and its gradient is summed over the ranks' heads.
-    "replicated_with_grad_allreduce": (
+    "replicated_with_grad_allreduce": Style(
         lambda: SequenceParallel(sequence_dim=0, use_local_output=True),
         "SequenceParallel(sequence_dim=0, use_local_output=True)",
     ),
@@ -58,12 +67,13 @@ def of(network: nn.Module, workload: Workload) -> Plan:
 
 
 def style_of(entry: str | ParallelStyle) -> ParallelStyle:
-    return STYLES[entry][0]() if isinstance(entry, str) else entry
+    return STYLES[entry].make() if isinstance(entry, str) else entry
 
 
 def problems(network: nn.Module, workload: Workload, ranks: int) -> Iterator[str]:
     """Why the network cannot be split among so many ranks."""
-    plan, tied = of(network, workload), _tied(network)
+    plan = of(network, workload)
+    tied = _tied(network)
     if not (plan or workload.tp_plan):
         yield "the model has no tensor-parallel plan. Set the workload's tp_plan"
     for pattern in workload.tp_plan or ():
@@ -79,7 +89,8 @@ def problems(network: nn.Module, workload: Workload, ranks: int) -> Iterator[str
 
 
 def _misfits(network: nn.Module, name: str, entry: Any, ranks: int) -> Iterator[str]:
-    module, style = network.get_submodule(name), style_of(entry)
+    module = network.get_submodule(name)
+    style = style_of(entry)
     if not isinstance(style, ColwiseParallel | RowwiseParallel):
         return
     if not isinstance(module, nn.Linear | nn.Embedding):
@@ -102,11 +113,13 @@ def _of_transformers(network: nn.Module) -> Iterator[tuple[str, str]]:
 
 
 def matches(name: str, pattern: str) -> bool:
-    parts, wanted = unwrapped(name).split("."), pattern.split(".")
+    parts = unwrapped(name).split(".")
+    wanted = pattern.split(".")
     return bool(name) and len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
 def _tied(network: nn.Module) -> set[str]:
+    """The names of the modules that share a weight."""
     named = list(network.named_parameters(remove_duplicate=False))
     uses = Counter(weight for _, weight in named)
     return {name.rpartition(".")[0] for name, weight in named if uses[weight] > 1}

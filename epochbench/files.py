@@ -27,11 +27,15 @@ def read_bytes(path: Path, *, limit_mib: int) -> bytes:
     return raw
 
 
+def decode(raw: bytes, errors: str = "strict") -> str:
+    """UTF-8, or UTF-16 as Windows tools write it: the encodings that `json.loads` takes."""
+    return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors).read()
+
+
 def read_text(path: Path, *, limit_mib: int) -> str:
-    """In any encoding that `json.loads` takes: UTF-8, or UTF-16 as Windows tools write it."""
     raw = read_bytes(path, limit_mib=limit_mib)
     try:
-        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+        return decode(raw)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
@@ -41,10 +45,10 @@ def digest(path: Path) -> str | None:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else None
 
 
-def read_python(path: Path) -> bytes:
-    """UTF-16 becomes UTF-8. Other bytes stay, for Python to decode as the file declares."""
+def read_python(path: Path) -> str | bytes:
+    """For `compile`, which decodes bytes as the file declares, but refuses UTF-16's zero bytes."""
     raw = read_bytes(path, limit_mib=64)
-    return raw.decode(json.detect_encoding(raw), "surrogateescape").encode(errors="surrogateescape")
+    return decode(raw) if b"\0" in raw else raw
 
 
 @contextmanager

@@ -6,8 +6,8 @@ import pytest
 from support.user_files import write_strategy
 from support.written import make_case, make_result
 
-from epochbench.results.bounds.expected import Expected
-from epochbench.results.bounds.limits_file import LimitsFile
+from epochbench.expectations.expected import Expected
+from epochbench.expectations.limits_file import LimitsFile
 
 NAP = 0.05
 FAULTS = {

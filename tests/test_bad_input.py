@@ -10,9 +10,9 @@ from support.user_files import write_model
 
 from epochbench import InputError, locations
 from epochbench.errors import CaseFailure
+from epochbench.expectations import limits_file
 from epochbench.plan import parsers as options
 from epochbench.plan.topology import Topology
-from epochbench.results.bounds import limits_file
 
 SAVED_AS = {
     "clean": str.encode,

@@ -12,9 +12,9 @@ from support.written import make_case, make_result, save, timed, with_losses
 
 from epochbench import InputError
 from epochbench.errors import CaseFailure
+from epochbench.expectations.expected import Expected
+from epochbench.expectations.limits_file import LimitsFile
 from epochbench.plan import parsers as options
-from epochbench.results.bounds.expected import Expected
-from epochbench.results.bounds.limits_file import LimitsFile
 from epochbench.results.telemetry import Sensor
 from epochbench.runner import largest_batch
 

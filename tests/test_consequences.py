@@ -9,9 +9,9 @@ from support.user_files import write_model, write_strategy
 from support.written import make_case, make_result, record_of, save, timed, with_losses
 
 from epochbench import InputError
+from epochbench.expectations import limits_file
+from epochbench.expectations.expected import Expected
 from epochbench.report.analysis import comparison
-from epochbench.results.bounds import limits_file
-from epochbench.results.bounds.expected import Expected
 from epochbench.results.fingerprint import Fingerprint, differences
 from epochbench.results.storage.saved import SavedRun
 from epochbench.results.verification import Verification

@@ -19,8 +19,8 @@ from support.project import cli, prose
 from support.written import STEADY, make_case, save, timed
 
 from epochbench import InputError
+from epochbench.expectations import limits_file
 from epochbench.report import summary
-from epochbench.results.bounds import limits_file
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.result import Profile

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 from pydantic import TypeAdapter
 from support.machine import ROOT
@@ -11,7 +12,7 @@ from support.user_files import write_model
 from support.written import make_result, record_of
 
 from epochbench.results.telemetry import Measurement, Sensor, peak_tflops
-from epochbench.worker.telemetry import sensors
+from epochbench.worker.telemetry import cores, sensors
 
 # In a process of its own, since the stand-in cannot be unloaded.
 READ = """
@@ -153,3 +154,17 @@ def test_flops_match_a_count_by_hand_even_for_an_lstm(rig):
 def test_a_sleeping_rank_shows_in_cpu_utilisation(rig, tmp_path):
     result = rig.train(write_model(tmp_path, "net", "def hook(step): time.sleep(0.05)"), "single")
     assert 0 < record_of(result).cpu_utilisation_percent < 25
+
+
+def test_other_load_is_read_from_the_right_core_when_some_are_offline(tmp_path, monkeypatch):
+    """psutil's list stands in for a machine that has cores 0 and 2 online."""
+    (tmp_path / "cpu1").mkdir()
+    (tmp_path / "cpu1/online").write_text("0\n")
+    monkeypatch.setattr(cores, "CPU_FOLDER", tmp_path)
+    zero = psutil.cpu_times()._make(0 for _ in psutil.cpu_times())
+    readings = iter([[zero, zero], [zero._replace(user=1e6), zero._replace(idle=1e6)]])
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: next(readings))
+    load = cores.OtherLoad([2], needed=1)
+    with load.window():
+        pass
+    assert load.share() == 0

@@ -86,14 +86,17 @@ def import_timings(
 def _tables(paths: list[Path], options: list[str], *, has_batch: bool) -> list["Table"]:
     from epochbench.importing import columns, sheet, titles
 
-    told, tables = titles.parse_told(options), []
-    sheets = [one for path in dict.fromkeys(paths) for one in sheet.read(path, told)]
-    header = list(dict.fromkeys(title for one in sheets for title in one.header))
-    for title in titles.not_among(told, header):
+    overrides = titles.parse_overrides(options)
+    sheets = []
+    for path in dict.fromkeys(paths):
+        sheets += sheet.read(path, overrides)
+    header = list(dict.fromkeys(title for source in sheets for title in source.header))
+    for title in titles.not_among(overrides, header):
         raise InputError(f"--column: there is no column {title!r}, only {', '.join(header)}.")
-    for one in sheets:
+    tables = []
+    for source in sheets:
         try:
-            tables.append(columns.read(one, told, has_batch=has_batch))
+            tables.append(columns.read(source, overrides, has_batch=has_batch))
         except InputError as error:
-            raise InputError(f"{one.path}: {error}") from None
+            raise InputError(f"{source.path}: {error}") from None
     return tables

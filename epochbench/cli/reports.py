@@ -10,7 +10,7 @@ from epochbench.cli.runs import RUN, STORAGE, Storage, warn
 from epochbench.errors import InputError
 
 if TYPE_CHECKING:
-    from epochbench.report.output.publish import Request
+    from epochbench.report.publish import Request
     from epochbench.results.storage.saved import SavedRun
 
 Runs = Annotated[list[str] | None, Argument(help=f"{RUN} Default: all.")]
@@ -47,7 +47,7 @@ def report(
 ) -> None:
     """Make scaling tables, findings and plots from saved runs."""
     from epochbench.plan.parsers import one_of
-    from epochbench.report.output import publish
+    from epochbench.report import publish
 
     request = _request(form, output, plots, title, price, forecast)
     kind: Any = baseline and one_of(["one-device", "smallest"])(baseline)
@@ -65,7 +65,7 @@ def forecast(
     storage: Storage = STORAGE,
 ) -> None:
     """Predict the time and cost of topologies that were not run."""
-    from epochbench.report.output import publish
+    from epochbench.report import publish
 
     request = _request(form, output, plots, title, price, topology)
     _write(publish.forecast(_load(runs, storage, output), request), output)
@@ -81,7 +81,7 @@ def _request(
 ) -> "Request":
     from epochbench.plan.parsers import list_of, one_of
     from epochbench.plan.topology import Topology
-    from epochbench.report.output.publish import FORMATS, Request
+    from epochbench.report.publish import FORMATS, Request
 
     if not form:
         suffix = output.suffix.lower().lstrip(".") if output else ""

@@ -17,7 +17,7 @@ _MAY_COUNT_DEVICES = re.compile(
     r"(^|_)(gpus|devices|ranks|procs|processes|tasks|replicas|cards|accelerators|chips|world|nodes"
     r"|hosts|machines|instances|ntasks|nproc)(_|$)"
 )
-_MOST_DEVICES = 512  # and a greater number is a card's name, such as 4090
+_MOST_DEVICES = 512  # a greater number is a card's name, such as 4090
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,12 @@ class Table:
 
     def reading(self) -> Iterator[str]:
         for role, column in self.columns.items():
-            unit = f", in {column.unit or 's'}" * (role in titles.DURATIONS)
-            yield f"{column.title}: {role}{unit}"
-        yield from (f"{title}: not used" for title in self.unused)
+            if role in titles.DURATIONS:
+                yield f"{column.title}: {role}, in {column.unit or 's'}"
+            else:
+                yield f"{column.title}: {role}"
+        for title in self.unused:
+            yield f"{title}: not used"
 
 
 def unclear(column: Column, why: str, *roles: str) -> InputError:
@@ -42,41 +45,44 @@ def unclear(column: Column, why: str, *roles: str) -> InputError:
     return InputError(f"the column {column.title!r} {why}. Say what it holds with {options}.")
 
 
-def read(sheet: Sheet, told: titles.Told, *, has_batch: bool) -> Table:
-    columns = [titles.read(title, told) for title in sheet.header]
+def read(sheet: Sheet, overrides: titles.Overrides, *, has_batch: bool) -> Table:
+    columns = [titles.read(title, overrides) for title in sheet.header]
     rows, commented = _without_comments(sheet, columns)
     if not rows:
         raise InputError("it has a header and no rows.")
-    cells = {column: [row[n] for row in rows.values()] for n, column in enumerate(columns)}
-    if repeated := [c for c in columns if c.role and columns.count(c) > 1]:
-        raise InputError(f"it has two columns for {repeated[0].role}. Keep one.")
+    for column in columns:
+        if column.role and columns.count(column) > 1:
+            raise InputError(f"it has two columns for {column.role}. Keep one.")
+    cells = {column: [row[index] for row in rows.values()] for index, column in enumerate(columns)}
+
     used = _by_role(cells)
-    has_batch = has_batch or not used.keys().isdisjoint(_BATCHES)
+    has_batch = has_batch or any(role in used for role in _BATCHES)
     time = _time([used[role] for role in titles.TIMES if role in used], has_batch=has_batch)
-    used = {role: c for role, c in used.items() if role not in titles.TIMES or c == time}
+    used = {
+        role: column for role, column in used.items() if role not in titles.TIMES or column == time
+    }
     unused = [column for column in cells if column.title and column not in used.values()]
     _require_no_hidden_count(used, unused, cells)
     _require_clear_devices(used, cells)
-    return Table(
-        sheet.path,
-        sheet.delimiter,
-        used,
-        time,
-        {line: {role: cells[c][n] for role, c in used.items()} for n, line in enumerate(rows)},
-        {column.title: dict(zip(rows, cells[column], strict=True)) for column in unused},
-        commented,
-    )
+
+    used_cells = {
+        line: {role: cells[column][index] for role, column in used.items()}
+        for index, line in enumerate(rows)
+    }
+    unused_cells = {column.title: dict(zip(rows, cells[column], strict=True)) for column in unused}
+    return Table(sheet.path, sheet.delimiter, used, time, used_cells, unused_cells, commented)
 
 
 def _without_comments(
     sheet: Sheet, columns: Sequence[Column]
 ) -> tuple[dict[int, list[str]], list[int]]:
     """`#3` and `#N/A` are cells like any other, unless the column holds numbers."""
-    times = [n for n, column in enumerate(columns) if column.role in titles.TIMES]
+    time_indices = [index for index, column in enumerate(columns) if column.role in titles.TIMES]
     holds_text = columns[0].role in (None, "hardware", "model", "strategy")
-    rows, commented = {}, []
+    rows = {}
+    commented = []
     for line, row in sheet.rows.items():
-        has_time = any(row[n].lstrip("# ")[:1].isdigit() for n in times)
+        has_time = any(row[index].lstrip("# ")[:1].isdigit() for index in time_indices)
         is_cell = holds_text and has_time and re.match(r"#(\d|N/A$)", row[0])
         if is_cell or not row[0].startswith("#") or sheet.delimiter == "|":
             rows[line] = row
@@ -86,71 +92,97 @@ def _without_comments(
 
 
 def _by_role(cells: dict[Column, list[str]]) -> dict[str, Column]:
+    """Chooses one column for each role."""
     known = [column for column in cells if column.role]
-    others = {column.role for column in known if not _may_be_a_loaders(column)}
-    if others & {"topology", "devices"} or others >= {"nodes", "devices_per_node"}:
-        known = [column for column in known if not _may_be_a_loaders(column)]
+    unambiguous = [column for column in known if not _may_be_loader_workers(column)]
+    roles = {column.role for column in unambiguous}
+    if roles & {"topology", "devices"} or roles >= {"nodes", "devices_per_node"}:
+        known = unambiguous  # other columns count the devices, so `workers` are a loader's
+
     used: dict[str, Column] = {}
     for column in sorted(known, key=titles.preference):
-        counts = _whole(cells[column])
-        if column.word == "gpu" and not column.is_told and 0 < max(counts or [0]) <= _MOST_DEVICES:
+        largest = max(_whole_numbers(cells[column]), default=0)
+        if column.word == "gpu" and not column.is_overridden and 0 < largest <= _MOST_DEVICES:
             raise unclear(column, "holds numbers", "devices", "hardware", "unused")
         first = used.setdefault(column.role or "", column)
-        has_order = column.role in ("strategy", "final_loss", "status", *titles.TIMES)
-        outranks = titles.preference(first) < titles.preference(column)
-        if cells[first] != cells[column] and not (outranks and (has_order or first.is_told)):
-            roles = ["devices_per_node"] * (column.role == "devices")
+        if cells[first] != cells[column] and not _outranks(first, column):
             why = f"and {first.title!r} are two columns for {column.role}, and they differ"
-            raise unclear(column, why, *roles, "unused")
+            if column.role == "devices":
+                raise unclear(column, why, "devices_per_node", "unused")
+            raise unclear(column, why, "unused")
     return {column.role: column for column in known if column.role and column in used.values()}
 
 
-def _may_be_a_loaders(column: Column) -> bool:
-    return column.word.endswith("workers") and not column.is_told
+def _outranks(first: Column, second: Column) -> bool:
+    """Whether `first` may be used in place of `second`, though their values differ."""
+    has_order = second.role in ("strategy", "final_loss", "status", *titles.TIMES)
+    is_preferred = titles.preference(first) < titles.preference(second)
+    return is_preferred and (has_order or first.is_overridden)
 
 
-def _time(found: list[Column], *, has_batch: bool) -> Column:
-    usable = [c for c in found if has_batch or c.role not in ("step_time", "steps_per_second")]
+def _may_be_loader_workers(column: Column) -> bool:
+    return column.word.endswith("workers") and not column.is_overridden
+
+
+def _time(candidates: list[Column], *, has_batch: bool) -> Column:
+    need_batch = "step_time", "steps_per_second"
+    usable = [column for column in candidates if has_batch or column.role not in need_batch]
     if not usable:
         raise InputError(
             "it times steps, which say nothing without their batch. Give --batch and "
             "--batch-mode, or name a column batch_per_device or global_batch."
         )
-    return max(usable, key=lambda column: column.is_told)
+    return max(usable, key=lambda column: column.is_overridden)
 
 
 def _require_no_hidden_count(
     used: dict[str, Column], unused: Iterable[Column], cells: dict[Column, list[str]]
 ) -> None:
+    """Refuses to leave out a column that may count devices."""
     counted = used.keys() & set(_COUNTS)
     if "topology" in counted or len(counted) > 1:
-        unused = ()
-    for column in (column for column in unused if not column.is_told):
-        values = _whole(cells[column])
-        # With no count at all, any column that runs 1, 2, 4 may be it.
-        is_like_one = (
-            not counted and {1, 2} <= set(values) and values != [*range(1, len(values) + 1)]
-        )
-        if values and 0 not in values and (is_like_one or _MAY_COUNT_DEVICES.search(column.word)):
-            raise unclear(column, "may count devices", *_COUNTS[:0:-1], "unused")
+        return
+    for column in unused:
+        values = _whole_numbers(cells[column])
+        if column.is_overridden or not values or 0 in values:
+            continue
+        # Where no column counts devices, any that runs 1, 2, 4 may. Row numbers run 1, 2, 3.
+        numbers_rows = values == list(range(1, len(values) + 1))
+        looks_like_count = not counted and {1, 2} <= set(values) and not numbers_rows
+        if looks_like_count or _MAY_COUNT_DEVICES.search(column.word):
+            roles = "devices", "devices_per_node", "nodes", "unused"
+            raise unclear(column, "may count devices", *roles)
 
 
 def _require_clear_devices(used: dict[str, Column], cells: dict[Column, list[str]]) -> None:
     column = used.get("devices")
-    if not column or column.is_told or not (devices := _whole(cells[column])):
+    if not column or column.is_overridden:
         return
-    nodes = _whole(cells[used["nodes"]]) if "nodes" in used else []
-    most = {n: max(d for d, m in zip(devices, nodes, strict=True) if m == n) for n in set(nodes)}
-    grows = len(most) > 1 and most[max(most)] > most[min(most)]
-    if column.word in ("devices", "gpus", "workers") and len(most) > 1 and not grows:
+    devices = _whole_numbers(cells[column])
+    if not devices:
+        return
+
+    nodes = _whole_numbers(cells[used["nodes"]]) if "nodes" in used else []
+    most_devices: dict[int, int] = {}  # by the number of nodes
+    for node_count, device_count in zip(nodes, devices, strict=False):
+        most_devices[node_count] = max(device_count, most_devices.get(node_count, 0))
+    nodes_vary = len(most_devices) > 1
+    grows_with_nodes = nodes_vary and most_devices[max(nodes)] > most_devices[min(nodes)]
+    if column.word in ("devices", "gpus", "workers") and nodes_vary and not grows_with_nodes:
         why = "could count all devices, or those of one node"
         raise unclear(column, why, "devices", "devices_per_node", "unused")
-    # itwinai's epoch files call their devices so, and a baseline on one device shows it too.
-    is_shown = grows or "epoch_id" in used or (1 in devices and len(set(devices)) > 1)
-    if _may_be_a_loaders(column) and (0 in devices or not (is_shown or column.word == "workers")):
+
+    # itwinai's files, which have an epoch_id, call their devices `num_workers`.
+    has_baseline = 1 in devices and len(set(devices)) > 1
+    counts_devices = (
+        grows_with_nodes or has_baseline or "epoch_id" in used or column.word == "workers"
+    )
+    if _may_be_loader_workers(column) and (0 in devices or not counts_devices):
         raise unclear(column, "could count devices, or a loader's workers", "devices", "unused")
 
 
-def _whole(cells: Sequence[str]) -> list[int]:
-    """Empty unless all are whole numbers."""
-    return list(map(int, cells)) if all(re.fullmatch(r"[0-9]{1,6}", c) for c in cells) else []
+def _whole_numbers(cells: Sequence[str]) -> list[int]:
+    """Empty unless every cell is a whole number."""
+    if all(re.fullmatch(r"[0-9]{1,6}", cell) for cell in cells):
+        return [int(cell) for cell in cells]
+    return []

@@ -22,32 +22,24 @@ _NOT_IN_A_TABLE += [name for name in METRICS if METRICS[name].column and name no
 
 
 def build(timings: Mapping[Key, Timing], *, includes_startup: bool) -> dict[str, Any]:
-    benchmarks, unmeasured = [], []
+    benchmarks = []
+    unmeasured = []
     for key, timing in timings.items():
-        rounds, epochs = timing.rounds, key.epochs or timing.epochs
-        settings = {"epochs": epochs, "precision": key.precision, "batch": key.batch}
-        stated = [f"{name}={value}" for name, value in settings.items() if value]
-        stated += filter(None, [key.batch_mode, f"{key.round}s" * (key.round != "epoch")])
-        work = " ".join([key.model, "imported", *stated, *["with start-up"] * includes_startup])
-        case_id = "-".join([key.model, key.strategy, str(key.topology), *stated, key.hardware])
-        params = {**key._asdict(), **settings, "topology": str(key.topology), "device": None}
-        del params["round"]
+        params = _params(key, timing)
+        labels = _labels(key, params)
+        case_id = "-".join([key.model, key.strategy, str(key.topology), *labels, key.hardware])
+        work = " ".join([key.model, "imported", *labels])
+        if includes_startup:
+            work += " with start-up"
         info = {**params, "imported": timing.source, "includes_startup": includes_startup}
-        info |= {f"times_{key.round}s": True, "epochs": None} if key.round != "epoch" else {}
+        if key.round != "epoch":
+            info |= {f"times_{key.round}s": True, "epochs": None}
+
         if timing.failure:
             status, reason = timing.failure
             ending = {"id": case_id, "status": status, "reason": reason, "work": work}
             unmeasured.append(ending | info)
             continue
-        info = dict.fromkeys(_NOT_IN_A_TABLE) | info
-        info |= {"final_loss": timing.final_loss, "global_batch": key.global_batch}
-        if key.round != "epoch":
-            samples = key.global_batch or 1
-            info |= {"samples_per_epoch": samples, "samples_per_second": samples / fmean(rounds)}
-        if key.round == "step":
-            info |= {"steps_per_epoch": 1, "step_seconds": fmean(rounds)}
-        info["null_reasons"] = {name: _ABSENT for name, value in info.items() if value is None}
-        record = CaseRecord.model_validate({"id": case_id, "status": "passed", **info})
         benchmarks.append(
             {
                 "group": work,
@@ -55,14 +47,15 @@ def build(timings: Mapping[Key, Timing], *, includes_startup: bool) -> dict[str,
                 "fullname": f"imported[{case_id}]",
                 "param": case_id,
                 "params": params,
-                "extra_info": record.stored(),
+                "extra_info": _record(case_id, key, timing, info).stored(),
                 "options": {},
-                "stats": benchmark_private.statistics(rounds),
+                "stats": benchmark_private.statistics(timing.rounds),
             }
         )
-    command = shlex.join(["epochbench", *sys.argv[1:]])
+
+    sources = dict.fromkeys(timing.source for timing in timings.values())
     return {
-        "machine_info": {"imported": ", ".join(dict.fromkeys(t.source for t in timings.values()))},
+        "machine_info": {"imported": ", ".join(sources)},
         "commit_info": {},
         "benchmarks": benchmarks,
         "datetime": datetime.now(UTC).isoformat(),
@@ -70,7 +63,37 @@ def build(timings: Mapping[Key, Timing], *, includes_startup: bool) -> dict[str,
         "epochbench": {
             "schema": SCHEMA,
             "complete": True,
-            "command": command,
+            "command": shlex.join(["epochbench", *sys.argv[1:]]),
             "unmeasured": unmeasured,
         },
     }
+
+
+def _params(key: Key, timing: Timing) -> dict[str, Any]:
+    params = key._asdict()
+    del params["round"]
+    epochs = key.epochs or timing.epochs
+    return params | {"epochs": epochs, "topology": str(key.topology), "device": None}
+
+
+def _labels(key: Key, params: dict[str, Any]) -> list[str]:
+    """The settings that the table states, as a case's id and its group show them."""
+    labels = [f"{name}={params[name]}" for name in ("epochs", "precision", "batch") if params[name]]
+    if key.batch_mode:
+        labels.append(key.batch_mode)
+    if key.round != "epoch":
+        labels.append(f"{key.round}s")
+    return labels
+
+
+def _record(case_id: str, key: Key, timing: Timing, info: dict[str, Any]) -> CaseRecord:
+    fields = dict.fromkeys(_NOT_IN_A_TABLE) | info
+    fields |= {"final_loss": timing.final_loss, "global_batch": key.global_batch}
+    seconds = fmean(timing.rounds)
+    if key.round != "epoch":
+        samples = key.global_batch or 1
+        fields |= {"samples_per_epoch": samples, "samples_per_second": samples / seconds}
+    if key.round == "step":
+        fields |= {"steps_per_epoch": 1, "step_seconds": seconds}
+    fields["null_reasons"] = {name: _ABSENT for name, value in fields.items() if value is None}
+    return CaseRecord.model_validate({"id": case_id, "status": "passed", **fields})

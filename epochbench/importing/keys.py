@@ -1,4 +1,4 @@
-"""Which case a table's row is of."""
+"""Finds the case that a table's row belongs to."""
 
 import re
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ Round = Literal["epoch", "step", "sample"]
 
 @dataclass(frozen=True, kw_only=True)
 class Given:
-    """What the user says of all rows, where the file lacks it."""
+    """The options that stand in for columns that the file lacks."""
 
     model: str
     hardware: str
@@ -43,7 +43,7 @@ class Key(NamedTuple):
     precision: str | None
     batch: int | None
     batch_mode: str | None
-    round: Round  # what a time is of
+    round: Round  # what each time measures
 
     @property
     def global_batch(self) -> int | None:
@@ -54,7 +54,7 @@ class Key(NamedTuple):
 
 def strategy_name(text: str, *, names_stages: bool = False) -> str:
     word = re.sub(r"[\s_-]+", "_", text.lower().rstrip("."))
-    if word == "deepspeed":  # beside other stages, it is Lightning's name for stage 2
+    if word == "deepspeed":  # beside other stages, this is Lightning's name for stage 2
         return "deepspeed_zero2" if names_stages else word
     for pattern, name in _STRATEGIES.items():
         if match := re.fullmatch(pattern, word):
@@ -72,14 +72,14 @@ def assumed_topology(table: Table, given: Given) -> str | None:
 
 
 class Keys:
-    """For all the tables of one import, so that they spell each name alike."""
+    """Shared by all the tables of one import, so that they spell each name alike."""
 
     def __init__(self, tables: list[Table], given: Given) -> None:
         named = {row.get("strategy", "") for table in tables for row in table.rows.values()}
         stages = {"deepspeed_zero1", "deepspeed_zero3"}
         self._names_stages = not stages.isdisjoint(map(strategy_name, named))
         self._given = given
-        self._spellings: dict[tuple[str, str], str] = {}  # the first of each name
+        self._spellings: dict[tuple[str, str], str] = {}  # the first spelling of each name
 
     def of(self, table: Table, row: dict[str, str], numbers: Numbers) -> Key:
         def text(role: str, default: str | None = None) -> str | None:
@@ -89,77 +89,104 @@ class Keys:
             return value and self._spellings.setdefault((role, value.casefold()), value)
 
         def count(role: str, default: int | None = None) -> int | None:
-            if (value := text(role)) is None:
+            value = text(role)
+            if value is None:
                 return default
-            if (number := numbers.count(value)) == 0:
+            number = numbers.count(value)
+            if number == 0:
                 raise InputError(f"its {role} is 0.")
             return number
 
-        given, stated = self._given, text("topology")
-        counts = count("nodes"), count("devices_per_node", given.devices_per_node), count("devices")
-        topology = _topology(table, Topology.parse(stated) if stated else None, *counts)
-        strategy = text("strategy", given.strategy) or ("single" if topology.devices == 1 else None)
-        if strategy is None:
+        given = self._given
+        topology_text = text("topology")
+        nodes = count("nodes")
+        per_node = count("devices_per_node", given.devices_per_node)
+        devices = count("devices")
+        stated = Topology.parse(topology_text) if topology_text else None
+        topology = _topology(table, stated, nodes, per_node, devices)
+
+        strategy = text("strategy", given.strategy)
+        if not strategy and topology.devices > 1:
             raise InputError("it has several devices and no strategy. Name one with --strategy.")
-        name = strategy_name(strategy, names_stages=self._names_stages)
+        name = strategy_name(strategy or "single", names_stages=self._names_stages)
         if name == "single" and topology.devices > 1:
             raise _miscounted(table, f"puts {strategy} on {topology.devices} devices")
-        batch, mode = count("batch", given.batch), given.batch_mode
-        if sized := _batch(topology, count("batch_per_device"), count("global_batch"), mode):
-            batch, mode = sized
+
+        batch = count("batch", given.batch)
+        mode = given.batch_mode
+        batch_and_mode = _batch(topology, count("batch_per_device"), count("global_batch"), mode)
+        if batch_and_mode:
+            batch, mode = batch_and_mode
         precision = text("precision")
         return Key(
-            text("hardware", given.hardware) or "",
-            text("model", given.model) or "",
-            name,
-            topology,
-            count("epochs", given.epochs),
-            precision and precision.lower(),
-            batch,
-            mode,
-            _round(table, is_sized=bool(batch and mode)),
+            hardware=text("hardware", given.hardware) or "",
+            model=text("model", given.model) or "",
+            strategy=name,
+            topology=topology,
+            epochs=count("epochs", given.epochs),
+            precision=precision and precision.lower(),
+            batch=batch,
+            batch_mode=mode,
+            round=_round(table, has_global_batch=bool(batch and mode)),
         )
 
 
-def _round(table: Table, *, is_sized: bool) -> Round:
+def _round(table: Table, *, has_global_batch: bool) -> Round:
     role = table.time.role or ""
-    if role.startswith("step") and not is_sized:
+    if role.startswith("step") and not has_global_batch:
         raise InputError("its batch could be each device's or all devices'. Give --batch-mode.")
     if role.startswith(("step", "samples")):
-        return "step" if is_sized else "sample"
+        return "step" if has_global_batch else "sample"
     return "epoch"
 
 
 def _batch(
-    topology: Topology, each: int | None, in_all: int | None, mode: str | None
+    topology: Topology, per_device: int | None, global_batch: int | None, mode: str | None
 ) -> tuple[int, str] | None:
-    if each and in_all and each * topology.devices != in_all:
+    """The batch and its mode, from the columns whose titles give the mode."""
+    if not per_device:
+        return (global_batch, "global") if global_batch else None
+    total = per_device * topology.devices
+    if global_batch and total != global_batch:
         raise InputError(
-            f"{topology.devices} batches of {each} are not its global batch of {in_all}."
+            f"{topology.devices} batches of {per_device} are not its global batch of "
+            f"{global_batch}."
         )
-    if each and mode == "global":
-        return each * topology.devices, "global"
-    return (each, "per-device") if each else (in_all, "global") if in_all else None
+    return (total, "global") if mode == "global" else (per_device, "per-device")
 
 
 def _topology(
-    table: Table, stated: Topology | None, nodes: int | None, per_node: int | None, all_: int | None
+    table: Table,
+    stated: Topology | None,
+    nodes: int | None,
+    per_node: int | None,
+    devices: int | None,
 ) -> Topology:
-    found = stated or Topology(nodes=nodes or 1, per_node=per_node or 1)
-    if all_ and not stated:
-        each = all_ // nodes if nodes else min(all_, per_node or all_)
-        if not each or all_ % each or (nodes and all_ % nodes):
-            raise _miscounted(table, f"has {all_} devices, which do not fill whole nodes")
-        found = Topology(nodes=all_ // each, per_node=each)
-    is_partly_used = found.nodes == 1 and found.per_node < (per_node or 0) and bool(all_ or stated)
-    agrees = per_node in (None, found.per_node) or is_partly_used
-    if not (agrees and nodes in (None, found.nodes) and all_ in (None, found.devices)):
+    topology = stated or Topology(nodes=nodes or 1, per_node=per_node or 1)
+    if devices and not stated:
+        on_each_node = devices // nodes if nodes else min(devices, per_node or devices)
+        if not on_each_node or devices % on_each_node or (nodes and devices % nodes):
+            raise _miscounted(table, f"has {devices} devices, which do not fill whole nodes")
+        topology = Topology(nodes=devices // on_each_node, per_node=on_each_node)
+
+    # A run on one node may leave some of that node's devices unused.
+    uses_part_of_node = (
+        bool(devices or stated) and topology.nodes == 1 and topology.per_node < (per_node or 0)
+    )
+    counts_agree = (
+        (per_node in (None, topology.per_node) or uses_part_of_node)
+        and nodes in (None, topology.nodes)
+        and devices in (None, topology.devices)
+    )
+    if not counts_agree:
         raise _miscounted(table, "disagrees with the other counts of nodes and devices")
-    return found.within_limits()
+    return topology.within_limits()
 
 
 def _miscounted(table: Table, why: str) -> InputError:
-    for role in ("devices", "devices_per_node", "nodes", "topology"):
-        if column := table.columns.get(role):
-            return unclear(column, why, *["devices_per_node"] * (role == "devices"), "unused")
+    if "devices" in table.columns:
+        return unclear(table.columns["devices"], why, "devices_per_node", "unused")
+    for role in ("devices_per_node", "nodes", "topology"):
+        if role in table.columns:
+            return unclear(table.columns[role], why, "unused")
     return InputError(f"--devices-per-node {why}. Add a column of devices.")

@@ -24,12 +24,12 @@ _SECONDS_IN = {
 
 
 class Numbers:
-    """Reads one file's numbers. Its clear ones tell what the mark in `1,234` or `1.234` is."""
+    """Reads one file's numbers. A clear cell, such as `1,5`, settles what `1,234` means."""
 
     def __init__(self, cells: Iterable[str], delimiter: str, decimal: str | None = None) -> None:
-        marks = {mark for cell in cells if (mark := _evident_mark(_tidy(cell)))}
+        marks = {_evident_mark(_tidy(cell)) for cell in cells} - {None}
         self._decimal = decimal or (marks.pop() if len(marks) == 1 else None)
-        self._is_told = decimal is not None
+        self._decimal_is_given = decimal is not None
         # Semicolons come from places where a point may separate thousands.
         self._point_is_decimal = delimiter != ";" and not marks
 
@@ -46,7 +46,8 @@ class Numbers:
         return int(value)
 
     def rate(self, cell: str) -> float:
-        if not 1e-6 <= (value := self.number(cell)) <= 1e9:
+        value = self.number(cell)
+        if not 1e-6 <= value <= 1e9:
             raise InputError(f"{cell!r} cannot be a throughput. Write - for a run that has none.")
         return value
 
@@ -57,15 +58,8 @@ class Numbers:
         """
         text = _tidy(cell)
         mark = _evident_mark(text)
-        if clock := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)", text):
-            in_hours = clock[2] is None and unit in ("h", "d")
-            parts = list(zip(clock.groups("0"), "ddhm" if in_hours else "dhms", strict=True))
-        elif re.fullmatch(_NUMBER, text):
-            parts = [(text, unit)]
-        else:
-            parts = re.findall(rf"({_NUMBER})([a-zµμ]+)", text)
-        is_whole = clock or text in ("".join(map("".join, parts)), *(n for n, _ in parts[:1]))
-        if not parts or not is_whole or any(unit not in _SECONDS_IN for _, unit in parts):
+        parts = _duration_parts(text, unit)
+        if not parts or any(unit not in _SECONDS_IN for _, unit in parts):
             raise InputError(f"{cell!r} is not a time. Write it like 59.01 s, 1m41.7s or 1:41.7.")
         seconds = sum(self._read(number, mark) * _SECONDS_IN[unit] for number, unit in parts)
         if not 1e-9 <= seconds <= 1e9:
@@ -73,17 +67,18 @@ class Numbers:
         return seconds
 
     def _read(self, text: str, evident: str | None) -> float:
-        mark = self._decimal if self._is_told else evident or self._decimal
+        mark = self._decimal if self._decimal_is_given else evident or self._decimal
         if mark is None and ("," in text or ("." in text and not self._point_is_decimal)):
             raise InputError(
                 f"in {text!r} the separator could be for decimals or thousands. Say which is "
                 "decimal with --decimal . or --decimal ,"
             )
         mark = mark or "."
-        other = "," if mark == "." else "."
+        thousands = "," if mark == "." else "."
         whole, _, fraction = text.partition(mark)
-        grouped = re.fullmatch(rf"[-+]?\d{{1,3}}(?:[{other}]\d{{3}})+", whole)
-        plain = whole.replace(other, "") if grouped else whole.replace(other, "?")
+        is_grouped = re.fullmatch(rf"[-+]?\d{{1,3}}(?:[{thousands}]\d{{3}})+", whole)
+        # A misplaced separator must make `float` fail.
+        plain = whole.replace(thousands, "" if is_grouped else "?")
         try:
             value = float(f"{plain}.{fraction}" if fraction else plain)
         except ValueError:
@@ -93,7 +88,20 @@ class Numbers:
         return value
 
 
+def _duration_parts(text: str, column_unit: str) -> list[tuple[str, str]]:
+    """Each number with its unit: `1m41s` is [("1", "m"), ("41", "s")]. Empty for other text."""
+    clock = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)", text)
+    if clock:
+        ends_in_minutes = clock[2] is None and column_unit in ("h", "d")
+        return list(zip(clock.groups("0"), "ddhm" if ends_in_minutes else "dhms", strict=True))
+    if re.fullmatch(_NUMBER, text):
+        return [(text, column_unit)]
+    parts = re.findall(rf"({_NUMBER})([a-zµμ]+)", text)
+    return parts if text == "".join(number + unit for number, unit in parts) else []
+
+
 def _tidy(cell: str) -> str:
+    """Lower case, without the spaces in `1 234` and `59 s`, or a spreadsheet's leading quote."""
     text = cell.lower().replace("\N{MINUS SIGN}", "-")[:200]
     text = re.sub(r"(?<=\d)[ '\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d))", "", text)
     return re.sub(r"(?<=[a-z]) | (?=[a-zµμ])", "", text).lstrip("'")

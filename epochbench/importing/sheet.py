@@ -2,15 +2,13 @@
 
 import csv
 import io
-import json
-import math
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
 from markdown_it import MarkdownIt
 
 from epochbench import files
@@ -35,20 +33,20 @@ class Sheet:
     rows: dict[int, list[str]]  # by line, and as wide as the header
 
 
-def read(path: Path, told: titles.Told) -> list[Sheet]:
-    raw = files.read_bytes(path, limit_mib=LARGEST_MIB)
-    # Unicode wins whenever it is valid, as a short table has too little text for a guess.
-    encodings = [json.detect_encoding(raw).removesuffix("-sig"), "cp1252"]
-    readings = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=math.inf)
-    text = str(min(readings, key=lambda reading: reading.encoding == "cp1252", default=""))
-    text = re.sub(r"(?m)^ *```.*", "", re.sub("\r\n?", "\n", text))
-    tables = _markdown(path, text) if _MARKDOWN_RULE.search(text) else ()
-    if timed := [records for records in tables if _is_header(records[0][1], told)]:
-        return [_sheet(path, "|", records) for records in timed]
+def read(path: Path, overrides: titles.Overrides) -> list[Sheet]:
+    text = _decode(files.read_bytes(path, limit_mib=LARGEST_MIB))
+    text = re.sub("\r\n?", "\n", text)
+    text = re.sub(r"(?m)^ *```.*", "", text)  # a code fence around the table
+
+    if _MARKDOWN_RULE.search(text):
+        tables = [table for table in _markdown(path, text) if _is_header(table[0][1], overrides)]
+        if tables:
+            return [_sheet(path, "|", records) for records in tables]
+
     lines = text.split("\n", _HEADER_WITHIN_LINES)
     for skipped, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in ",;\t|":
-            if _is_header(line.split(delimiter), told):
+            if _is_header(line.split(delimiter), overrides):
                 rest = "\n".join(lines[skipped:])
                 return [_sheet(path, delimiter, _csv(path, rest, delimiter, skipped))]
     raise InputError(
@@ -58,13 +56,22 @@ def read(path: Path, told: titles.Told) -> list[Sheet]:
     )
 
 
-def _is_header(cells: list[str], told: titles.Told) -> bool:
-    roles = {titles.read(_clean(cell), told).role for cell in cells[:_MOST_COLUMNS]} - {None}
+def _decode(raw: bytes) -> str:
+    """Excel saves CSV as Windows-1252. A binary file, such as a workbook, has no text."""
+    with suppress(UnicodeDecodeError):
+        return files.decode(raw)
+    with suppress(UnicodeDecodeError):
+        return raw.decode("cp1252")
+    return ""
+
+
+def _is_header(cells: list[str], overrides: titles.Overrides) -> bool:
+    roles = {titles.read(_clean(cell), overrides).role for cell in cells[:_MOST_COLUMNS]} - {None}
     return len(roles) > 1 and not roles.isdisjoint(titles.TIMES)
 
 
 def _clean(cell: str) -> str:
-    """Without what cannot be seen, and with full-width letters and digits made plain."""
+    """Removes colour codes and invisible characters, and narrows full-width characters."""
     visible = re.sub(r"\x1b\[[\d;]*m|[\0\u200b\u200e\u200f\u2060\ufeff\xad]", "", cell)
     narrow = re.sub("[\uff01-\uff5e]", lambda wide: unicodedata.normalize("NFKC", wide[0]), visible)
     return " ".join(unicodedata.normalize("NFC", narrow).split())
@@ -86,8 +93,8 @@ def _markdown(path: Path, text: str) -> Iterator[_Records]:
         if token.type == "tr_open" and token.map:
             records.append((token.map[1], []))
         elif token.type == "inline" and records:
-            shown = (part for part in token.children or () if part.type != "html_inline")
-            records[-1][1].append(_clean("".join(part.content for part in shown)))
+            parts = (part for part in token.children or () if part.type != "html_inline")
+            records[-1][1].append(_clean("".join(part.content for part in parts)))
         elif token.type == "table_close":
             yield records
             records = []

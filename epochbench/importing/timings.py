@@ -27,7 +27,7 @@ _CUMULATIVE_GROWTH = 1.5
 class Timing(NamedTuple):
     source: str
     rounds: list[float]
-    epochs: int | None  # if each has a row
+    epochs: int | None  # if each epoch has a row
     final_loss: float | None
     failure: tuple[FailureStatus, str] | None
 
@@ -51,7 +51,7 @@ def read(tables: list[Table], given: Given) -> dict[Key, Timing]:
         cells = (row.get(role, "") for row in table.rows.values() for role in roles)
         numbers = Numbers(cells, table.delimiter, given.decimal)
         for line, row in table.rows.items():
-            with _in(table, line):
+            with _naming_row(table, line):
                 key = keys.of(table, row, numbers)
                 epoch = numbers.count(row["epoch_id"]) if "epoch_id" in row else None
                 _require_new(cases[key], epoch, table, line)
@@ -63,7 +63,7 @@ def read(tables: list[Table], given: Given) -> dict[Key, Timing]:
 
 
 @contextmanager
-def _in(table: Table, line: int) -> Iterator[None]:
+def _naming_row(table: Table, line: int) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -71,6 +71,7 @@ def _in(table: Table, line: int) -> Iterator[None]:
 
 
 def _require_new(rows: _Rows, epoch: int | None, table: Table, line: int) -> None:
+    # A row for a whole run clashes with any other row of its case.
     first = next(iter(rows.values()), None) if epoch is None else rows.get(epoch, rows.get(None))
     if not first:
         return
@@ -80,13 +81,14 @@ def _require_new(rows: _Rows, epoch: int | None, table: Table, line: int) -> Non
             "apart with a column such as hardware."
         )
     differing = [title for title, cells in table.unused.items() if cells[line] != cells[first.line]]
-    advice = f", or say with --column what {' or '.join(differing)} holds" * bool(differing)
+    advice = f", or say with --column what {' or '.join(differing)} holds" if differing else ""
     raise InputError(f"it repeats the case that begins in row {first.line}. Keep one{advice}.")
 
 
 def _row(table: Table, line: int, key: Key, numbers: Numbers) -> _Row:
-    row, role = table.rows[line], table.time.role or ""
-    cell, loss = row[role], row.get("final_loss", "")
+    row = table.rows[line]
+    role = table.time.role or ""
+    cell = row[role]
     for words, status in itertools.product((cell, row.get("status", "")), _FAILURES):
         if re.search(_FAILURES[status], words.lower()):
             return _Row(table, line, None, None, (status, f"the source says: {words}"))
@@ -106,9 +108,9 @@ def _row(table: Table, line: int, key: Key, numbers: Numbers) -> _Row:
                 f"--column '{table.time.title}=epoch_time'."
             )
         seconds /= key.epochs
-    return _Row(
-        table, line, seconds, None if loss.lower() in MISSING else numbers.number(loss), None
-    )
+    loss_cell = row.get("final_loss", "")
+    loss = None if loss_cell.lower() in MISSING else numbers.number(loss_cell)
+    return _Row(table, line, seconds, loss, None)
 
 
 def _ordered(rows: _Rows) -> list[_Row]:
@@ -116,22 +118,33 @@ def _ordered(rows: _Rows) -> list[_Row]:
 
 
 def _require_clear_epochs(cases: list[_Rows]) -> None:
+    """For the cases that have a row for each epoch."""
     if not cases:
         return
-    table, line, *_ = _ordered(cases[0])[0]
-    time, ids = table.time, table.columns["epoch_id"]
+    first = _ordered(cases[0])[0]
+    time_column = first.table.time
+    epoch_column = first.table.columns["epoch_id"]
+    has_one_row_each = all(len(rows) == 1 for rows in cases)
+    has_later_epochs = any(epoch and epoch > 1 for rows in cases for epoch in rows)
+    with _naming_row(first.table, first.line):
+        may_count_epochs = epoch_column.word == "epoch" and not epoch_column.is_overridden
+        if may_count_epochs and has_one_row_each and has_later_epochs:
+            why = "could count a run's epochs, or name one"
+            raise unclear(epoch_column, why, "epochs", "epoch_id")
+        if _may_be_cumulative(cases, time_column.role, has_later_epochs=has_later_epochs):
+            why = "could be each epoch's time, or the time so far"
+            raise unclear(time_column, why, "epoch_time", "cumulative_time")
+
+
+def _may_be_cumulative(cases: list[_Rows], role: str | None, *, has_later_epochs: bool) -> bool:
+    if role not in ("time", "total_time"):
+        return False
     series = [[row.seconds for row in _ordered(rows) if row.seconds] for rows in cases]
     series = [times for times in series if len(times) > 1]
-    with _in(table, line):
-        is_one_each = all(len(rows) == 1 for rows in cases)
-        counts_on = any(epoch and epoch > 1 for rows in cases for epoch in rows)
-        if is_one_each and counts_on and ids.word == "epoch" and not ids.is_told:
-            raise unclear(ids, "could count a run's epochs, or name one", "epochs", "epoch_id")
-        growth = {"total_time": 1, "time": _CUMULATIVE_GROWTH}.get(time.role or "")
-        rises = growth and all(t == sorted(t) and t[-1] >= growth * t[0] for t in series)
-        if rises and (series or (counts_on and time.role == "total_time")):
-            why = "could be each epoch's time, or the time so far"
-            raise unclear(time, why, "epoch_time", "cumulative_time")
+    if not series:
+        return role == "total_time" and has_later_epochs
+    growth = 1 if role == "total_time" else _CUMULATIVE_GROWTH
+    return all(times == sorted(times) and times[-1] >= growth * times[0] for times in series)
 
 
 def _timing(rows: _Rows) -> Timing:
@@ -141,8 +154,9 @@ def _timing(rows: _Rows) -> Timing:
     failure = next((row.failure for row in ordered if row.failure), None)
     if table.time.role == "cumulative_time" and None not in rows and not failure:
         rounds = [now - before for before, now in itertools.pairwise([0, *rounds])]
-        if rows.keys() not in ({*range(len(rows))}, {*range(1, len(rows) + 1)}) or min(rounds) <= 0:
-            with _in(table, line):
+        has_every_epoch = rows.keys() in (set(range(len(rows))), set(range(1, len(rows) + 1)))
+        if not has_every_epoch or min(rounds) <= 0:
+            with _naming_row(table, line):
                 raise InputError("a cumulative time must rise, and have a row for every epoch.")
     loss = next((row.loss for row in reversed(ordered) if row.loss is not None), None)
     epochs = None if None in rows else len(rows)

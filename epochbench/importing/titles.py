@@ -1,4 +1,4 @@
-"""What a column's title says that it holds."""
+"""Reads a column's role and unit from its title."""
 
 import re
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ _UNITS = {
 }
 _UNIT = "|".join(f"(?P<{name}>{words})" for name, words in _UNITS.items())
 _STEP = "(?:step|it|iter|iteration|batch)"
-# Each brings a family of titles to one spelling.
+# Each rewrite brings a family of titles to one spelling, as `num_gpus` to `gpus`.
 _REWRITES = [
     (r"per_gpu\b", "per_device"),
     (r"^per_gpu_", "per_device_"),
@@ -69,37 +69,40 @@ class Column(NamedTuple):
     word: str  # the title in one spelling, without its unit
     role: str | None
     unit: str | None = None
-    is_told: bool = False  # by --column
+    is_overridden: bool = False  # by --column
 
 
-Told = dict[str, Column]  # by `_plain` title
+Overrides = dict[str, Column]  # from --column, by `_plain` title
 
 
-def read(title: str, told: Told) -> Column:
-    own = _of_title(title)
-    if (given := told.get(_plain(title))) is None:
-        return own
-    return own._replace(role=given.role, unit=given.unit or own.unit, is_told=True)
+def read(title: str, overrides: Overrides) -> Column:
+    column = _of_title(title)
+    override = overrides.get(_plain(title))
+    if override is None:
+        return column
+    unit = override.unit or column.unit
+    return column._replace(role=override.role, unit=unit, is_overridden=True)
 
 
 def preference(column: Column) -> int:
-    return -1 if column.is_told else list(_ROLES).index(column.word)
+    return -1 if column.is_overridden else list(_ROLES).index(column.word)
 
 
-def parse_told(options: Sequence[str]) -> Told:
-    told = {}
+def parse_overrides(options: Sequence[str]) -> Overrides:
+    overrides = {}
     for option in options:
         title, _, role = (part.strip() for part in option.rpartition("="))
         if not title:
             raise InputError(f"--column {option!r}: write TITLE=ROLE, such as cards=devices.")
-        if not (column := _of_title(role)).role and role != _UNUSED:
+        column = _of_title(role)
+        if not column.role and role != _UNUSED:
             raise unknown("role", role, [*_SPELLINGS, _UNUSED])
-        told[_plain(title)] = column._replace(title=title)
-    return told
+        overrides[_plain(title)] = column._replace(title=title)
+    return overrides
 
 
-def not_among(told: Told, header: Sequence[str]) -> list[str]:
-    return [column.title for key, column in told.items() if key not in map(_plain, header)]
+def not_among(overrides: Overrides, header: Sequence[str]) -> list[str]:
+    return [column.title for key, column in overrides.items() if key not in map(_plain, header)]
 
 
 def _plain(title: str) -> str:
@@ -112,9 +115,13 @@ def _of_title(title: str) -> Column:
         word = re.sub(pattern, replacement, word)
     if word == "gpu" and re.match(r"(?i)\W*(#|n)", title):  # as in `# GPU` and `n_gpu`
         word = "gpus"
-    if not (found := re.fullmatch(rf"(?:(.*?)_(?:in_)?)??(?:{_UNIT})", word)):
+    with_unit = re.fullmatch(rf"(?:(.*?)_(?:in_)?)??(?:{_UNIT})", word)
+    if not with_unit:
         return Column(title, word, _ROLES.get(word))
-    word = found[1] or ("time" if word in ("seconds", "minutes", "hours") else word)
+    if with_unit[1]:
+        word = with_unit[1]
+    elif word in ("seconds", "minutes", "hours"):
+        word = "time"
     word = {"epoch": "epoch_time", "step": "step_time"}.get(word, word)
     role = _ROLES.get(word)
-    return Column(title, word, role if role in DURATIONS else None, found.lastgroup)
+    return Column(title, word, role if role in DURATIONS else None, with_unit.lastgroup)

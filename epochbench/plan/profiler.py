@@ -84,7 +84,7 @@ class Handler(Record):
         path = Path(file).expanduser().resolve()
         if not path.is_file():
             raise InputError(f"there is no file {path}. Check the path.")
-        if function.encode() not in files.read_python(path):
+        if function not in files.decode(files.read_bytes(path, limit_mib=64), errors="replace"):
             raise InputError(f"{path} defines no function {function}.")
         return cls(path=path, function=function)
 

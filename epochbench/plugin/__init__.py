@@ -4,6 +4,7 @@ from collections.abc import Generator
 
 import pytest
 
+from epochbench.expectations.bound import Bound
 from epochbench.plan.profiler import Profiler, Schedule
 from epochbench.plugin.benchmark import record, record_standing
 from epochbench.plugin.fixtures import (
@@ -16,7 +17,6 @@ from epochbench.plugin.fixtures import (
     training_case,
 )
 from epochbench.plugin.leader import add_options, lead
-from epochbench.results.bounds.bound import Bound
 
 __all__ = [
     "Profiler",

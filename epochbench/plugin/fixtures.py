@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import pytest
 
+from epochbench.expectations.expected import Expected
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler
 from epochbench.plugin.selection import case_of, component_of
 from epochbench.plugin.session import SESSION, Session
-from epochbench.results.bounds.expected import Expected
 from epochbench.results.check_result import CheckResult, Component
 from epochbench.results.result import Baseline, Result
 

@@ -6,12 +6,12 @@ from collections.abc import Generator
 import pytest
 
 from epochbench.errors import CaseFailure, InputError
+from epochbench.expectations.expected import Expected
 from epochbench.launch.job import LIMIT_SIGNALS
 from epochbench.plugin import pytest_private
 from epochbench.plugin.benchmark import recorded
 from epochbench.plugin.selection import case_of, component_of
 from epochbench.plugin.session import Session
-from epochbench.results.bounds.expected import Expected
 from epochbench.results.case_record import CaseRecord, NoTime
 from epochbench.results.check_result import CheckResult
 from epochbench.results.result import Result

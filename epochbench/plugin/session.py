@@ -10,9 +10,9 @@ import pytest
 
 from epochbench import text
 from epochbench.errors import InputError
+from epochbench.expectations import limits_file
+from epochbench.expectations.expected import Expected
 from epochbench.health.checks import Checks
-from epochbench.results.bounds import limits_file
-from epochbench.results.bounds.expected import Expected
 from epochbench.results.fingerprint import Planned
 from epochbench.runner.context import RunContext
 from epochbench.runner.training import Training

@@ -8,6 +8,7 @@ from epochbench.report import tables
 from epochbench.report.analysis import costs, scaling
 from epochbench.report.analysis.prices import Price
 from epochbench.report.analysis.scaling import UNRANKED, Cell, Section
+from epochbench.results.speedup import speedup
 
 _NOTABLE_LOSS = 0.9  # of efficiency
 DOUBTS = {
@@ -118,7 +119,7 @@ def _scaling(cells: Sequence[Cell]) -> Iterator[str]:
             rows.insert(0, baseline.record)
         for smaller, larger in itertools.pairwise(rows):
             few, many = smaller.topology.devices, larger.topology.devices
-            gain, largest = scaling.speedup(larger, smaller), max(largest, many)
+            gain, largest = speedup(larger, smaller), max(largest, many)
             if gain - 1 < scaling.WORTHWHILE_GAIN * (many / few - 1):
                 stops.append(f"{strategy} from {few} to {many} devices ({gain:.2f} times as fast)")
                 break

@@ -7,10 +7,11 @@ from epochbench import text
 from epochbench.plan.case import Case
 from epochbench.plan.settings import SCALING
 from epochbench.report import tables
-from epochbench.report.analysis.scaling import Cell, baseline_in_place_of_single, speedup
+from epochbench.report.analysis.scaling import Cell, baseline_in_place_of_single
 from epochbench.report.output import formats
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.result import Result
+from epochbench.results.speedup import speedup
 
 # Below this, one hiccup of the machine is a large part of an epoch.
 _TRUSTED_EPOCH_SECONDS = 1.0

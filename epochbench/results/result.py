@@ -16,7 +16,8 @@ from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.inputs import FileState
 from epochbench.results.script import Observation, Reads
 from epochbench.results.segments import Projection, Segment
-from epochbench.results.spread import Spread, ratio_interval
+from epochbench.results.speedup import efficiency, speedup, speedup_interval
+from epochbench.results.spread import Spread
 from epochbench.results.telemetry import (
     HARMLESS_LOAD,
     SHORTEST_WINDOW_SECONDS,
@@ -307,24 +308,28 @@ class Result(Record):
         own = filter(None, [self.case.recipe.remark])
         return *own, *self.runs[0].remarks, *self.verification.remarks
 
+    @property
+    def spread(self) -> Spread:
+        return Spread.of(self.repeat_epoch_seconds)
+
     def speedup_over(self, baseline: "Baseline") -> float | None:
         if self.case.is_baseline:
             return 1.0
         if isinstance(baseline, NoBaseline):
             return None
-        return self.samples_per_second / baseline.samples_per_second
+        return speedup(self, baseline)
 
     def speedup_interval(self, baseline: "Baseline") -> tuple[float, float] | None:
         if isinstance(baseline, NoBaseline) or baseline.case == self.case:
             return None
-        samples = self.samples_per_epoch / baseline.samples_per_epoch
-        theirs, ours = (Spread.of(result.repeat_epoch_seconds) for result in (baseline, self))
-        return ratio_interval(theirs, ours, samples)
+        return speedup_interval(self, baseline)
 
     def efficiency_over(self, baseline: "Baseline") -> float | None:
-        speedup = self.speedup_over(baseline)
-        devices = baseline.case.topology.devices if isinstance(baseline, Result) else 1
-        return None if speedup is None else speedup * devices / self.case.topology.devices
+        ratio = self.speedup_over(baseline)
+        if ratio is None:
+            return None
+        baseline_devices = baseline.case.topology.devices if isinstance(baseline, Result) else 1
+        return efficiency(ratio, self.case.topology.devices, baseline_devices)
 
 
 class NoBaseline(Record):

@@ -6,12 +6,12 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from epochbench.errors import CaseFailure, InputError
+from epochbench.expectations.expected import Expected
 from epochbench.plan import matrix
 from epochbench.plan.allocation import hardware_name
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler
 from epochbench.plan.source import Source
-from epochbench.results.bounds.expected import Expected
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.fingerprint import Planned
 from epochbench.results.inputs import FileState

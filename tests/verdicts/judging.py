@@ -3,8 +3,8 @@
 import re
 
 from epochbench.errors import CaseFailure
-from epochbench.results.bounds.expected import Expected
-from epochbench.results.bounds.limits_file import LimitsFile
+from epochbench.expectations.expected import Expected
+from epochbench.expectations.limits_file import LimitsFile
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.result import NoBaseline
 

@@ -6,6 +6,7 @@ from typing import Literal
 from epochbench.report.analysis import scaling
 from epochbench.results import fingerprint, inputs
 from epochbench.results.case_record import CaseRecord
+from epochbench.results.speedup import sample_ratio
 from epochbench.results.spread import MOST_REPEATS, Spread, ratio_interval, repeats_to_show
 from epochbench.results.storage.saved import SavedRun
 
@@ -53,7 +54,7 @@ def changes(old: SavedRun, new: SavedRun) -> list[str]:
 
 def time_ratio(old: CaseRecord, new: CaseRecord) -> tuple[float, tuple[float, float] | None]:
     """For each sample, as two largest batches may fill epochs of different lengths."""
-    before, after, samples = _spread(old), _spread(new), scaling.sample_ratio(old, new)
+    before, after, samples = _spread(old), _spread(new), sample_ratio(old, new)
     return samples * after.mean / before.mean, ratio_interval(after, before, samples)
 
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from epochbench import text
-from epochbench.report.analysis.scaling import Cell, speedup_interval
+from epochbench.report.analysis.scaling import Cell
 from epochbench.results.case_record import CaseRecord
+from epochbench.results.speedup import speedup_interval
 
 _ALWAYS_A_TIE = 1.02
 _NEVER_A_TIE = 1.25  # the interval of two or three times is wide enough to tie anything

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from epochbench.errors import InputError, unknown
-from epochbench.report.analysis.scaling import Cell, Section, differences, speedup
+from epochbench.report.analysis.scaling import Cell, Section, differences
 from epochbench.results.fingerprint import Fingerprint
+from epochbench.results.speedup import speedup
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import tomlkit
 
 from epochbench import files
 from epochbench.errors import InputError
-from epochbench.results.bounds import limits_file
+from epochbench.expectations import limits_file
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.check_result import CheckResult
 from epochbench.results.storage.saved import SavedRun

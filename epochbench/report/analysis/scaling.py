@@ -11,7 +11,7 @@ from epochbench.plan.case import BASELINE_STRATEGY
 from epochbench.results import fingerprint, inputs
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.fingerprint import Fingerprint
-from epochbench.results.spread import ratio_interval
+from epochbench.results.speedup import efficiency, speedup, speedup_interval
 from epochbench.results.storage.saved import SavedRun
 
 BaselineKind = Literal["one-device", "smallest"]
@@ -186,17 +186,6 @@ def of_new_cells(like: Section, method: str, cells: Sequence[Cell]) -> Section:
     return section
 
 
-def speedup(record: CaseRecord, over: CaseRecord) -> float:
-    """Of samples per second. An imported table gives no samples, and its epochs are all alike."""
-    assert record.epoch_seconds
-    assert over.epoch_seconds
-    return over.epoch_seconds / record.epoch_seconds * sample_ratio(record, over)
-
-
-def speedup_interval(record: CaseRecord, over: CaseRecord) -> tuple[float, float] | None:
-    return ratio_interval(over.spread, record.spread, sample_ratio(record, over))
-
-
 def differences(one: CaseRecord, other: CaseRecord) -> str:
     """The settings in which the work of two cases differs."""
 
@@ -218,17 +207,12 @@ def _method(record: CaseRecord) -> str:
     return " ".join(record.phrases("method").values())
 
 
-def _spans_nodes_alone(record: CaseRecord) -> bool:
+def _is_dataparallel_across_nodes(record: CaseRecord) -> bool:
     return record.strategy == "dataparallel" and record.topology.nodes > 1
 
 
 def _is_valid(record: CaseRecord) -> bool:
-    return bool(record.rounds) and not _spans_nodes_alone(record)
-
-
-def sample_ratio(record: CaseRecord, over: CaseRecord) -> float:
-    ours, theirs = record.samples_per_epoch, over.samples_per_epoch
-    return ours / theirs if ours and theirs else 1
+    return bool(record.rounds) and not _is_dataparallel_across_nodes(record)
 
 
 def _latest(cells: Sequence[Cell]) -> list[Cell]:
@@ -249,22 +233,25 @@ def _baselines(cells: Sequence[Cell]) -> dict[str, Cell]:
 
 
 def _scale(cell: Cell, baseline: Cell | None) -> None:
-    """Replace the ratios that were saved, since the report may have another baseline."""
+    """Replaces the ratios that were saved, since the report may have another baseline."""
     record = cell.record
-    found: dict[str, object] = dict.fromkeys(["baseline", "speedup_interval", *_RATIOS])
+    update: dict[str, object] = dict.fromkeys(["baseline", "speedup_interval", *_RATIOS])
     reasons = {name: why for name, why in record.null_reasons.items() if name not in _RATIOS}
-    if record.rounds and (baseline is None or _spans_nodes_alone(record)):
+    if record.rounds and _is_dataparallel_across_nodes(record):
+        why = "DataParallel cannot span nodes, so this was not one training run"
+        reasons |= dict.fromkeys(_RATIOS, why)
+    elif record.rounds and baseline is None:
         why = "there is no one-device run of this work on this hardware"
-        if _spans_nodes_alone(record):
-            why = "DataParallel cannot span nodes, so this was not one training run"
         reasons |= dict.fromkeys(_RATIOS, why)
     elif record.rounds and baseline:
-        ratio, times = speedup(record, baseline.record), cell.devices / baseline.devices
-        found |= {"baseline": baseline.record.id, "speedup": ratio, "efficiency": ratio / times}
+        ratio = speedup(record, baseline.record)
+        share = efficiency(ratio, cell.devices, baseline.devices)
+        update |= {"baseline": baseline.record.id, "speedup": ratio, "efficiency": share}
         if min(record.repeats, baseline.record.repeats) > 1 and cell is not baseline:
-            found["speedup_interval"] = speedup_interval(record, baseline.record)
-        cell.baseline, cell.superlinear = baseline, times > 1 and ratio / times > _SUPERLINEAR
-    cell.record = record.model_copy(update={**found, "null_reasons": reasons})
+            update["speedup_interval"] = speedup_interval(record, baseline.record)
+        cell.baseline = baseline
+        cell.superlinear = cell.devices > baseline.devices and share > _SUPERLINEAR
+    cell.record = record.model_copy(update={**update, "null_reasons": reasons})
 
 
 def best_at_each_size(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
@@ -278,5 +265,6 @@ def best_at_each_size(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
 def _mark_superlinear_steps(cells: Sequence[Cell]) -> None:
     for ladder in best_at_each_size(cells).values():
         for smaller, larger in itertools.pairwise(ladder):
-            gain = speedup(larger.record, smaller.record) * smaller.devices / larger.devices
-            larger.superlinear |= gain > _SUPERLINEAR
+            ratio = speedup(larger.record, smaller.record)
+            if efficiency(ratio, larger.devices, smaller.devices) > _SUPERLINEAR:
+                larger.superlinear = True

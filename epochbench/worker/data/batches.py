@@ -28,18 +28,19 @@ class Batches(Protocol):
 def open_batches(
     data: Data, build: Callable[[], Any] | None, workload: Workload, accelerator: Accelerator
 ) -> Batches:
-    """Of a stream it keeps all that it has read, so that is for a few batches only."""
+    """Keeps every sample that it reads of a stream, so use a stream for a few batches only."""
     if data.file:
         # Mapped, so that the ranks of a node share one copy.
         return _Prepared(torch.load(data.file, mmap=True, weights_only=True), accelerator)
     assert build
-    return _Loaded(Head(build()) if data.is_stream else build(), workload, accelerator)
+    dataset = Head(build()) if data.is_stream else build()
+    return _Loaded(dataset, workload, accelerator)
 
 
 def loader(
     whole_batches: Dataset[Any], workers: int, accelerator: Accelerator, **options: Any
 ) -> DataLoader[Any]:
-    """Its workers last for the whole case."""
+    """The loader's workers last for the whole case."""
     return DataLoader(
         whole_batches,
         batch_size=None,
@@ -53,45 +54,37 @@ def loader(
 
 
 def collated(dataset: Any, indices: list[int], workload: Workload) -> Any:
-    if fetch_many := getattr(dataset, "__getitems__", None):
-        samples = fetch_many(indices)
-    else:
-        samples = [dataset[index] for index in indices]
+    fetch_many = getattr(dataset, "__getitems__", None)
+    samples = fetch_many(indices) if fetch_many else [dataset[index] for index in indices]
     return (workload.collate or default_collate)(samples)
 
 
-def tensors_in(batch: Any) -> list[Tensor]:
-    if isinstance(batch, Tensor):
-        return [batch]
-    if isinstance(batch, Mapping):
-        return tensors_in(list(batch.values()))
-    if isinstance(batch, list | tuple):
-        return [tensor for part in batch for tensor in tensors_in(part)]
-    return []
+def every_tensor(batch: Any, depth: float = 8, *, in_objects: bool = True) -> Iterator[Tensor]:
+    """The tensors in nested lists, tuples and mappings, and in the attributes of other objects.
 
-
-def every_tensor(batch: Any, depth: int = 8) -> Iterator[Tensor]:
-    """In any object too. Data sets' ids would change if `tensors_in` looked there."""
+    torch's pytree would miss those in any unregistered class, such as a tokenizer's BatchEncoding.
+    """
     if isinstance(batch, Tensor):
         yield batch
-    elif depth and not isinstance(batch, str | int | float):
-        for part in _parts(batch):
-            yield from every_tensor(part, depth - 1)
+        return
+    if not depth or isinstance(batch, str | int | float):
+        return
+    parts: Iterable[Any] = ()
+    if isinstance(batch, list | tuple):
+        parts = batch
+    elif isinstance(batch, Mapping):
+        parts = batch.values()
+    elif in_objects:
+        names = getattr(batch, "__dict__", None) or getattr(batch, "__slots__", ())
+        parts = (getattr(batch, name, None) for name in names)
+    for part in parts:
+        yield from every_tensor(part, depth - 1, in_objects=in_objects)
 
 
 def digest_of(tensors: Iterable[Tensor]) -> bytes:
     dense = (tensor.detach().cpu().to_dense().flatten().clone() for tensor in tensors)
     parts = (tensor.view(torch.uint8).numpy().tobytes() for tensor in dense)
     return hashlib.sha256(b"".join(parts)).digest()[:8]
-
-
-def _parts(batch: Any) -> Iterable[Any]:
-    if isinstance(batch, list | tuple):
-        return batch
-    if isinstance(batch, Mapping):
-        return batch.values()
-    names = getattr(batch, "__dict__", None) or getattr(batch, "__slots__", ())
-    return (getattr(batch, name, None) for name in names)
 
 
 class _Prepared:
@@ -102,18 +95,18 @@ class _Prepared:
     def __init__(self, columns: Columns, accelerator: Accelerator) -> None:
         self._names = list(columns) if isinstance(columns, dict) else None
         self._accelerator = accelerator
-        tensors = tensors_in(columns)
+        tensors = torch_private.tree_leaves(columns)
         fits = accelerator.has_room_for(sum(tensor.nbytes for tensor in tensors))
-        self._home = accelerator.device if fits else torch.device("cpu")
-        self._tensors = [tensor.to(self._home) for tensor in tensors]
+        self._storage_device = accelerator.device if fits else torch.device("cpu")
+        self._tensors = [tensor.to(self._storage_device) for tensor in tensors]
         for tensor in self._tensors:
             if tensor.is_cpu:  # touch every page, so that no epoch waits for the disk
                 storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
                 storage[:: mmap.PAGESIZE].sum()
 
     def read(self, indices: Tensor) -> Iterator[Any]:
-        batches = map(self._take, indices.to(self._home))
-        if self._home == self._accelerator.device:
+        batches = map(self._take, indices.to(self._storage_device))
+        if self._storage_device == self._accelerator.device:
             return batches
         pinned = (
             torch_private.tree_map_only(Tensor, Tensor.pin_memory, batch) for batch in batches
@@ -146,14 +139,16 @@ class Head:
         return self._samples
 
     def __getitem__(self, index: int) -> Any:
-        return self.read((position := index % STREAM_EPOCH) + 1)[position]
+        position = index % STREAM_EPOCH
+        return self.read(position + 1)[position]
 
 
 class _Loaded:
     """Any other data set, through a DataLoader."""
 
     def __init__(self, dataset: Any, workload: Workload, accelerator: Accelerator) -> None:
-        self.dataset, self._accelerator = dataset, accelerator
+        self.dataset = dataset
+        self._accelerator = accelerator
         self._rows: list[list[int]] = []
         workers = 0 if isinstance(dataset, Head) else workload.loader_workers
         whole = _WholeBatches(dataset, workload)

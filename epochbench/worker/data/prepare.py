@@ -1,6 +1,7 @@
 """Builds a data set once a run: sizes it, identifies it and, if it is only tensors, stores it."""
 
 import hashlib
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -28,8 +29,8 @@ def prepare(task: tasks.PrepareData, heartbeat: Heartbeat) -> tasks.Data:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", InputWarning)
         data = _prepare(task, heartbeat)
-    ours = dict.fromkeys(str(one.message) for one in caught if one.category is InputWarning)
-    return data.model_copy(update={"warnings": tuple(ours)})
+    messages = [str(warning.message) for warning in caught if warning.category is InputWarning]
+    return data.model_copy(update={"warnings": tuple(dict.fromkeys(messages))})
 
 
 def _prepare(task: tasks.PrepareData, heartbeat: Heartbeat) -> tasks.Data:
@@ -37,7 +38,8 @@ def _prepare(task: tasks.PrepareData, heartbeat: Heartbeat) -> tasks.Data:
     workload = loading.load_workload(path, task.case.context)
     with loading.blaming(path, "building its data set"):
         loading.seed_everything(0)
-        if isinstance(dataset := workload.dataset(), IterableDataset | Iterator):
+        dataset = workload.dataset()
+        if isinstance(dataset, IterableDataset | Iterator):
             data = _of_stream(dataset, workload, task)
         elif workload.samples:
             raise InputError(
@@ -45,41 +47,45 @@ def _prepare(task: tasks.PrepareData, heartbeat: Heartbeat) -> tasks.Data:
             )
         else:
             data = _of_indexed(dataset, workload, task.file, f"{path}: dataset()")
-    found: dict[str, object] = {"id": workload.data_id or data.id}
+    update: dict[str, object] = {"id": workload.data_id or data.id}
     if workload.eval_dataset:
         heartbeat.tick()
         try:
             with loading.blaming(path, "building its eval_dataset"):
                 loading.seed_everything(0)
-                held_out, file = workload.eval_dataset(), task.file.with_suffix(".eval")
-                found["held_out"] = _of_indexed(held_out, workload, file, f"{path}: eval_dataset()")
-        except InputError as error:  # the times do not need it
-            found["why_no_held_out"] = str(error)
-    return data.model_copy(update=found)
+                held_out = workload.eval_dataset()
+                file = task.file.with_suffix(".eval")
+                update["held_out"] = _of_indexed(
+                    held_out, workload, file, f"{path}: eval_dataset()"
+                )
+        except InputError as error:  # the timed run does not need the held-out data
+            update["why_no_held_out"] = str(error)
+    return data.model_copy(update=update)
 
 
 def _of_indexed(dataset: Any, workload: Workload, file: Path, what: str) -> tasks.Data:
     indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not indexable or isinstance(dataset, IterableDataset):
-        found = "an IterableDataset" if isinstance(dataset, IterableDataset) else "an object"
+        kind = "an IterableDataset" if isinstance(dataset, IterableDataset) else "an object"
         raise InputError(
-            f"{what} returned {found} (class {type(dataset).__name__}). Give a map-style data set, "
+            f"{what} returned {kind} (class {type(dataset).__name__}). Give a map-style data set, "
             "with __len__ and __getitem__."
         )
-    if not (samples := len(dataset)):
+    samples = len(dataset)
+    if not samples:
         raise InputError(f"{what} returned no samples.")
     columns = _columns(dataset, workload)
-    spread = range(0, samples, max(1, samples // _SAMPLES_IN_FINGERPRINT))
-    evidence = columns or [batches.collated(dataset, [i], workload) for i in spread]
     if columns:
         _store(columns, file)
-    return tasks.Data(
-        id=fingerprint(evidence, samples), samples=samples, file=file if columns else None
-    )
+        return tasks.Data(id=fingerprint(columns, samples), samples=samples, file=file)
+    indices = range(0, samples, max(1, samples // _SAMPLES_IN_FINGERPRINT))
+    evidence = [batches.collated(dataset, [index], workload) for index in indices]
+    return tasks.Data(id=fingerprint(evidence, samples), samples=samples, file=None)
 
 
 def _of_stream(stream: Any, workload: Workload, task: tasks.PrepareData) -> tasks.Data:
-    path, samples = task.case.model.path, workload.samples
+    path = task.case.model.path
+    samples = workload.samples
     with suppress(TypeError):
         samples = samples or len(stream)
     if not (samples or task.case.steps):
@@ -88,9 +94,10 @@ def _of_stream(stream: Any, workload: Workload, task: tasks.PrepareData) -> task
             "Give --steps, or set the workload's `samples`."
         )
     head = batches.Head(stream)
-    if not (first := len(head.read(_SAMPLES_IN_FINGERPRINT))):
+    available = len(head.read(_SAMPLES_IN_FINGERPRINT))
+    if not available:
         raise InputError(f"{path}: dataset() returned a stream with no samples.")
-    evidence = [batches.collated(head, [i], workload) for i in range(first)]
+    evidence = [batches.collated(head, [index], workload) for index in range(available)]
     samples = samples or ENDLESS
     return tasks.Data(id=fingerprint(evidence, samples), samples=samples, file=None, is_stream=True)
 
@@ -98,7 +105,8 @@ def _of_stream(stream: Any, workload: Workload, task: tasks.PrepareData) -> task
 def fingerprint(data: Any, samples: int) -> str:
     """Integers count exactly and floats roughly, as CPUs differ in the last bit that they draw."""
     digest = hashlib.sha256(str(samples).encode())
-    for tensor in batches.tensors_in(data):
+    # Saved runs hold these ids, which have never covered the attributes of objects.
+    for tensor in batches.every_tensor(data, depth=math.inf, in_objects=False):
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         if tensor.is_floating_point() or tensor.is_complex() or tensor.is_sparse:
             sizes = (part.abs().sum().item() for part in tensor.to_dense().reshape(-1).chunk(4))

@@ -5,17 +5,19 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+CPU_FOLDER = Path("/sys/devices/system/cpu")
 _TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
 
 
 def usable() -> tuple[int, ...]:
-    """By socket and physical core, so that a run of them shares its caches with no other run."""
+    """Sorted by socket and physical core, so that neighbours in the list share their caches."""
 
     def position(core: int) -> tuple[int, ...]:
-        folder = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+        folder = CPU_FOLDER / f"cpu{core}/topology"
         with suppress(OSError, ValueError):
             socket = int((folder / "physical_package_id").read_text())
             return socket, int((folder / "core_id").read_text()), core
@@ -31,40 +33,66 @@ def seconds_queued() -> float:
     return 0
 
 
+class _Seconds(NamedTuple):
+    wall: float
+    counted: float  # all that the kernel has counted for the rank's cores
+    available: float  # idle, or used by the rank and its children
+
+
 class OtherLoad:
     """Measures what other processes, and other guests of a hypervisor, take of a rank's cores."""
 
     def __init__(self, cores: Sequence[int], needed: int) -> None:
-        self._names = {f"cpu{core}" for core in cores}
+        # psutil lists the online cores in order, without their numbers.
+        offline = _offline()
+        self._positions = {core - sum(other < core for other in offline) for core in cores}
         self._needed = min(needed, len(cores))
-        self._taken = self._wanted = 0.0
+        self._taken_seconds = 0.0
+        self._needed_seconds = 0.0
 
     @contextmanager
     def window(self) -> Iterator[None]:
         before = self._read()
         yield
-        wall, counted, innocent = (
-            now - then for now, then in zip(self._read(), before, strict=True)
-        )
-        if counted:  # some sandboxes count nothing
-            # Others are welcome to the spare cores. The kernel rounds each core to a tick.
-            rounding = len(self._names) * _TICK_SECONDS
-            self._taken += max(0, self._needed * wall - innocent - rounding)
-            self._wanted += self._needed * wall
+        after = self._read()
+        if after.counted == before.counted:  # some sandboxes count nothing
+            return
+        # Others are welcome to the spare cores. The kernel rounds each core to a tick.
+        needed = self._needed * (after.wall - before.wall)
+        available = after.available - before.available
+        rounding = len(self._positions) * _TICK_SECONDS
+        self._taken_seconds += max(0, needed - available - rounding)
+        self._needed_seconds += needed
 
     def share(self) -> float | None:
-        return min(1, self._taken / self._wanted) if self._wanted else None
+        if not self._needed_seconds:
+            return None
+        return min(1, self._taken_seconds / self._needed_seconds)
 
-    def _read(self) -> tuple[float, float, float]:
-        """Seconds: on the wall, counted for these cores at all, and counted for no stranger."""
-        own = psutil.Process()
-        workers = sum(own.cpu_times()[2:4])  # those that have ended
-        for child in own.children(recursive=True):
+    def _read(self) -> _Seconds:
+        process = psutil.Process()
+        own_times = process.cpu_times()
+        children = own_times.children_user + own_times.children_system  # those that have ended
+        for child in process.children(recursive=True):
             with suppress(psutil.Error):
-                workers += sum(child.cpu_times()[:4])
-        rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
-        ticks = [list(map(int, row[1:])) for row in rows if row[0] in self._names]
-        # The fields are idle, iowait, irq and softirq. The last is mostly the rank's own traffic.
-        unused = sum(sum(row[3:7]) for row in ticks) * _TICK_SECONDS
-        counted = sum(map(sum, ticks)) * _TICK_SECONDS
-        return time.monotonic(), counted, unused + time.process_time() + workers
+                times = child.cpu_times()
+                children += times.user + times.system + times.children_user + times.children_system
+
+        every_core = psutil.cpu_times(percpu=True)
+        cores = [core for position, core in enumerate(every_core) if position in self._positions]
+        # Soft interrupts are mostly the rank's own network traffic.
+        unused = sum(core.idle + core.iowait + core.irq + core.softirq for core in cores)
+        return _Seconds(
+            wall=time.monotonic(),
+            counted=sum(sum(core) for core in cores),
+            available=unused + time.process_time() + children,
+        )
+
+
+def _offline() -> list[int]:
+    offline = []
+    for switch in CPU_FOLDER.glob("cpu[0-9]*/online"):
+        with suppress(OSError):
+            if switch.read_text().strip() == "0":
+                offline.append(int(switch.parent.name.removeprefix("cpu")))
+    return offline

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from epochbench.results.bounds.bound import NOT_ASSERTED, Bound
-from epochbench.results.bounds.limits_file import Limit, LimitsFile
+from epochbench.expectations.bound import NOT_ASSERTED, Bound
+from epochbench.expectations.limits_file import Limit, LimitsFile
 from epochbench.results.check_result import CheckResult
 from epochbench.results.result import Baseline, NoBaseline, Result
 

@@ -30,17 +30,19 @@ def running_statistics(rank: Rank) -> list[tuple[Tensor, Tensor]]:
 
 @torch.no_grad()
 def evaluate(rank: Rank, data: tasks.Data, statistics: list[tuple[Tensor, Tensor]]) -> Evaluation:
-    """The last thing that a rank does with its model, so that a fault here costs no time."""
+    """Runs last, so that a fault in evaluation cannot cost the case its measured time."""
     for buffer, values in statistics:
         buffer.copy_(values)
     rank.strategy.objective.begin_evaluation()
-    terms, problem = [], None
+    terms = []
+    problem = None
     try:
         with loading.blaming(rank.case.model.path, "evaluating"):
             terms = list(_terms(rank, data))
     except InputError as error:
         problem = str(error)
-    if problem := rank.group.first(problem):
+    problem = rank.group.first(problem)
+    if problem:
         return Evaluation(reason=problem)
     totals: defaultdict[str, float] = defaultdict(float)
     counts: defaultdict[str, float] = defaultdict(float)
@@ -56,30 +58,33 @@ def evaluate(rank: Rank, data: tasks.Data, statistics: list[tuple[Tensor, Tensor
 
 def _terms(rank: Rank, data: tasks.Data) -> Iterator[tuple[str, float, float]]:
     """Each batch's total and count, for each name."""
-    case, workload, ranks = rank.case, rank.workload, rank.case.layout.dp_size
+    case = rank.case
+    workload = rank.workload
+    ranks = case.layout.dp_size
     loading.seed_everything(0)
     source = open_batches(data, workload.eval_dataset, workload, rank.accelerator)
     rows = torch.arange(data.samples).split(case.global_batch // case.batch_parts)
-    own = rows[case.layout.dp_rank(rank.info.rank) :: ranks]
-    # A sharded model needs every rank in every pass, so some take one that does not count.
-    padded = [*own, *rows[:1] * (math.ceil(len(rows) / ranks) - len(own))]
+    own_rows = rows[case.layout.dp_rank(rank.info.rank) :: ranks]
+    # A sharded model needs every rank in every forward pass, so some ranks get a filler batch.
+    fillers = math.ceil(len(rows) / ranks) - len(own_rows)
+    padded = list(own_rows) + [rows[0]] * fillers
     batches = (
         batch
-        for _, alike in itertools.groupby(padded, len)
-        for batch in source.read(torch.stack(list(alike)))
+        for _, same_size in itertools.groupby(padded, len)
+        for batch in source.read(torch.stack(list(same_size)))
     )
     for number, batch in enumerate(batches):
-        found = rank.strategy.objective(batch)
+        outputs = rank.strategy.objective(batch)
         rank.heartbeat.tick()
-        if number < len(own):
-            yield from _weighted(found, len(own[number]))
+        if number < len(own_rows):
+            yield from _weighted(outputs, len(own_rows[number]))
 
 
-def _weighted(found: Any, samples: int) -> Iterator[tuple[str, float, float]]:
+def _weighted(outputs: Any, samples: int) -> Iterator[tuple[str, float, float]]:
     advice = 'It must return each name\'s mean over the batch, such as {"accuracy": 0.9}.'
-    if not (isinstance(found, Mapping) and found):
-        raise InputError(f"evaluate() returned a {type(found).__name__} with no names. {advice}")
-    for name, value in found.items():
+    if not (isinstance(outputs, Mapping) and outputs):
+        raise InputError(f"evaluate() returned a {type(outputs).__name__} with no names. {advice}")
+    for name, value in outputs.items():
         try:
             mean, count = map(float, value if isinstance(value, tuple) else (value, samples))
         except (TypeError, ValueError, RuntimeError):

@@ -10,19 +10,25 @@ from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
 
-_OF_LIGHTNING = {"Callback", "Fabric", "LightningDataModule", "LightningModule", "Trainer"}
-_OF_LIGHTNING |= {"pytorch", "seed_everything", "__all__"}
+_LIGHTNING_EXPORTS = {
+    "Callback", "Fabric", "LightningDataModule", "LightningModule", "Trainer", "pytorch",
+    "seed_everything", "__all__",
+}  # fmt: skip
 
 
-def _unopened(name: str) -> ModuleType | None:
-    """Puts a package in place without running its `__init__`. None if it is there, or nowhere."""
-    if name in sys.modules or not (spec := find_spec(name)):
+def _register_without_running(name: str) -> ModuleType | None:
+    """Skips the package's `__init__`. None if the package is imported already, or not installed."""
+    if name in sys.modules:
+        return None
+    spec = find_spec(name)
+    if spec is None:
         return None
     return sys.modules.setdefault(name, module_from_spec(spec))
 
 
-def _open_lightning(name: str) -> Any:
-    if name not in _OF_LIGHTNING or f"lightning.{name}" in sys.modules:  # that is being imported
+def _load_whole_lightning(name: str) -> Any:
+    is_being_imported = f"lightning.{name}" in sys.modules
+    if name not in _LIGHTNING_EXPORTS or is_being_imported:
         raise AttributeError(f"module 'lightning' has no attribute {name!r}")
     package: Any = sys.modules["lightning"]
     del package.__getattr__
@@ -31,10 +37,11 @@ def _open_lightning(name: str) -> Any:
 
 
 def _import() -> None:
-    if lightning := _unopened("lightning"):
+    lightning = _register_without_running("lightning")
+    if lightning:
         version = import_module("lightning.__version__").version
-        vars(lightning).update(__getattr__=_open_lightning, __version__=version)
-    metrics = _unopened("torchmetrics")  # Fabric only asks for its version
+        vars(lightning).update(__getattr__=_load_whole_lightning, __version__=version)
+    metrics = _register_without_running("torchmetrics")  # Fabric only asks for its version
     try:
         import_module("lightning.fabric")
     finally:

@@ -27,40 +27,46 @@ def of_workload(task: tasks.TakeFingerprint, heartbeat: Heartbeat) -> tasks.Buil
     before = set(sys.modules)
     workload = loading.load_workload(task.model.path, task.context)
     loading.seed_everything(0)
-    weights = list((network := meta.build(workload)[0]).parameters())
-    optimizer = optimizers.make(workload, network, [w for w in weights if w.requires_grad])
+    network = meta.build(workload)[0]
+    weights = list(network.parameters())
+    trained = [weight for weight in weights if weight.requires_grad]
+    frozen_indices = [index for index, weight in enumerate(weights) if not weight.requires_grad]
+    optimizer = optimizers.make(workload, network, trained)
     schedules = []
     for epochs in _SCHEDULE_EPOCHS:
-        with suppress(Exception):  # it may be a table, and have no entry for so many
+        with suppress(Exception):  # a schedule may be a table with too few epochs
             schedules.append(sampled_schedule(workload, epochs))
-    found = Fingerprint(
+    fingerprint = Fingerprint(
         network=digest([None if is_lazy(weight) else tuple(weight.shape) for weight in weights]),
-        trained_parameters=digest([i for i, w in enumerate(weights) if not w.requires_grad]),
+        trained_parameters=digest(frozen_indices),
         optimizer=digest([_settings(optimizer, weights), _rounded(workload.clip_norm)]),
         schedule=digest(_rounded(schedules)),
     )
-    return tasks.BuiltModel(fingerprint=found, libraries=loading.libraries_since(before))
+    return tasks.BuiltModel(fingerprint=fingerprint, libraries=loading.libraries_since(before))
 
 
 def sampled_schedule(workload: Workload, epochs: int) -> list[float]:
-    """Its factors at even distances, and closer together at the start, where a warm-up is."""
+    """The schedule's factors at even distances, and closer together during a warm-up."""
     even = [point / _SCHEDULE_POINTS for point in range(_SCHEDULE_POINTS)]
-    shares = sorted([*even, *(2.0**-power for power in range(7, 15))])
-    return [workload.schedule(s * epochs, epochs) if workload.schedule else 1.0 for s in shares]
+    early = [2.0**-power for power in range(7, 15)]
+    shares = sorted(even + early)
+    if not workload.schedule:
+        return [1.0] * len(shares)
+    return [workload.schedule(share * epochs, epochs) for share in shares]
 
 
 def _settings(optimizer: Optimizer, weights: list[nn.Parameter]) -> list[object]:
-    """Only those that are on, since a later release may add one that is off."""
+    """Only the settings that are on, since a later torch may add a setting that is off."""
     trained = (weight for weight in weights if weight.requires_grad)
     position = {id(weight): index for index, weight in enumerate(trained)}
-    groups = [
-        [
-            # Unless it has them all, so that another network alone is not another optimizer.
-            len(group["params"]) < len(position) and [position.get(id(w)) for w in group["params"]],
-            {k: v for k in sorted(group.keys() - _NOT_SETTINGS) if (v := _rounded(group[k]))},
-        ]
-        for group in optimizer.param_groups
-    ]
+    groups = []
+    for group in optimizer.param_groups:
+        # A group of all parameters lists none, so that another network is not another optimizer.
+        members: object = False
+        if len(group["params"]) < len(position):
+            members = [position.get(id(weight)) for weight in group["params"]]
+        settings = {name: _rounded(group[name]) for name in sorted(group.keys() - _NOT_SETTINGS)}
+        groups.append([members, {name: value for name, value in settings.items() if value}])
     return [type(optimizer).__name__, *groups]
 
 

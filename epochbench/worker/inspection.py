@@ -21,12 +21,13 @@ from epochbench.record import first_problem
 from epochbench.worker import loading
 from epochbench.workload import Context, Workload
 
-for _name in torch_private.LAZY_IMPORTS:  # once in the agent, and not in every rank
-    importlib.import_module(_name)
+for _module in torch_private.LAZY_IMPORTS:  # once in the agent, and not in every rank
+    importlib.import_module(_module)
 
 
 def read_model(task: tasks.ReadModel, _: Heartbeat) -> tasks.ModelReading:
-    path, before = task.model.path, set(sys.modules)
+    path = task.model.path
+    before = set(sys.modules)
     module = loading.load(path)
     workload = loading.workload_of(module, task.context)
     of_file = {"takes_context": callable(module.workload), "file_digest": files.digest(path)}
@@ -43,7 +44,8 @@ def read_strategy(task: tasks.ReadStrategy, _: Heartbeat) -> tasks.StrategyReadi
     try:
         strategy = loading.load_strategy(task.strategy.path)
     except InputError as error:
-        if not (cause := _engines_failure(error)):
+        cause = _engine_import_error(error)
+        if not cause:
             raise
         return tasks.StrategyReading(review=Review.without_engine(cause, len(task.cases)))
     with loading.blaming(task.strategy.path, "reviewing its cases"):
@@ -77,11 +79,12 @@ def _outline(path: Path, context: Context) -> tuple[nn.Module, Workload]:
         return meta.outline(workload), workload
 
 
-def _engines_failure(error: InputError) -> str | None:
-    """What went wrong, if it was while one of our own files imported its engine."""
-    if (cause := error.__cause__) is None:
+def _engine_import_error(error: InputError) -> str | None:
+    """The error's cause, if it arose while a built-in strategy imported its engine."""
+    cause = error.__cause__
+    if cause is None:
         return None
     frames = traceback.extract_tb(cause.__traceback__)
     importing = {Path(frame.filename).parent for frame in frames if frame.name == "<module>"}
-    is_ours = importing & {locations.STRATEGIES, locations.ENGINES}
-    return f"{type(cause).__name__}: {cause}" if is_ours else None
+    is_built_in = importing & {locations.STRATEGIES, locations.ENGINES}
+    return f"{type(cause).__name__}: {cause}" if is_built_in else None

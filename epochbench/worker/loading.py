@@ -1,4 +1,4 @@
-"""Runs a model file or a strategy file, ours and a user's alike, and takes what it defines."""
+"""Runs a model file or a strategy file, built-in or a user's, and takes what it defines."""
 
 import dataclasses
 import importlib.util
@@ -23,10 +23,11 @@ from epochbench.workload import Context, Workload
 if TYPE_CHECKING:
     from epochbench.engines.strategy import Strategy
 
-_CALLABLES: tuple[str, ...]
-_CALLABLES = ("model", "dataset", "loss", "optimizer", "schedule", "collate", "fetch", "blocks")
-_CALLABLES += ("parameter_group", "after_step", "tokens", "eval_dataset", "evaluate")
-_IMPORTED_BEFORE: set[str] = set()  # the first file was loaded
+_CALLABLES = (
+    "model", "dataset", "loss", "optimizer", "schedule", "collate", "fetch", "blocks",
+    "parameter_group", "after_step", "tokens", "eval_dataset", "evaluate",
+)  # fmt: skip
+_IMPORTED_BEFORE: set[str] = set()  # the modules that were there when the first file was loaded
 
 
 def seed_everything(seed: int) -> None:
@@ -36,14 +37,15 @@ def seed_everything(seed: int) -> None:
 
 @contextmanager
 def blaming(path: Path, doing: str) -> Iterator[None]:
-    """Report an exception as the fault of this file, with the line of it that raised."""
+    """Report an exception as the fault of this file, with the file's line that raised it."""
     try:
         yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:
         frame = last_frame_in(path, error)
-        where, source = (f", line {frame.lineno},", f"\n    {frame.line}") if frame else ("", "")
+        where = f", line {frame.lineno}," if frame else ""
+        source = f"\n    {frame.line}" if frame else ""
         raise InputError(
             f"{path}{where} raised {type(error).__name__} while {doing}: {error}{source}"
         ) from error
@@ -88,9 +90,9 @@ def _require_function(path: Path, name: str, value: object) -> None:
 
 
 def own_modules() -> dict[str, Path]:
-    """The user's modules that files loaded here have imported: neither installed, nor ours."""
-    found = {name: file_of(sys.modules[name]) for name in sys.modules.keys() - _IMPORTED_BEFORE}
-    return {name: Path(file) for name, file in found.items() if locations.is_users(file)}
+    """The user's modules that files loaded here have imported: not installed, nor built in."""
+    paths = {name: file_of(sys.modules[name]) for name in sys.modules.keys() - _IMPORTED_BEFORE}
+    return {name: Path(file) for name, file in paths.items() if locations.is_users(file)}
 
 
 def forget_own_modules() -> None:
@@ -118,7 +120,7 @@ def file_of(module: object) -> str:
 
 
 def load_strategy(path: Path) -> type["Strategy"]:
-    from epochbench.engines.strategy import Strategy  # and with it Fabric, which a script is spared
+    from epochbench.engines.strategy import Strategy  # imports Fabric, which a script does not need
 
     strategy = getattr(load(path), "strategy", None)
     if not (isinstance(strategy, type) and issubclass(strategy, Strategy)):
@@ -139,14 +141,15 @@ class _TextLoader(SourceFileLoader):
 def load(path: Path) -> ModuleType:
     if not _IMPORTED_BEFORE:
         _IMPORTED_BEFORE.update(sys.modules)
-    # Our own folders stay off the path, or strategies/horovod.py would hide Horovod.
+    # The built-in folders stay off the path, or strategies/horovod.py would hide Horovod.
     if path.parent not in (locations.MODELS, locations.STRATEGIES):
         sys.path.insert(0, str(path.parent))
     name = "_epochbench_" + re.sub(r"\W", "_", f"{path.parent.name}_{path.stem}")
     spec = importlib.util.spec_from_file_location(name, path, loader=_TextLoader(name, str(path)))
     assert spec is not None
     assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     sys.argv = [str(path)]  # for files that parse their own arguments
     seed_everything(0)  # data drawn at the top of the file must be the same in every process
     with blaming(path, "being imported"):

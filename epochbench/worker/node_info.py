@@ -23,19 +23,20 @@ _NATIVE_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 
 def inspect(task: tasks.InspectNode, _: Heartbeat) -> NodeInfo:
     cpuinfo = Path("/proc/cpuinfo").read_text()
-    name = re.search(r"^model name\s*: (.+)", cpuinfo, re.MULTILINE)
+    model_name = re.search(r"^model name\s*: (.+)", cpuinfo, re.MULTILINE)
     native_bf16 = _NATIVE_BF16_FLAGS & set(cpuinfo.split())
     cards, problem = gpus.usable() if task.gpus else ((), None)
-    limits = filter(None, [slurm.granted_cores(), cgroups.cores()])
-    memory = psutil.virtual_memory().total, cgroups.memory_bytes(), slurm.granted_memory_bytes()
+    core_limits = filter(None, [slurm.granted_cores(), cgroups.cores()])
+    installed_bytes = psutil.virtual_memory().total
+    memory_limits = [installed_bytes, cgroups.memory_bytes(), slurm.granted_memory_bytes()]
     return NodeInfo(
         host=socket.gethostname(),
         kernel_id=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
-        cpu=" ".join(name[1].split()) if name else platform.machine(),
+        cpu=" ".join(model_name[1].split()) if model_name else platform.machine(),
         cpu_precisions=("fp32", "bf16") if native_bf16 else ("fp32",),
         core_ids=cores.usable(),
-        core_limit=min(limits, default=None),
-        memory_bytes=min(filter(None, memory)),
+        core_limit=min(core_limits, default=None),
+        memory_bytes=min(filter(None, memory_limits)),
         gpus=cards,
         gpu_problem=problem,
         software={

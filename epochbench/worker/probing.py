@@ -24,7 +24,8 @@ _BATCHES = 8
 def model_and_batches(
     task: tasks.RankTask, case: Case, heartbeat: Heartbeat, *, is_fake: bool = False
 ) -> Iterator[tuple[Objective, Iterator[Any]]]:
-    accelerator, data = accelerator_for(task.rank_info), task.data
+    data = task.data
+    accelerator = accelerator_for(task.rank_info)
     accelerator.claim(case.precision)
     group.become_alone(accelerator)
     workload = loading.load_workload(case.model.path, case.context)
@@ -42,14 +43,15 @@ def model_and_batches(
     if not is_fake:
         yield Objective(workload, case).to(accelerator.device), batches()
         return
-    faked, real = Faked(workload), list(batches())
+    faked = Faked(workload)
+    real_batches = list(batches())
     with faked.running(case):
-        yield Objective(faked.workload, case), map(faked.batch, real)
+        yield Objective(faked.workload, case), map(faked.batch, real_batches)
 
 
 def find_branches(task: tasks.FindBranches, heartbeat: Heartbeat) -> tasks.Branches:
     """The modules with weights that run for some batches and not for others."""
-    ran: list[set[str]] = []
+    ran: list[set[str]] = []  # the modules' names, for each batch
     with model_and_batches(task, task.case, heartbeat) as (model, batches), torch.no_grad():
         for name, module in model.named_modules():
             if any(weight.requires_grad for weight in module.parameters(recurse=False)):

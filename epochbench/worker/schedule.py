@@ -12,7 +12,7 @@ class Schedule:
         self._epochs = epochs
 
     def follow(self, optimizer: Optimizer, epochs_done: float | None) -> bool:
-        """None stops all learning. Returns whether there was a rate to set."""
+        """`epochs_done=None` sets every rate to 0. Returns whether any rate was to be set."""
         if epochs_done is None:
             factor = 0.0
         elif self._factor:
@@ -26,5 +26,5 @@ class Schedule:
 
 
 def rates_of(optimizer: Optimizer) -> list[float]:
-    """0 for a group whose optimizer chooses its own."""
+    """Each parameter group's learning rate, or 0 where the optimizer chooses the rate itself."""
     return [float(group.get("lr") or 0) for group in optimizer.param_groups]

@@ -14,7 +14,8 @@ class Sampler:
     def __init__(
         self, case: Case, dataset_size: int, rank: int, *, is_stream: bool = False
     ) -> None:
-        self._case, self._is_stream = case, is_stream
+        self._case = case
+        self._is_stream = is_stream
         self._dp_rank = case.layout.dp_rank(rank)
         self._steps = case.steps_per_epoch(dataset_size)
         if not is_stream:  # a cut epoch draws on the whole data set, which may be sorted by class
@@ -23,11 +24,10 @@ class Sampler:
     def epoch(self, number: int) -> Tensor:
         """Epochs count from 1."""
         case = self._case
-        if self._is_stream:  # ranks take its batches in turns
+        if self._is_stream:  # ranks take a stream's micro-batches in turns
             order = number * STREAM_EPOCH + torch.arange(self._steps * case.global_batch)
-            return order.view(self._steps, case.grad_accum, -1, case.micro_batch)[
-                :, :, self._dp_rank
-            ]
+            turns = order.view(self._steps, case.grad_accum, -1, case.micro_batch)
+            return turns[:, :, self._dp_rank]
         order = self._pool[_shuffled(len(self._pool), seed=case.seed * 1_000_003 + number)]
         whole_batches = order[: self._steps * case.global_batch]
         shares = whole_batches.view(self._steps, case.layout.dp_size, case.grad_accum, -1)

@@ -21,93 +21,111 @@ from epochbench.worker.data.sampling import STREAM_EPOCH
 from epochbench.worker.group import Group
 from epochbench.workload import Workload
 
-_SAMPLES_THAT_TELL = 8
+_SAMPLES_TO_COMPARE = 8
 _BATCHES, _FIRST_SAMPLES, _DIGESTS = range(3)  # what a reader is asked for
 
 
 class Stream:
-    """Takes the place of `Batches`. All ranks make it together."""
+    """Takes the place of `Batches`. All ranks must construct a Stream together."""
 
     dataset = None
 
     def __init__(
         self, workload: Workload, case: Case, accelerator: Accelerator, group: Group
     ) -> None:
-        self._case, self._accelerator, self._rank = case, accelerator, group.rank
-        self._reader = reader = Reader(workload.dataset(), workload, case)
-        self._loader = loader(reader, workload.loader_workers, accelerator)
-        self._open: Iterator[Any] = iter(())
-        self._next = -1, 0  # the epoch and the batch that `_open` is at
+        self._case = case
+        self._accelerator = accelerator
+        self._rank = group.rank
+        self._reader = Reader(workload.dataset(), workload, case)
+        self._loader = loader(self._reader, workload.loader_workers, accelerator)
+        self._batches: Iterator[Any] = iter(())
+        self._epoch: int | None = None  # that `_batches` is reading
+        self._batches_read = 0
 
         by_worker = list(self._begin(0, _FIRST_SAMPLES))
         by_rank = case.layout.one_per_batch(group.gather(by_worker, list[str]))
-        # In the order in which their batches are used.
-        firsts = [first for workers in zip(*by_rank, strict=True) for first in workers]
-        own = range(case.layout.dp_rank(group.rank), len(firsts), len(by_rank))
-        turns = [(firsts[:at].count(firsts[at]), firsts.count(firsts[at])) for at in own]
-        reader.turns.copy_(torch.tensor(turns))
+        # A digest of each reader's first samples, in the order in which their batches are used.
+        digests = [digest for workers in zip(*by_rank, strict=True) for digest in workers]
+        turns = []
+        for reader in range(case.layout.dp_rank(group.rank), len(digests), len(by_rank)):
+            digest = digests[reader]
+            turns.append((digests[:reader].count(digest), digests.count(digest)))
+        self._reader.turns.copy_(torch.tensor(turns))
 
     def read(self, indices: Tensor) -> Iterator[Any]:
         yield from self._accelerator.prefetched(map(self._batch, indices[:, 0].tolist()))
 
     def digests(self, batches: int) -> Iterator[list[str]]:
-        """Of each sample, in this rank's first batches."""
+        """A digest of each sample in this rank's first batches."""
         return itertools.islice(self._begin(1, _DIGESTS), batches)
 
     def _batch(self, index: int) -> Any:
-        case, (epoch, position) = self._case, divmod(index, STREAM_EPOCH)
+        case = self._case
+        epoch, position = divmod(index, STREAM_EPOCH)
         number = position // (case.micro_batch * case.layout.dp_size)
-        if epoch != self._next[0] or number < self._next[1]:
-            self._open, self._next = self._begin(epoch, _BATCHES), (epoch, 0)
-        for batch in itertools.islice(self._open, number - self._next[1], None):
-            self._next = epoch, number + 1
+        if epoch != self._epoch or number < self._batches_read:
+            self._batches = self._begin(epoch, _BATCHES)
+            self._epoch = epoch
+            self._batches_read = 0
+        for batch in itertools.islice(self._batches, number - self._batches_read, None):
+            self._batches_read = number + 1
             return batch
         raise InputError(
             f"the stream ran dry on rank {self._rank}, after {number * case.micro_batch:,} samples "
             "of an epoch. Lower --steps or the workload's `samples`, or give each rank as much."
         )
 
-    def _begin(self, epoch: int, wanted: int) -> Iterator[Any]:
-        self._next = -1, 0
-        self._reader.order.copy_(torch.tensor([epoch, wanted]))
+    def _begin(self, epoch: int, request: int) -> Iterator[Any]:
+        self._epoch = None
+        self._reader.epoch_and_request.copy_(torch.tensor([epoch, request]))
         return iter(self._loader)
 
 
 class Reader(IterableDataset[Any]):
     def __init__(self, stream: Iterable[Any], workload: Workload, case: Case) -> None:
-        self._stream, self._case = stream, case
+        self._stream = stream
+        self._case = case
         self._collate = workload.collate or default_collate
         # Shared, since the workers last for the whole case.
-        self.order = torch.tensor([1, _DIGESTS]).share_memory_()
+        self.epoch_and_request = torch.tensor([1, _DIGESTS]).share_memory_()
+        # For each worker: its turn, and the number of readers that see the same samples.
         self.turns = torch.tensor([[0, 1]] * max(1, workload.loader_workers)).share_memory_()
 
     def __iter__(self) -> Iterator[Any]:
-        (epoch, wanted), worker = self.order.tolist(), get_worker_info()
-        if wanted == _FIRST_SAMPLES:
-            yield "".join(map(self._digest, next(self._cut(epoch, _SAMPLES_THAT_TELL), [])))
+        epoch, request = self.epoch_and_request.tolist()
+        if request == _FIRST_SAMPLES:
+            samples = next(self._chunks(epoch, _SAMPLES_TO_COMPARE), [])
+            yield "".join(map(self._digest, samples))
             return
+        worker = get_worker_info()
         turn, readers = self.turns[worker.id if worker else 0].tolist()
-        for samples in self._cut(epoch, size := self._case.micro_batch, turn, readers):
-            if len(samples) == size:
-                yield (
-                    self._collate(samples) if wanted == _BATCHES else [*map(self._digest, samples)]
-                )
+        for samples in self._chunks(epoch, self._case.micro_batch, turn, readers):
+            if len(samples) < self._case.micro_batch:
+                continue
+            if request == _BATCHES:
+                yield self._collate(samples)
+            else:
+                yield [self._digest(sample) for sample in samples]
 
-    def _cut(self, epoch: int, size: int, turn: int = 0, readers: int = 1) -> Iterator[list[Any]]:
+    def _chunks(
+        self, epoch: int, size: int, turn: int = 0, readers: int = 1
+    ) -> Iterator[list[Any]]:
+        """Of each `readers` chunks of `size` samples, yields the one at `turn`."""
         # The stream's draws must not follow the model's, which differ between ranks.
-        own = host_random.Fork(self._case.seed * 1_000_003 + epoch)
-        with own.drawing():
-            getattr(self._stream, "set_epoch", lambda _: None)(epoch)
+        random_state = host_random.Fork(self._case.seed * 1_000_003 + epoch)
+        with random_state.drawing():
+            if hasattr(self._stream, "set_epoch"):
+                self._stream.set_epoch(epoch)
             stream = iter(self._stream)
         for skipped in itertools.chain([turn * size], itertools.repeat((readers - 1) * size)):
-            with own.drawing():
+            with random_state.drawing():
                 samples = list(itertools.islice(stream, skipped, skipped + size))
             if not samples:
                 return
             yield samples
 
     def _digest(self, sample: Any) -> str:
-        """Of what the model would get. A file's name beside it must not make it differ."""
+        """Covers only the tensors that the model would get, and not a file name beside them."""
         with host_random.Fork(0).drawing():
             batch = self._collate([sample])
         tensors = list(every_tensor(batch))

@@ -12,12 +12,14 @@ from epochbench.worker.telemetry.sensors import Sensors
 from epochbench.worker.verify.training import CheckedTraining
 
 # Shares of the run. The rest keeps the load on for devices that started later.
-_HEATING, _MEASURED = 0.5, 0.4
+_HEATING = 0.5
+_MEASURED = 0.4
 
 
 def time_device(task: tasks.TimeDevice, heartbeat: Heartbeat) -> tasks.DeviceSpeed:
     with start(task, heartbeat) as rank:
-        loop, indices = Loop(CheckedTraining(rank)), rank.sampler.warm_up()
+        loop = Loop(CheckedTraining(rank))
+        indices = rank.sampler.warm_up()
         # The same arithmetic on the same values, however many steps it takes.
         run = partial(loop.run, epoch=None)
 
@@ -35,7 +37,8 @@ def time_device(task: tasks.TimeDevice, heartbeat: Heartbeat) -> tasks.DeviceSpe
         sensors = Sensors(rank.info.gpu_uuids, cpu_packages=False)
         load = OtherLoad(rank.info.cores, rank.info.threads + task.case.recipe.loader_workers)
         with load.window(), sensors.window():
-            since, queued = time.monotonic(), seconds_queued()
+            since = time.monotonic()
+            queued = seconds_queued()
             step_seconds = train_until(began + (_HEATING + _MEASURED) * task.seconds)
             core_wait = (seconds_queued() - queued) / (time.monotonic() - since)
         train_until(began + task.seconds)

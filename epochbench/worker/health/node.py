@@ -15,10 +15,10 @@ from epochbench.worker import group
 
 
 def check_node(task: tasks.CheckNode, _: Heartbeat) -> tasks.NodeHealth:
-    own = socket.gethostname()
+    this_host = socket.gethostname()
     folders = task.shared_file.parent, Path(os.environ.get("TMPDIR") or "/tmp"), Path("/dev/shm")
     return tasks.NodeHealth(
-        unresolved=tuple(host for host in task.hosts if host != own and not _resolves(host)),
+        unresolved=tuple(host for host in task.hosts if host != this_host and not _resolves(host)),
         sees_shared_file=task.shared_file.exists(),
         unwritable=tuple(str(folder) for folder in folders if not _writable(folder)),
     )

@@ -19,19 +19,20 @@ from epochbench.workload import Workload
 
 
 class Faked:
-    """`workload` has the fake model. It and its batches are for use within `running`."""
+    """`workload` has the fake model. Use that model and its batches only within `running`."""
 
     def __init__(self, workload: Workload) -> None:
-        self._mode, network = torch_private.fake_tensors(), meta.outline(workload)
-        twins: dict[Tensor, Tensor] = {}
+        self._mode = torch_private.fake_tensors()
+        network = meta.outline(workload)
+        fakes: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
         for module in network.modules():
             for name, tensor in meta.own_tensors(module).items():
                 if not is_lazy(tensor):
-                    setattr(module, name, twins.setdefault(tensor, self._twin(tensor)))
+                    setattr(module, name, fakes.setdefault(tensor, self._fake(tensor)))
         self.workload = replace(workload, model=lambda: network)
 
     def batch(self, real: Any) -> Any:
-        return map_tensors(self._twin, real)
+        return map_tensors(self._fake, real)
 
     @contextmanager
     def running(self, case: Case) -> Iterator[None]:
@@ -47,7 +48,7 @@ class Faked:
                 "--steps 2 to measure its memory."
             ) from None
 
-    def _twin(self, tensor: Tensor) -> Tensor:
+    def _fake(self, tensor: Tensor) -> Tensor:
         with self._mode:
             empty = torch.empty(tensor.shape, dtype=tensor.dtype)
             is_weight = isinstance(tensor, nn.Parameter)

@@ -28,7 +28,8 @@ _INDEX_BYTES = 8
 
 def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryForecasts:
     heartbeat.enter(Stage.SETTING_UP)
-    case, before = task.cases[0], set(sys.modules)
+    case = task.cases[0]
+    before = set(sys.modules)
     engine, device = loading.load_strategy(case.strategy.path), ACCELERATORS[case.device]
     if engine.footprint is None:
         return tasks.MemoryForecasts(reason="its engine can be neither traced nor worked out")
@@ -39,9 +40,10 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
     is_traced = engine.footprint.is_traced
     strategy, faked, read = _start(task, engine if is_traced else None)
     training = FakeTraining(case, strategy, faked, heartbeat)
-    sizes = sorted({one.micro_batch for one in task.cases})
+    sizes = sorted({other.micro_batch for other in task.cases})
     _refuse_huge_batch(sizes[-1], read(1))
-    sizes += [2 * sizes[0]] * (len(sizes) == 1)  # two show how memory grows with the batch
+    if len(sizes) == 1:  # it takes two sizes to show how memory grows with the batch
+        sizes.append(2 * sizes[0])
     batches = list(map(read, sizes))
     with (
         device.imitated(is_elsewhere=task.is_elsewhere),
@@ -54,30 +56,31 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
     )
 
     def peaks(size: int) -> list[Parts]:
-        found = training.timeline.peaks(steps[size].segments, footprint.adjust)
-        return [parts | {"buffers": parts["buffers"] + others} for parts in found]
+        segments = training.timeline.peaks(steps[size].segments, footprint.adjust)
+        return [parts | {"buffers": parts["buffers"] + others} for parts in segments]
 
     def needed(parts: Parts) -> float:
         return device.needed_bytes(total(parts), is_limited=bool(case.memory_limit))
 
     by_size = {size: peaks(size) for size in sizes}
-    largest = _largest({n: list(map(needed, by_size[n])) for n in sizes[-2:]}, task.capacity_bytes)
-    largest = task.data.samples // case.batch_parts if largest == math.inf else int(max(0, largest))
+    needed_by_size = {size: list(map(needed, by_size[size])) for size in sizes[-2:]}
+    limit = _largest(needed_by_size, task.capacity_bytes)
+    largest = task.data.samples // case.batch_parts if limit == math.inf else int(max(0, limit))
 
-    def of(one: Case) -> tasks.MemoryForecast:
-        parts = max(by_size[one.micro_batch], key=total)
+    def forecast_of(case: Case) -> tasks.MemoryForecast:
+        parts = max(by_size[case.micro_batch], key=total)
+        fits = largest >= task.cases[0].recipe.min_batch_size
         return tasks.MemoryForecast(
             parts={kind: round(size) for kind, size in parts.items()},
             needed_bytes=round(needed(parts)),
-            largest_batch=one.batch * largest // one.micro_batch
-            if largest >= case.recipe.min_batch_size
-            else None,
-            sent_bytes=round(steps[one.micro_batch].sent_bytes + footprint.sent_bytes()),
+            largest_batch=case.batch * largest // case.micro_batch if fits else None,
+            sent_bytes=round(steps[case.micro_batch].sent_bytes + footprint.sent_bytes()),
             method="traced" if is_traced else "arithmetic",
         )
 
     libraries = loading.libraries_since(before)
-    return tasks.MemoryForecasts(forecasts=tuple(map(of, task.cases)), libraries=libraries)
+    forecasts = tuple(map(forecast_of, task.cases))
+    return tasks.MemoryForecasts(forecasts=forecasts, libraries=libraries)
 
 
 def _refuse_huge_batch(size: int, one_sample: Any) -> None:
@@ -92,7 +95,7 @@ def _refuse_huge_batch(size: int, one_sample: Any) -> None:
 def _start(
     task: tasks.ForecastMemory, engine: type[Strategy] | None
 ) -> tuple[Strategy, Faked, Callable[[int], Any]]:
-    """With no `engine`, the steps are one process's. Also returns what reads a batch of a size."""
+    """With no `engine`, the steps are one process's. The last result reads a batch of any size."""
     case = task.cases[0] if engine else task.cases[0].baseline()
     # A loss scaler asks for values, and bf16 takes the memory that fp16 does.
     precision = "bf16" if case.numerics.scales_loss else case.precision
@@ -110,22 +113,24 @@ def _start(
     engine = engine or loading.load_strategy(locations.STRATEGIES / "single.py")
     strategy = engine(case, faked.workload, info, accelerator.device)
     strategy.start()
-    return (
-        strategy,
-        faked,
-        lambda size: next(source.read(torch.arange(size)[None] % task.data.samples)),
-    )
+
+    def read(size: int) -> Any:
+        indices = torch.arange(size) % task.data.samples
+        return next(source.read(indices[None]))
+
+    return strategy, faked, read
 
 
 def _largest(needed: dict[int, Sequence[float]], capacity: int) -> float:
-    """Within each segment of a step, memory is a straight line in the batch."""
+    """The largest micro-batch that fits. Within each segment of a step, memory is linear in it."""
     (small, lower), (large, upper) = needed.items()
     if len(lower) != len(upper):  # the model takes another path at the other batch
-        lower, upper = [max(lower)], [max(upper)]
-    limits = [
-        small + (capacity - low) * (large - small) / (high - low)
-        if high > low
-        else math.inf * (1 if low <= capacity else -1)
-        for low, high in zip(lower, upper, strict=True)
-    ]
+        lower = [max(lower)]
+        upper = [max(upper)]
+    limits = []
+    for low, high in zip(lower, upper, strict=True):
+        if high > low:
+            limits.append(small + (capacity - low) * (large - small) / (high - low))
+        else:
+            limits.append(math.inf if low <= capacity else -math.inf)
     return min(limits)

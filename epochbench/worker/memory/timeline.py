@@ -18,7 +18,7 @@ from epochbench.plan.traffic import ring_share
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
-# How often a ring sends the whole tensor's (ranks - 1) / ranks, by a part of the operator's name.
+# In a ring, bytes sent = trips * size * (ranks - 1) / ranks. The keys occur in operators' names.
 _TRIPS = {"allreduce": 2, "all_reduce": 2, "gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 
 
@@ -30,14 +30,14 @@ class _Allocation:
 
 @dataclass
 class Segment:
-    """From one gradient to the next. A step has the same ones at every batch."""
+    """From one gradient to the next. A step has the same segments at every batch size."""
 
     phase: Phase
-    start: int  # among the changes
+    start: int  # an index into the timeline's changes
 
 
 class Timeline(torch_private.TorchDispatchMode):
-    """A tensor's kind may be told later, and then holds for its whole life."""
+    """A tensor may be labelled with its kind later. The label then holds for its whole life."""
 
     def __init__(self, tick: Callable[[], None]) -> None:
         super().__init__()
@@ -62,19 +62,22 @@ class Timeline(torch_private.TorchDispatchMode):
     def begin(self, phase: Phase) -> None:
         self.segments.append(Segment(phase, len(self._changes)))
 
-    def tell(self, kind: Kind, tensors: Iterable[object]) -> None:
+    def label(self, kind: Kind, tensors: Iterable[object]) -> None:
         for tensor in tensors:
             if isinstance(tensor, Tensor):
                 for part in torch_private.dense_parts(torch_private.local(tensor)):
                     self._note(part.untyped_storage()).kind = kind
 
     def peaks(self, segments: slice, adjust: Callable[[Phase, Parts], Parts]) -> list[Parts]:
-        """One for each segment. The optimizer's state counts from the start, as in later steps."""
+        """Each segment's peak. Optimizer state counts from the start, as it does in later steps."""
         held: Counter[Kind] = Counter()
         held["optimizer_state"] = sum(
-            one.size for one in self._alive.values() if one.kind == "optimizer_state"
+            allocation.size
+            for allocation in self._alive.values()
+            if allocation.kind == "optimizer_state"
         )
-        changes, found = iter(self._changes), []
+        changes = iter(self._changes)
+        peaks = []
         ends = [*(segment.start for segment in self.segments), len(self._changes)]
         phases: list[Phase] = ["passes", *(segment.phase for segment in self.segments)]
         for phase, (start, end) in zip(phases, itertools.pairwise([0, *ends]), strict=True):
@@ -83,32 +86,34 @@ class Timeline(torch_private.TorchDispatchMode):
                 if allocation.kind != "optimizer_state":
                     held[allocation.kind] += change
                     moments.append(adjust(phase, {kind: held[kind] for kind in KINDS}))
-            found.append(max(moments, key=total))
-        return found[1:][segments]
+            peaks.append(max(moments, key=total))
+        return peaks[1:][segments]  # the first is of the set-up, before any segment
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
-            return NotImplemented  # it comes back as operators on this rank's part
-        made = func(*args, **(kwargs or {}))
+            return NotImplemented  # DTensor calls again with this rank's shard
+        outputs = func(*args, **(kwargs or {}))
         if func.namespace == "prim" or torch_private.is_planning():
-            return made
+            return outputs
         self._tick()
         if func.__name__.startswith("wait_tensor"):
-            return args[0]  # as the real one does
-        for tensor in torch_private.tree_leaves(made):
+            return args[0]  # as the real operator does
+        for tensor in torch_private.tree_leaves(outputs):
             if isinstance(tensor, Tensor):
                 for part in torch_private.dense_parts(tensor):
                     self._note(part.untyped_storage())
         if "c10d" in func.namespace:
-            self._note_collective(func, args, made)
-        return made
+            self._note_collective(func, args, outputs)
+        return outputs
 
     def _note(self, storage: UntypedStorage) -> _Allocation:
-        if (key := id(storage)) not in self._alive:
+        key = id(storage)
+        if key not in self._alive:
             in_passes = self.segments and self.segments[-1].phase == "passes"
             self._alive[key] = _Allocation("activations" if in_passes else "buffers")
             weakref.finalize(storage, lambda: self._resize(self._alive.pop(key), 0))
-        self._resize(allocation := self._alive[key], storage.nbytes())
+        allocation = self._alive[key]
+        self._resize(allocation, storage.nbytes())
         return allocation
 
     def _resize(self, allocation: _Allocation, size: int) -> None:
@@ -116,16 +121,18 @@ class Timeline(torch_private.TorchDispatchMode):
             self._changes.append((allocation, size - allocation.size))
             allocation.size = size
 
-    def _note_collective(self, func: Any, args: Any, made: Any) -> None:
-        trips = next((n for name, n in _TRIPS.items() if name in func.__name__), 0)
+    def _note_collective(self, func: Any, args: Any, outputs: Any) -> None:
+        trips = next((trips for name, trips in _TRIPS.items() if name in func.__name__), 0)
         if not trips:
             return
         named = torch_private.arguments_of(func, args)
         ranks = torch_private.group_size(named.get("process_group", named.get("group_name")))
-        tensors = [t for t in torch_private.tree_leaves([args, made]) if isinstance(t, Tensor)]
-        self.sent_bytes += trips * max(t.nbytes for t in tensors) * ring_share(ranks)
-        if func.namespace == "c10d":  # FSDP's. A tensor-parallel one is on activations
-            self.tell("buffers", tensors)
+        leaves = torch_private.tree_leaves([args, outputs])
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        size = max(tensor.nbytes for tensor in tensors)
+        self.sent_bytes += trips * size * ring_share(ranks)
+        if func.namespace == "c10d":  # FSDP's. A tensor-parallel collective is on activations
+            self.label("buffers", tensors)
 
 
 def total(parts: Parts) -> float:

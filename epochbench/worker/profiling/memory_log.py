@@ -6,9 +6,11 @@ from epochbench.accelerator import Accelerator
 
 class MemoryLog:
     def __init__(self, task: tasks.ProfileSteps, accelerator: Accelerator) -> None:
-        rank, settings = task.rank_info.rank, task.profiler
+        rank = task.rank_info.rank
+        settings = task.profiler
         self._is_on = settings.memory_debug and settings.covers(rank) and not task.under_nsys
-        self._path, self._accelerator = task.folder / f"memory_rank{rank}.log", accelerator
+        self._path = task.folder / f"memory_rank{rank}.log"
+        self._accelerator = accelerator
         self._lines: list[str] = []
 
     def note(self, step: int, phase: str) -> None:

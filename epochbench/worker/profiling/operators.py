@@ -32,7 +32,8 @@ class Operators:
 
     def add(self, averages: Any) -> None:
         for row in averages:
-            self._sums[row.key].update({c: getattr(row, _COLUMNS[c]) or 0 for c in self._columns})
+            for column in self._columns:
+                self._sums[row.key][column] += getattr(row, _COLUMNS[column]) or 0
 
     def as_csv(self) -> str:
         output = io.StringIO()
@@ -50,6 +51,7 @@ class Operators:
 
     def _rows(self) -> list[tuple[str, list[int]]]:
         rows = [
-            (name, [round(sums[c]) for c in self._columns]) for name, sums in self._sums.items()
+            (name, [round(sums[column]) for column in self._columns])
+            for name, sums in self._sums.items()
         ]
         return sorted(rows, key=lambda row: -row[1][0])

@@ -23,7 +23,7 @@ def profile(task: tasks.ProfileSteps, heartbeat: Heartbeat) -> Profile:
     with start(task, heartbeat) as rank:
         rank.set_up_for_training(rank.build_model())
         heartbeat.enter(Stage.PROFILING)
-        # Two more: one to size a trace by, and one for the engine's own report.
+        # Two more steps: one to size a trace by, and one for the engine's own report.
         steps = _Steps(rank, task, WARM_UP_STEPS + settings.schedule.steps + 2)
         steps.take()
         rank.end_first_step()
@@ -34,11 +34,11 @@ def profile(task: tasks.ProfileSteps, heartbeat: Heartbeat) -> Profile:
             for _ in range(settings.schedule.steps):
                 steps.take()
             rank.accelerator.synchronize()
-            found = Profile()
+            result = Profile()
         else:
-            found = _trace(rank, task, steps)
+            result = _trace(rank, task, steps)
         steps.memory_log.write()
-        return found
+        return result
 
 
 def _trace(rank: Rank, task: tasks.ProfileSteps, steps: "_Steps") -> Profile:
@@ -50,17 +50,17 @@ def _trace(rank: Rank, task: tasks.ProfileSteps, steps: "_Steps") -> Profile:
     with tracer.recording() if tracer else nullcontext() as profiler:
         for number in range(schedule.steps):
             if schedule.opens_cycle(number):
-                # Or the wait for a peer that is writing its trace would pass for communication.
+                # Otherwise, waiting for a peer to write its trace would count as communication.
                 rank.group.barrier()
             steps.take()
             if profiler:
                 profiler.step()
 
-    found = tracer.finish() if tracer else Profile()
+    result = tracer.finish() if tracer else Profile()
     for name, report in rank.strategy.reports(steps.take).items():
         if task.writes_summary:
             files.write_atomically(task.folder / name, report.encode())
-    return found
+    return result
 
 
 class _Steps:

@@ -22,7 +22,7 @@ from epochbench.results.result import Profile
 from epochbench.worker import loading
 from epochbench.worker.profiling.operators import Operators
 
-# Against the size of a trace's JSON: the profiler's events as Python objects, and gzip.
+# For each byte of a trace's JSON: the profiler's events as Python objects, and the gzipped file.
 _MEMORY_PER_BYTE = 10
 _DISK_PER_BYTE = 0.2
 
@@ -31,8 +31,11 @@ class Tracer:
     def __init__(
         self, task: tasks.ProfileSteps, accelerator: Accelerator, heartbeat: Heartbeat
     ) -> None:
-        self._task, self._accelerator, self._heartbeat = task, accelerator, heartbeat
-        self._settings = settings = task.profiler
+        settings = task.profiler
+        self._task = task
+        self._accelerator = accelerator
+        self._heartbeat = heartbeat
+        self._settings = settings
         self._has_kernels = accelerator.has_streams
         self._traces: list[Path] = []
         self._operators = Operators(
@@ -53,16 +56,17 @@ class Tracer:
             with self._profiler() as profiler:
                 yield
             profiler.export_chrome_trace(f"{folder}/step.json")
-            per_step = Path(folder, "step.json").stat().st_size
-        schedule, topology = self._settings.schedule, self._task.case.topology
-        cycle = per_step * schedule.active
+            step_bytes = Path(folder, "step.json").stat().st_size
+        schedule = self._settings.schedule
+        topology = self._task.case.topology
+        cycle_bytes = step_bytes * schedule.active
         needs = {
             "memory": (
-                cycle * topology.per_node * _MEMORY_PER_BYTE,
+                cycle_bytes * topology.per_node * _MEMORY_PER_BYTE,
                 psutil.virtual_memory().available,
             ),
             "disk": (
-                cycle * schedule.repeat * topology.devices * _DISK_PER_BYTE,
+                cycle_bytes * schedule.repeat * topology.devices * _DISK_PER_BYTE,
                 shutil.disk_usage(self._task.folder).free,
             ),
         }
@@ -79,7 +83,8 @@ class Tracer:
         return self._profiler(schedule=schedule, on_trace_ready=self._save_cycle)
 
     def _write_summary(self) -> None:
-        task, folder = self._task, self._task.folder
+        task = self._task
+        folder = task.folder
         title = f"{task.case.id}, rank {task.rank_info.rank}"
         sizes = [
             f"  {name}: {text.size(size)}"
@@ -93,12 +98,13 @@ class Tracer:
         if self._task.writes_summary:
             self._write_summary()
         try:
-            parts = [trace.breakdown(path, on_cuda=self._has_kernels) for path in self._traces]
+            cycles = [trace.breakdown(path, on_cuda=self._has_kernels) for path in self._traces]
         except trace.Unavailable as reason:
             return Profile(unavailable=str(reason))
-        if self._task.case.topology.devices > 1 and not any(p.communication_us for p in parts):
+        has_communication = any(cycle.communication_us for cycle in cycles)
+        if self._task.case.topology.devices > 1 and not has_communication:
             return Profile(unavailable="the engine's communication does not show in the trace")
-        return Profile(breakdown=trace.Breakdown.mean(parts))
+        return Profile(breakdown=trace.Breakdown.mean(cycles))
 
     def _profiler(self, **options: Any) -> torch.profiler.profile:
         details = self._settings.details
@@ -114,16 +120,15 @@ class Tracer:
         )
 
     def _save_cycle(self, profiler: Any) -> None:
-        rank, folder = self._task.rank_info.rank, self._task.folder
+        rank = self._task.rank_info.rank
+        folder = self._task.folder
         path = folder / f"trace_rank{rank}_cycle{len(self._traces) + 1}.json.gz"
         with files.writing(path):
             profiler.export_chrome_trace(str(path))
             if self._settings.tensorboard:
-                worker = f"{socket.gethostname()}_rank{rank}"
+                name = f"{socket.gethostname()}_rank{rank}.{time.time_ns()}.pt.trace.json.gz"
                 (folder / "tensorboard").mkdir(exist_ok=True)
-                shutil.copy(
-                    path, folder / "tensorboard" / f"{worker}.{time.time_ns()}.pt.trace.json.gz"
-                )
+                shutil.copy(path, folder / "tensorboard" / name)
         self._traces.append(path)
         if self._task.writes_summary:
             self._operators.add(profiler.key_averages())

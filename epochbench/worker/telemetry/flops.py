@@ -29,7 +29,8 @@ def count(task: tasks.CountFlops, heartbeat: Heartbeat) -> Measurement:
     with model_and_batches(task, case, heartbeat, is_fake=task.on_fake_tensors) as (model, batches):
         model.turn_dropout_off()
         for batch in batches:
-            if (shapes := tuple(tensor.shape for tensor in every_tensor(batch))) not in by_shapes:
+            shapes = tuple(tensor.shape for tensor in every_tensor(batch))
+            if shapes not in by_shapes:
                 with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED_BY_TORCH) as counter:
                     model(batch).backward()
                 by_shapes[shapes] = counter.get_total_flops()
@@ -43,7 +44,8 @@ def count(task: tasks.CountFlops, heartbeat: Heartbeat) -> Measurement:
 
 def _recurrent(inputs: Shape, weights: Sequence[Shape]) -> int:
     """Every step of every sequence goes through each weight matrix once."""
-    return 2 * math.prod(inputs[:-1]) * sum(math.prod(w) for w in weights if len(w) == 2)
+    tokens = math.prod(inputs[:-1])
+    return 2 * tokens * sum(math.prod(weight) for weight in weights if len(weight) == 2)
 
 
 def _mkldnn_rnn(inputs: Shape, *rest: Any, **_: Any) -> int:
@@ -65,6 +67,6 @@ _UNCOUNTED_BY_TORCH: dict[Any, Any] = {
     torch_private.cudnn_rnn: _cudnn_rnn,
     torch_private.cudnn_rnn_backward: lambda *shapes, **_: 2 * _cudnn_rnn(*shapes),
     torch_private.cpu_attention: _attention,
-    # Five products to the forward's two, as torch counts the CUDA kernels.
+    # Five matrix products to the forward pass's two, as torch counts the CUDA kernels.
     torch_private.cpu_attention_backward: (lambda _, *shapes, **__: 5 * _attention(*shapes) // 2),
 }

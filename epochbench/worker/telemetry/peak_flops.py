@@ -1,4 +1,4 @@
-"""The fastest that a device multiplies matrices, for one whose published peak is not known."""
+"""The fastest that a device multiplies matrices, where its published peak is not known."""
 
 import torch
 
@@ -17,9 +17,10 @@ def measure(task: tasks.MeasurePeak, heartbeat: Heartbeat) -> Measurement:
     """In TFLOP/s."""
     accelerator = accelerator_for(task.rank_info)
     accelerator.claim(task.case.precision)
-    dtype, best = AUTOCAST_DTYPES.get(task.case.precision, torch.float32), 0.0
+    best_tflops = 0.0
+    dtype = AUTOCAST_DTYPES.get(task.case.precision, torch.float32)
     for side in _SIDES:
-        if best and not accelerator.has_room_for(side**2 * dtype.itemsize):
+        if best_tflops and not accelerator.has_room_for(side**2 * dtype.itemsize):
             break
         # Random values, as zeros draw less power and so run at a higher clock.
         left, right, out = torch.randn(3, side, side, dtype=dtype, device=accelerator.device)
@@ -31,7 +32,7 @@ def measure(task: tasks.MeasurePeak, heartbeat: Heartbeat) -> Measurement:
         accelerator.synchronize()
         heartbeat.tick()
         seconds = min(clock.intervals())
-        best = max(best, 2 * side**3 / seconds / 1e12)
+        best_tflops = max(best_tflops, 2 * side**3 / seconds / 1e12)
         if seconds > _LONG_ENOUGH_SECONDS:
             break
-    return Measurement(value=best)
+    return Measurement(value=best_tflops)

@@ -84,7 +84,7 @@ class _Gpu:
     def __init__(self, uuid: str) -> None:
         self._uuid = uuid
         self._failures: dict[str, str] = {}
-        self._last: dict[str, tuple[float, float]] = {}
+        self._last: dict[str, tuple[float, float]] = {}  # each reading's time and value
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._throttle_bits = 0
@@ -117,15 +117,15 @@ class _Gpu:
                 continue
             now = time.monotonic()
             if name == "throttling":
-                self._throttle_bits |= 0 if opens_window else int(value)
+                if not opens_window:
+                    self._throttle_bits |= int(value)
             elif not opens_window:
                 then, before = self._last[name]
                 self._seconds[name] += now - then
-                # A counter's rise, or a reading's trapezoid over the real time between samples.
-                is_counter = name == "energy"
-                self._sums[name] += (
-                    value - before if is_counter else (value + before) / 2 * (now - then)
-                )
+                if name == "energy":  # a counter
+                    self._sums[name] += value - before
+                else:  # the trapezoid rule, over the real time between samples
+                    self._sums[name] += (value + before) / 2 * (now - then)
             self._last[name] = now, value
 
     def note_state(self) -> None:
@@ -136,7 +136,7 @@ class _Gpu:
             with suppress(pynvml.NVMLError):
                 self._state[name] = read(self._card)
         with suppress(pynvml.NVMLError):
-            # Counted, because in a container NVML's process ids are not ours.
+            # Counted, because NVML's process ids are the host's and not a container's.
             others = len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._card)) - 1
             self._other_processes = max(others, self._other_processes or 0)
         with suppress(pynvml.NVMLError):
@@ -145,29 +145,37 @@ class _Gpu:
 
     def summary(self) -> Sensor:
         failed = self._failures
-        found: dict[str, Any] = {}
-        if "utilisation" not in failed:
-            found["utilisation_percent"] = self._sums["utilisation"] / self._seconds["utilisation"]
-        # A counter that stood still has not been updated within so short a window.
-        counts = "energy" not in failed and self._sums["energy"] > 0
-        if counts or "power" not in failed:
-            source = "energy" if counts else "power"
-            found["energy_wh"] = self._sums[source] / _JOULES_PER_WH
-            found["mean_power_watts"] = self._sums[source] / self._seconds[source]
-            found["energy_method"] = "counter" if counts else "integrated power"
-        if "throttling" not in failed:
-            found["throttling"] = [n for bit, n in _THROTTLING.items() if self._throttle_bits & bit]
-        causes = {
-            "utilisation_percent": "utilisation",
-            "energy_wh": "power",
-            "mean_power_watts": "power",
-            "throttling": "throttling",
+        values: dict[str, Any] = {
+            "state": self._state,
+            "other_processes": self._other_processes,
+            "other_utilisation_percent": max(self._other_utilisation, default=None),
         }
-        reasons = {field: failed[cause] for field, cause in causes.items() if field not in found}
-        found |= {"state": self._state, "other_processes": self._other_processes}
-        found["other_utilisation_percent"] = max(self._other_utilisation, default=None)
+        reasons = {}
+
+        if "utilisation" in failed:
+            reasons["utilisation_percent"] = failed["utilisation"]
+        else:
+            values["utilisation_percent"] = self._sums["utilisation"] / self._seconds["utilisation"]
+
+        # A counter that stood still has not been updated within so short a window.
+        has_counter = "energy" not in failed and self._sums["energy"] > 0
+        if has_counter or "power" not in failed:
+            source = "energy" if has_counter else "power"
+            values["energy_wh"] = self._sums[source] / _JOULES_PER_WH
+            values["mean_power_watts"] = self._sums[source] / self._seconds[source]
+            values["energy_method"] = "counter" if has_counter else "integrated power"
+        else:
+            reasons["energy_wh"] = failed["power"]
+            reasons["mean_power_watts"] = failed["power"]
+
+        if "throttling" in failed:
+            reasons["throttling"] = failed["throttling"]
+        else:
+            values["throttling"] = [
+                cause for bit, cause in _THROTTLING.items() if self._throttle_bits & bit
+            ]
         return Sensor(
-            kind="gpu", id=self._uuid, host=socket.gethostname(), null_reasons=reasons, **found
+            kind="gpu", id=self._uuid, host=socket.gethostname(), null_reasons=reasons, **values
         )
 
 
@@ -177,7 +185,8 @@ def _used_by_others(samples: Sequence[Any]) -> float:
     for sample in samples:
         by_process[sample.pid].append(sample.smUtil)
     usage = {pid: fmean(percents) for pid, percents in by_process.items()}
-    # In a container our id is not among them. Taking the least for ours hides no disturbance.
+    # In a container this process has another id. The least busy process then stands for it, which
+    # hides no disturbance.
     own = usage.get(os.getpid(), min(usage.values(), default=0))
     return sum(usage.values()) - own
 
@@ -212,13 +221,15 @@ class _Package:
         self._zone = zone
         self._wraps_at = int((zone / "max_energy_range_uj").read_text())
         self._last = self._read()
-        self._microjoules, self._seconds = 0, 0.0
+        self._microjoules = 0
+        self._seconds = 0.0
 
     def _read(self) -> tuple[float, int]:
         return time.monotonic(), int((self._zone / "energy_uj").read_text())
 
     def sample(self, *, opens_window: bool) -> None:
-        (then, before), (now, value) = self._last, self._read()
+        then, before = self._last
+        now, value = self._read()
         self._last = now, value
         if not opens_window:
             self._seconds += now - then
@@ -240,6 +251,7 @@ class _Package:
 def _readable_packages() -> list[_Package]:
     try:
         zones = sorted(POWERCAP.glob("intel-rapl:*"))
-        return [_Package(z) for z in zones if (z / "name").read_text().startswith("package")]
+        packages = [zone for zone in zones if (zone / "name").read_text().startswith("package")]
+        return [_Package(zone) for zone in packages]
     except (OSError, ValueError):  # since Linux 5.10, only root may read the counters by default
         return []

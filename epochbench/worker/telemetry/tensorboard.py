@@ -27,7 +27,7 @@ class StepRecord(NamedTuple):
 
 
 def write_epochs(folder: Path, case: Case, epochs: list[Steps], group: Group) -> str | None:
-    """All ranks call this. Returns why it could not, which must not cost the case its time."""
+    """All ranks call this. Returns a write error's message, as that must not fail the case."""
     records: list[StepRecord] = []
     total_seconds = 0.0
     for epoch in epochs:
@@ -46,7 +46,8 @@ def write_epochs(folder: Path, case: Case, epochs: list[Steps], group: Group) ->
 
 def write(folder: Path, case: Case, steps: list[StepRecord], totals: dict[str, float]) -> None:
     """In one piece, where SummaryWriter would need a thread and lose the error of a full disk."""
-    began, ended = steps[0].wall_time, steps[-1].wall_time
+    began = steps[0].wall_time
+    ended = steps[-1].wall_time
     settings = {name: value for name, value in case.settings().items() if value is not None}
     if not case.model.script:
         totals = {"batch_size": case.global_batch, "epochs": case.epochs, **totals}
@@ -65,7 +66,8 @@ def write(folder: Path, case: Case, steps: list[StepRecord], totals: dict[str, f
 
 
 def _scalars(values: Mapping[str, float]) -> Summary:
-    return Summary(value=[Summary.Value(tag=tag, simple_value=x) for tag, x in values.items()])
+    scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
+    return Summary(value=scalars)
 
 
 def _records(events: Iterable[Event]) -> bytes:

@@ -19,35 +19,41 @@ _HARDWARE_COLUMNS = "total_seconds", "epoch_seconds", "samples_per_second", "mfu
 def hardware(
     sections: Sequence[Section], shared: Sequence[SharedCase], prices: Prices
 ) -> Iterator[Block]:
-    different = list(dict.fromkeys(different_work(sections)))
-    if shared or different:
+    not_compared = list(dict.fromkeys(different_work(sections)))
+    if shared or not_compared:
         yield Heading("Across hardware")
-    alike: defaultdict[tuple[object, ...], list[Section]] = defaultdict(list)
-    for section in (section for section in sections if section.ranked):
-        alike[section.work, section.method, section.fingerprint].append(section)
-    yield from (Answer(_best_hardware(each, prices)) for each in alike.values() if len(each) > 1)
+    by_work: defaultdict[tuple[object, ...], list[Section]] = defaultdict(list)
+    for section in sections:
+        if section.ranked:
+            by_work[section.work, section.method, section.fingerprint].append(section)
+    for same_work in by_work.values():
+        if len(same_work) > 1:
+            yield Answer(_best_hardware(same_work, prices))
     for case in shared:
         yield from _shared_case(case, prices)
-    if different:
-        yield Points(different)
+    if not_compared:
+        yield Points(not_compared)
 
 
 def _best_hardware(sections: Sequence[Section], prices: Prices) -> str:
     record = sections[0].record
     training = costs.Training.of(record)
-    where = {cell: section.hardware for section in sections for cell in section.ranked}
-    best = min(where, key=training.seconds)
+    hardware_of = {cell: section.hardware for section in sections for cell in section.ranked}
+    fastest = min(hardware_of, key=training.seconds)
     answer = (
-        f"{record.model} is fastest on {where[best]}, as {best.name}: "
-        f"{text.duration(training.seconds(best))} for {training.name}."
+        f"{record.model} is fastest on {hardware_of[fastest]}, as {fastest.name}: "
+        f"{text.duration(training.seconds(fastest))} for {training.name}."
     )
-    priced = {cell: prices[name] for cell, name in where.items() if name in prices}
-    if len({where[cell] for cell in priced}) < 2:
+    price_of = {cell: prices[name] for cell, name in hardware_of.items() if name in prices}
+    if len({hardware_of[cell] for cell in price_of}) < 2:
         return answer
-    best = min(priced, key=lambda cell: training.device_hours(cell) * priced[cell].per_device_hour)
-    cost = findings.spent(training.device_hours(best), priced[best])
-    among = "Of the hardware with a price, it" if len(priced) < len(where) else "It"
-    return f"{answer} {among} is cheapest on {where[best]}, as {best.name}: {cost}."
+    cheapest = min(
+        price_of, key=lambda cell: training.device_hours(cell) * price_of[cell].per_device_hour
+    )
+    cost = findings.spent(training.device_hours(cheapest), price_of[cheapest])
+    subject = "Of the hardware with a price, it" if len(price_of) < len(hardware_of) else "It"
+    where = hardware_of[cheapest]
+    return f"{answer} {subject} is cheapest on {where}, as {cheapest.name}: {cost}."
 
 
 def _shared_case(case: SharedCase, prices: Prices) -> Iterator[Block]:
@@ -61,45 +67,48 @@ def _shared_case(case: SharedCase, prices: Prices) -> Iterator[Block]:
         price = prices.get(cell.record.hardware or "")
         return price.show(training.device_hours(cell)) if price else None
 
-    titles = {name: tables.COLUMNS[name].title for name in _HARDWARE_COLUMNS}
-    titles["epoch_seconds"] = reference.round_name
-    columns = {t: [tables.shown(cell.record, name) for cell in cells] for name, t in titles.items()}
+    columns = {}
+    for name in _HARDWARE_COLUMNS:
+        title = reference.round_name if name == "epoch_seconds" else tables.COLUMNS[name].title
+        columns[title] = [tables.shown(cell.record, name) for cell in cells]
     columns["speedup"] = [text.speedup(cell.hardware_speedup) for cell in cells]
     columns[f"cost of {training.name}"] = list(map(cost, cells))
     columns = {title: entries for title, entries in columns.items() if any(entries)}
-    rows = [
-        [cell.record.hardware or "?", *(e or "unknown" for e in entries), tables.verdict(cell)]
-        for cell, *entries in zip(cells, *columns.values(), strict=True)
-    ]
+    rows = []
+    for index, cell in enumerate(cells):
+        figures = [entries[index] or "unknown" for entries in columns.values()]
+        rows.append([cell.record.hardware or "?", *figures, tables.verdict(cell)])
     yield Table(["hardware", *columns, ""], rows, text_columns=1)
-    if points := [f"{c.record.hardware}: {c.record.caveat}" for c in cells if c.record.caveat]:
-        yield Points(points)
+    doubtful = [cell.record for cell in cells if cell.record.caveat]
+    if doubtful:
+        yield Points([f"{record.hardware}: {record.caveat}" for record in doubtful])
 
 
 def batch_modes(sections: Sequence[Section]) -> Iterator[Block]:
-    alike: defaultdict[tuple[object, ...], list[Section]] = defaultdict(list)
+    """A table for each set of sections that differ only in their batch and its mode."""
+    groups: defaultdict[tuple[object, ...], list[Section]] = defaultdict(list)
     for section in sections:
         record = section.record
         if record.batch_mode in SCALING and section.valid and not record.script:
             settings = record.work_settings | {"batch": None, "batch_mode": None}
             where = section.hardware, section.method, section.fingerprint
-            alike[record.model, record.data, *where, *settings.values()].append(section)
-    for found in alike.values():
-        found.sort(key=lambda section: section.record.batch_mode or "")
-        if found[0].record.batch_mode != found[-1].record.batch_mode:
-            yield Heading(
-                f"{found[0].record.model} on {found[0].hardware}: strong and weak scaling"
-            )
-            yield Note(
-                "Speedup and efficiency, in samples per second. Strong scaling divides one batch "
-                "among the devices. Weak scaling gives each device a whole one."
-            )
-            entries = {
-                (cell.name, f"{tables.scaling(one.valid)}, {tables.batch(one.record)}"): _gain(cell)
-                for one in found
-                for cell in one.cells
-            }
-            yield Table.grid("case", entries, "not run")
+            groups[record.model, record.data, *where, *settings.values()].append(section)
+    for group in groups.values():
+        group.sort(key=lambda section: section.record.batch_mode or "")
+        first = group[0]
+        if first.record.batch_mode == group[-1].record.batch_mode:
+            continue
+        yield Heading(f"{first.record.model} on {first.hardware}: strong and weak scaling")
+        yield Note(
+            "Speedup and efficiency, in samples per second. Strong scaling divides one batch "
+            "among the devices. Weak scaling gives each device a whole one."
+        )
+        entries = {}
+        for section in group:
+            column = f"{tables.scaling(section.valid)}, {tables.batch(section.record)}"
+            for cell in section.cells:
+                entries[cell.name, column] = _gain(cell)
+        yield Table.grid("case", entries, "not run")
 
 
 def _gain(cell: Cell) -> str:
@@ -110,14 +119,15 @@ def _gain(cell: Cell) -> str:
 
 
 def time(section: Section) -> Iterator[Block]:
-    if not (histories := history.of(section)):
+    histories = history.of(section)
+    if not histories:
         return
     rows = [
         [
             case.name,
-            _run(change.cell.run),
+            _run_label(change.cell.run),
             f"{change.ratio - 1:+.0%}",
-            "; ".join(change.beside) or "nothing else that is recorded changed",
+            "; ".join(change.other_changes) or "nothing else that is recorded changed",
         ]
         for case in histories
         for change in case.changes
@@ -133,9 +143,7 @@ def time(section: Section) -> Iterator[Block]:
     yield Plots(Histories(histories))
 
 
-def _run(run: SavedRun | None) -> str:
-    return (
-        " ".join([run.path.stem, f"({run.time:%Y-%m-%d})" if run.time else ""]).strip()
-        if run
-        else "?"
-    )
+def _run_label(run: SavedRun | None) -> str:
+    if run is None:
+        return "?"
+    return f"{run.path.stem} ({run.time:%Y-%m-%d})" if run.time else run.path.stem

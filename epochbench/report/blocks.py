@@ -34,9 +34,14 @@ class Table(NamedTuple):
 
     @classmethod
     def grid(cls, corner: str, entries: _Entries, absent: str, text_columns: int = 1) -> "Table":
-        rows, columns = (dict.fromkeys(names) for names in zip(*entries, strict=True))
+        rows = dict.fromkeys(row for row, _ in entries)
+        columns = dict.fromkeys(column for _, column in entries)
         lines = [[row, *(entries.get((row, column), absent) for column in columns)] for row in rows]
         return cls([corner, *columns], lines, text_columns)
+
+    def is_text(self, column: int) -> bool:
+        """Text is aligned to the left. A column without a title holds verdicts."""
+        return column < self.text_columns or not self.header[column]
 
 
 class Code(NamedTuple):

@@ -1,7 +1,6 @@
 """The report's sections on devices and on links."""
 
 from collections.abc import Iterator, Sequence
-from statistics import median_low
 
 from epochbench import text
 from epochbench.report.blocks import Block, Heading, Note, Points, Table
@@ -11,18 +10,21 @@ _KINDS = {"within": "within a node", "between": "between two nodes", "whole": "o
 
 
 def blocks(checks: Sequence[CheckResult], run: str | None = None) -> Iterator[Block]:
-    ordered = sorted(checks, key=lambda s: (s.host or "", s.index or 0))
+    ordered = sorted(checks, key=lambda check: (check.host or "", check.index or 0))
+    devices = [check for check in ordered if check.kind == "device"]
+    links = [check for kind in _KINDS for check in ordered if check.kind == kind]
     of_run = f", from the run {run}" if run else ""
-    if devices := [check for check in ordered if check.kind == "device"]:
+    if devices:
         yield Heading(f"Devices{of_run}")
         yield from _devices(devices)
-    if links := [check for kind in _KINDS for check in ordered if check.kind == kind]:
+    if links:
         yield Heading(f"Links{of_run}")
         yield from _links(links)
 
 
 def _devices(devices: Sequence[CheckResult]) -> Iterator[Block]:
-    yield from (Note(f"Work: {work}.") for work in dict.fromkeys(d.work for d in devices if d.work))
+    for work in dict.fromkeys(device.work for device in devices if device.work):
+        yield Note(f"Work: {work}.")
     yield _verdicts(devices, "devices")
     names = list(dict.fromkeys(name for device in devices for name in device.evidence))
     rows = [
@@ -56,7 +58,7 @@ def _links(links: Sequence[CheckResult]) -> Iterator[Block]:
         timed = [link for link in links if link.kind == kind and link.transfers]
         if timed:
             timed.sort(key=lambda link: -(link.bus_gb_per_second or 0))
-            typical = timed[median_low(range(len(timed)))]
+            typical = timed[(len(timed) - 1) // 2]
             whose = f", for the median node, {typical.host}" if len(timed) > 1 else ""
             yield Note(f"Time and bus bandwidth {where}{whose}:")
             yield _by_size(typical)
@@ -64,9 +66,9 @@ def _links(links: Sequence[CheckResult]) -> Iterator[Block]:
 
 def _by_size(link: CheckResult) -> Table:
     entries: dict[tuple[str, str], str] = {}
-    for t in link.transfers:
-        figures = f"{text.duration(t.seconds)}, {text.rate(t.bus_gb_per_second)}"
-        entries[f"{t.size_bytes:,}", t.collective] = figures
+    for transfer in link.transfers:
+        figures = f"{text.duration(transfer.seconds)}, {text.rate(transfer.bus_gb_per_second)}"
+        entries[f"{transfer.size_bytes:,}", transfer.collective] = figures
     return Table.grid("bytes", entries, "-", text_columns=0)
 
 
@@ -75,11 +77,13 @@ def _verdicts(parts: Sequence[CheckResult], what: str) -> Points:
     passed = sum(part.status == "passed" for part in parts)
     points = [f"{passed} of {len(parts)} {what} passed."]
     points += [f"{part.status.upper()}: {text.plain(part.reason or part.name)}" for part in failed]
-    points += [text.plain(f"{p.reason}.") for p in parts if p.status == "skipped" and p.reason]
-    alone = {part.kind for part in parts if part.rounds and part.slowdown_percent is None}
-    if alone - {"whole"}:
+    for part in parts:
+        if part.status == "skipped" and part.reason:
+            points.append(text.plain(f"{part.reason}."))
+    without_peers = {part.kind for part in parts if part.rounds and part.slowdown_percent is None}
+    if without_peers - {"whole"}:
         points.append("Some have no peers, so only a pinned figure can fail them.")
-    if "between" in alone:
+    if "between" in without_peers:
         points.append("To find which node has the slow link, run on three or more of one kind.")
     return Points(list(dict.fromkeys(points)))
 

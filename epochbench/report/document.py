@@ -1,5 +1,6 @@
 """What a report says, and in which order."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -24,13 +25,14 @@ def blocks(
     predicted: Sequence[Series],
 ) -> Iterator[Block]:
     yield from across.hardware(sections, shared, prices)
-    namesakes = {(s.work, s.method, s.hardware): s for s in reversed(sections)}
+    # Sections that differ only in their fingerprint are told apart from the first of them.
+    namesakes: dict[tuple[str, str, str], Section] = {}
     parts = []
     for section, title in zip(sections, _titles(sections), strict=True):
+        namesake = namesakes.setdefault((section.work, section.method, section.hardware), section)
         own = [series for series in predicted if series.section is section]
         # A lone case has been shown in full beside the other machines.
         if own or len(section.every_cell) > 1 or section.cells[0].hardware_speedup is None:
-            namesake = namesakes[section.work, section.method, section.hardware]
             price = prices.get(section.hardware)
             parts.append([Heading(title), *_section(section, namesake, price, own)])
     yield from _with_shared_remarks_once(parts)
@@ -42,64 +44,62 @@ def blocks(
 
 
 def _titles(sections: Sequence[Section]) -> Iterator[str]:
-    """Each names the settings in which it differs from the others of its model and hardware."""
-
-    def settings(section: Section) -> dict[str, str]:
-        record = section.record
-        found = {
-            "batch": tables.batch(record).removesuffix(" a device") if record.batch else "",
-            "preset": record.preset or "",
-            "precision": record.precision or "",
-            "epochs": text.count(record.epochs, "epoch") if record.epochs else "",
-            "steps": text.count(record.steps, "step") if record.steps else "",
-            "data": f"data {record.data}" if record.data else "",
-        }
-        return found | {"method": section.method, "inputs": section.other_inputs}
-
-    each = [settings(section) for section in sections]
-    seen: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)
-    for section, own in zip(sections, each, strict=True):
-        for name, value in own.items():
-            seen[section.record.model, section.hardware, name].add(value)
-    for section, own in zip(sections, each, strict=True):
-        model, hardware = section.record.model, section.hardware
-        differing = (value for name, value in own.items() if len(seen[model, hardware, name]) > 1)
+    """A title names the settings that differ between the sections of its model and hardware."""
+    values: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)
+    for section in sections:
+        for name, value in _settings(section).items():
+            values[section.record.model, section.hardware, name].add(value)
+    for section in sections:
+        model = section.record.model
+        differing = [
+            value
+            for name, value in _settings(section).items()
+            if len(values[model, section.hardware, name]) > 1
+        ]
         details = ", ".join(filter(None, [tables.scaling(section.cells), *differing]))
-        yield f"{model} on {hardware}" + f": {details}" * bool(details)
+        title = f"{model} on {section.hardware}"
+        yield f"{title}: {details}" if details else title
+
+
+def _settings(section: Section) -> dict[str, str]:
+    record = section.record
+    return {
+        "batch": tables.batch(record).removesuffix(" a device") if record.batch else "",
+        "preset": record.preset or "",
+        "precision": record.precision or "",
+        "epochs": text.count(record.epochs, "epoch") if record.epochs else "",
+        "steps": text.count(record.steps, "step") if record.steps else "",
+        "data": f"data {record.data}" if record.data else "",
+        "method": section.method,
+        "inputs": section.other_inputs,
+    }
 
 
 def _section(
     section: Section, namesake: Section, price: Price | None, predicted: Sequence[Series]
 ) -> Iterator[Block]:
-    answers = findings.answer(section, price), forecasts.answer(predicted, price)
-    yield from map(Answer, filter(None, answers))
+    for answer in (findings.answer(section, price), forecasts.answer(predicted, price)):
+        if answer:
+            yield Answer(answer)
     yield Plots(Throughput(section, predicted))
+    yield from _strategies_by_topology(section)
 
-    others = [cell for cell in section.cells if cell.strategy != "single"]
-    if min(len({c.record.topology for c in others}), len({c.strategy for c in others})) > 1:
-        yield Note(f"Average {section.record.round_name} time and speedup:")
-        entries = {(str(c.record.topology), c.strategy): _time_and_speedup(c) for c in others}
-        yield Table.grid("topology", entries, "not run")
+    training = costs.Training.of(section.record) if section.valid else None
 
-    valid = section.valid
-    training = costs.Training.of(section.record) if valid else None
-
-    def more(cell: Cell) -> dict[str, str | None]:
-        fraction = cell.serial_fraction
-        share = None if fraction is None else "over 100%" if fraction > 1 else f"{fraction:.1%}"
-        found = {"serial fraction": share}
+    def more_columns(cell: Cell) -> dict[str, str | None]:
+        columns = {"serial fraction": _serial_fraction(cell)}
         if price and training and cell.record.rounds:
             hours = training.device_hours(cell)
-            found |= {"device-hours": text.figure(hours), "cost": price.show(hours)}
-        return found
+            columns |= {"device-hours": text.figure(hours), "cost": price.show(hours)}
+        return columns
 
-    table, *rest = tables.blocks(section.cells, in_report=True, more=more)
-    yield table
-    remarks = findings.findings(section)
-    remarks += [item for block in rest if isinstance(block, Points) for item in block.items]
+    main_table, *rest = tables.blocks(section.cells, in_report=True, more=more_columns)
+    yield main_table
+    remarks = findings.findings(section) + _points_in(rest)
     if price and training:
         remarks.append(f"Device-hours and cost are for {training.name}.")
-    if differing := fingerprint.differences(section.fingerprint, namesake.fingerprint):
+    differing = fingerprint.differences(section.fingerprint, namesake.fingerprint)
+    if differing:
         remarks.append(f"This is not compared with the run {namesake.record.run}: {differing}.")
     yield Points([*remarks, *_context(section)])
     yield from (block for block in rest if isinstance(block, Table))
@@ -107,6 +107,30 @@ def _section(
         yield from forecasts.blocks(predicted, price)
     yield from across.time(section)
     yield Plots(section)
+
+
+def _strategies_by_topology(section: Section) -> Iterator[Block]:
+    cells = [cell for cell in section.cells if cell.strategy != BASELINE_STRATEGY]
+    topologies = {cell.record.topology for cell in cells}
+    strategies = {cell.strategy for cell in cells}
+    if len(topologies) < 2 or len(strategies) < 2:
+        return
+    yield Note(f"Average {section.record.round_name} time and speedup:")
+    entries = {
+        (str(cell.record.topology), cell.strategy): _time_and_speedup(cell) for cell in cells
+    }
+    yield Table.grid("topology", entries, "not run")
+
+
+def _serial_fraction(cell: Cell) -> str | None:
+    fraction = cell.serial_fraction
+    if fraction is None:
+        return None
+    return "over 100%" if fraction > 1 else f"{fraction:.1%}"
+
+
+def _points_in(blocks: Sequence[Block]) -> list[str]:
+    return [item for block in blocks if isinstance(block, Points) for item in block.items]
 
 
 def _context(section: Section) -> Iterator[str]:
@@ -117,39 +141,42 @@ def _context(section: Section) -> Iterator[str]:
         yield "These times include start-up."
     if any(record.preset == "quick" and record.follows_preset for record in records):
         yield "The quick preset only checks the set-up."
+    smallest = baseline_in_place_of_single(section.valid)
     if section.baseline_strategy == BASELINE_STRATEGY:
         yield "Baseline: the one-device run, single at 1x1."
-    elif section.baseline_strategy and (smallest := baseline_in_place_of_single(section.valid)):
+    elif section.baseline_strategy and smallest:
         yield f"Baseline: {tables.too_large(smallest)}"
     else:
         yield "Baseline: each strategy's smallest run."
-    if sources := dict.fromkeys(record.imported for record in records if record.imported):
+    sources = dict.fromkeys(record.imported for record in records if record.imported)
+    if sources:
         yield f"Imported from {', '.join(sources)}, and not checked by epochbench."
         return
-    latest = len(section.every_cell) > sum(len(cell.seeds) or 1 for cell in section.cells)
     runs = ", ".join(dict.fromkeys(record.run for record in records))
-    yield f"Work: {section.described_work}. Runs: {runs}{', the latest of each case' * latest}."
+    shown_cases = sum(len(cell.seeds) or 1 for cell in section.cells)
+    if len(section.every_cell) > shown_cases:
+        runs += ", the latest of each case"
+    yield f"Work: {section.described_work}. Runs: {runs}."
 
 
 def _time_and_speedup(cell: Cell) -> str:
-    time, speedup = tables.shown(cell.record, "epoch_seconds"), text.speedup(cell.record.speedup)
-    return findings.with_doubts(
-        f"{time} ({speedup}x)" if speedup else time or cell.record.status, cell
-    )
+    time = tables.shown(cell.record, "epoch_seconds")
+    speedup = text.speedup(cell.record.speedup)
+    entry = f"{time} ({speedup}x)" if speedup else time or cell.record.status
+    return findings.with_doubts(entry, cell)
 
 
 def _with_shared_remarks_once(parts: Sequence[Sequence[Block]]) -> Iterator[Block]:
-    said = Counter(
-        item
-        for part in parts
-        for item in dict.fromkeys(i for b in part if isinstance(b, Points) for i in b.items)
-    )
-    shared = [item for item, times in said.items() if times == len(parts) > 1]
-    for block in (block for part in parts for block in part):
+    """Moves the remarks that every section has to the end."""
+    counts = Counter(item for part in parts for item in dict.fromkeys(_points_in(part)))
+    shared = [item for item, count in counts.items() if count == len(parts) and count > 1]
+    for block in itertools.chain(*parts):
         if not isinstance(block, Points):
             yield block
-        elif own := [item for item in block.items if item not in shared]:
-            yield Points(own)
+            continue
+        remaining = [item for item in block.items if item not in shared]
+        if remaining:
+            yield Points(remaining)
     if shared:
         yield Heading("Remarks on each of these tables")
         yield Points(shared)
@@ -158,13 +185,15 @@ def _with_shared_remarks_once(parts: Sequence[Sequence[Block]]) -> Iterator[Bloc
 def _origins(runs: Sequence[SavedRun]) -> Iterator[Block]:
     machines = []
     for run in runs:
-        alike: dict[tuple[str, str, str], list[str]] = {}
+        hosts_by_kind: dict[tuple[str, str, str], list[str]] = {}
         for node in run.nodes:
             gpus = ", ".join(str(gpu.get("name")) for gpu in node.gpus) or "none"
-            software = ", ".join(f"{name} {v}" for name, v in node.software.items() if v)
+            software = ", ".join(
+                f"{name} {version}" for name, version in node.software.items() if version
+            )
             kind = f"{text.count(node.cores, 'core')} of {node.cpu}", gpus, software
-            alike.setdefault(kind, []).append(node.host)
-        machines += [[run.name, ", ".join(hosts), *kind] for kind, hosts in alike.items()]
+            hosts_by_kind.setdefault(kind, []).append(node.host)
+        machines += [[run.name, ", ".join(hosts), *kind] for kind, hosts in hosts_by_kind.items()]
     commands = [
         [
             run.name,

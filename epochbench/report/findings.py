@@ -18,18 +18,20 @@ DOUBTS = {
 
 
 def answer(section: Section, price: Price | None) -> str | None:
-    if not (cells := section.ranked):
+    cells = section.ranked
+    if not cells:
         return None
     training = costs.Training.of(section.record)
-    fastest, *close = costs.rank({cell: training.seconds(cell) for cell in cells})
+    fastest, tied, too_noisy = costs.rank({cell: training.seconds(cell) for cell in cells})
     cheapest = min(cells, key=training.device_hours)
     time = f"{text.duration(training.seconds(fastest))} for {training.name}"
     cost = spent(training.device_hours(cheapest), price)
     if len(cells) == 1:
         return f"{fastest.name} takes {time}: {cost}."
-    if (baseline := fastest.baseline) and baseline is not fastest:
+    baseline = fastest.baseline
+    if baseline and baseline is not fastest:
         time += f", {text.speedup(fastest.record.speedup)} times as fast as {baseline.name}"
-    narrowly = ", though not beyond the noise" * any(close)
+    narrowly = ", though not beyond the noise" if tied or too_noisy else ""
     cheap = "It is also the cheapest" if cheapest is fastest else f"The cheapest is {cheapest.name}"
     return f"The fastest is {fastest.name}{narrowly}: {time}. {cheap}: {cost}."
 
@@ -40,26 +42,25 @@ def spent(device_hours: float, price: Price | None) -> str:
 
 
 def findings(section: Section) -> list[str]:
-    if len(cells := section.ranked) < 2:
+    cells = section.ranked
+    if len(cells) < 2:
         return []
     training = costs.Training.of(section.record)
-    is_advised = not (section.record.imported or section.record.script)
-    energy = _least(cells, "Least energy", training.energy_wh, "{:.3g} Wh".format)
-    return [
-        *doubts(cells),
-        _noise(costs.rank({cell: training.seconds(cell) for cell in cells}), cells),
-        *_least(cells, "Lowest memory", lambda c: c.record.peak_memory_bytes, text.size),
-        *(() if is_advised else energy),  # the recommendation says it
-        *_scaling(cells),
-        *_amdahl(cells),
-        *_lost_efficiency(cells),
-    ]
+    ranking = costs.rank({cell: training.seconds(cell) for cell in cells})
+    sentences = [*doubts(cells), _noise(ranking, cells)]
+    sentences += _least(
+        cells, "Lowest memory", lambda cell: cell.record.peak_memory_bytes, text.size
+    )
+    if section.record.imported or section.record.script:  # others get this in the recommendation
+        sentences += _least(cells, "Least energy", training.energy_wh, "{:.3g} Wh".format)
+    return [*sentences, *_scaling(cells), *_amdahl(cells), *_lost_efficiency(cells)]
 
 
 def doubts(cells: Sequence[Cell]) -> Iterator[str]:
     """What a reader must know before drawing conclusions from these times."""
     for mark, meaning in DOUBTS.items():
-        if marked := sum(getattr(cell.record, mark) for cell in cells):
+        marked = sum(getattr(cell.record, mark) for cell in cells)
+        if marked:
             yield f"Caution: {marked} of these {len(cells)} cases were {meaning}."
 
 
@@ -79,7 +80,7 @@ def _least(
     value: Callable[[Cell], float | None],
     show: Callable[[float], str],
 ) -> Iterator[str]:
-    known = {cell: found for cell in cells if (found := value(cell)) is not None}
+    known = costs.known(cells, value)
     if len(known) > 1:
         best = min(known, key=known.__getitem__)
         yield f"{title}: {best.name}, with {show(known[best])}."
@@ -91,20 +92,23 @@ def _noise(ranking: costs.Ranking, cells: Sequence[Cell]) -> str:
     basis = "seeds" if ranking.best.seeds else "repeats"
     if any(cell.record.repeats < 2 for cell in cells):
         basis = "epochs, which is too small; use --repeats"
-    close = {
-        "Tied with the fastest, within the noise": ranking.tied,
-        "Slower, but too noisy to rule out": ranking.too_noisy,
-    }
-    verdicts = [
-        f"{how}: {', '.join(c.name for c in found)}" for how, found in close.items() if found
-    ]
+    verdicts = []
+    if ranking.tied:
+        verdicts.append(f"Tied with the fastest, within the noise: {_names(ranking.tied)}")
+    if ranking.too_noisy:
+        verdicts.append(f"Slower, but too noisy to rule out: {_names(ranking.too_noisy)}")
     verdict = ". ".join(verdicts) or "The fastest leads by more than the noise"
     return f"{verdict} (by the spread between {basis})."
 
 
+def _names(cells: Sequence[Cell]) -> str:
+    return ", ".join(cell.name for cell in cells)
+
+
 def _amdahl(cells: Sequence[Cell]) -> Iterator[str]:
     cell = max(cells, key=lambda cell: (cell.devices, cell.record.speedup or 0))
-    if 0 < (fraction := cell.serial_fraction or 0) < 1:
+    fraction = cell.serial_fraction or 0
+    if 0 < fraction < 1:
         yield (
             f"With the serial fraction of {cell.name} (Karp-Flatt), Amdahl's law limits the "
             f"speedup to {text.figure(1 / fraction)}."
@@ -112,14 +116,18 @@ def _amdahl(cells: Sequence[Cell]) -> Iterator[str]:
 
 
 def _scaling(cells: Sequence[Cell]) -> Iterator[str]:
-    stops, largest = [], 0
+    stops = []
+    largest = 0
     for strategy, ladder in scaling.best_at_each_size(cells).items():
-        rows = [cell.record for cell in ladder]
-        if (baseline := ladder[0].baseline) and baseline.devices < ladder[0].devices:
-            rows.insert(0, baseline.record)
-        for smaller, larger in itertools.pairwise(rows):
-            few, many = smaller.topology.devices, larger.topology.devices
-            gain, largest = speedup(larger, smaller), max(largest, many)
+        records = [cell.record for cell in ladder]
+        baseline = ladder[0].baseline
+        if baseline and baseline.devices < ladder[0].devices:
+            records.insert(0, baseline.record)
+        for smaller, larger in itertools.pairwise(records):
+            few = smaller.topology.devices
+            many = larger.topology.devices
+            largest = max(largest, many)
+            gain = speedup(larger, smaller)
             if gain - 1 < scaling.WORTHWHILE_GAIN * (many / few - 1):
                 stops.append(f"{strategy} from {few} to {many} devices ({gain:.2f} times as fast)")
                 break
@@ -130,24 +138,27 @@ def _scaling(cells: Sequence[Cell]) -> Iterator[str]:
 
 
 def _lost_efficiency(cells: Sequence[Cell]) -> Iterator[str]:
-    if not (lossy := [cell for cell in cells if 0 < (cell.record.efficiency or 0) < _NOTABLE_LOSS]):
+    lossy = [cell for cell in cells if 0 < (cell.record.efficiency or 0) < _NOTABLE_LOSS]
+    if not lossy:
         return
-    # The best of the largest runs is the one that a reader is likeliest to use.
+    # A profiled run can say why. The best of the largest is the likeliest to be used.
     cell = max(
-        lossy, key=lambda c: (c.record.breakdown is not None, c.devices, c.record.efficiency)
+        lossy,
+        key=lambda cell: (cell.record.breakdown is not None, cell.devices, cell.record.efficiency),
     )
     record = cell.record
-    opening = f"Efficiency is {cell.record.efficiency:.0%} for {cell.name}"
+    breakdown = record.breakdown
+    opening = f"Efficiency is {record.efficiency:.0%} for {cell.name}"
     if record.oversubscribed:
         yield f"{opening}, which has more threads than cores."
-    elif parts := record.breakdown:
-        losses = {
-            "exposed communication": parts.exposed_communication_us,
-            "waiting for data": parts.data_us,
-            "overhead between operators": max(0, parts.idle_us - parts.data_us),
+    elif breakdown:
+        lost_us = {
+            "exposed communication": breakdown.exposed_communication_us,
+            "waiting for data": breakdown.data_us,
+            "overhead between operators": max(0, breakdown.idle_us - breakdown.data_us),
         }
-        shares = sorted(losses.items(), key=lambda loss: -loss[1])
-        listed = ", ".join(f"{us / parts.span_us:.0%} on {name}" for name, us in shares)
+        largest_first = sorted(lost_us.items(), key=lambda loss: -loss[1])
+        listed = ", ".join(f"{us / breakdown.span_us:.0%} on {name}" for name, us in largest_first)
         yield f"{opening}. Its profiled steps spend {listed}."
     elif not record.imported:
         yield f"{opening}. Run with --profiling to see where the time goes."

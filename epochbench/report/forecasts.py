@@ -11,73 +11,84 @@ from epochbench.report.analysis.prices import Price, Prices
 from epochbench.report.blocks import Answer, Block, Heading, Note, Plots, Points, Table, Throughput
 
 
-def document(every: Sequence[Series], prices: Prices) -> Iterator[Block]:
-    alike: defaultdict[object, list[Series]] = defaultdict(list)
-    for series in every:
-        alike[series.kind, series.training.name].append(series)
-    for found in alike.values():
-        section, record = found[0].section, found[0].like
+def document(all_series: Sequence[Series], prices: Prices) -> Iterator[Block]:
+    groups: defaultdict[object, list[Series]] = defaultdict(list)
+    for series in all_series:
+        groups[series.kind, series.training.name].append(series)
+    for group in groups.values():
+        section = group[0].section
+        record = group[0].like
         price = prices.get(section.hardware)
         preset = record.preset if record.follows_preset else None
         details = filter(None, [section.hardware, preset, record.precision, section.method])
         yield Heading(f"Forecast for {record.model} on {', '.join(details)}")
-        if said := answer(found, price):
-            yield Answer(said)
-            shown = _fastest(found)[0].section
-            yield Plots(Throughput(shown, [one for one in found if one.section is shown]))
-        yield from blocks(found, price)
-        cells = list(dict.fromkeys(cell for one in found for cell in one.section.valid))
-        if cautions := [*findings.doubts(cells), *findings.left_out(cells)]:
+        headline = answer(group, price)
+        if headline:
+            yield Answer(headline)
+            fastest, _ = _fastest(group)
+            plotted = [series for series in group if series.section is fastest.section]
+            yield Plots(Throughput(fastest.section, plotted))
+        yield from blocks(group, price)
+        cells = list(dict.fromkeys(cell for series in group for cell in series.section.valid))
+        cautions = [*findings.doubts(cells), *findings.left_out(cells)]
+        if cautions:
             yield Points(cautions)
 
 
-def answer(every: Sequence[Series], price: Price | None) -> str | None:
-    if not any(series.forecasts for series in every):
+def answer(all_series: Sequence[Series], price: Price | None) -> str | None:
+    if not any(series.forecasts for series in all_series):
         return None
-    series, best = _fastest(every)
+    series, best = _fastest(all_series)
     scale = best.whole_seconds / best.prediction.seconds
     time = text.estimate(best.whole_seconds, [scale * end for end in best.prediction.interval])
-    batch = f" with {tables.batch(series.like)}" * (len({id(one.section) for one in every}) > 1)
+    has_other_batches = any(other.section is not series.section for other in all_series)
+    batch = f" with {tables.batch(series.like)}" if has_other_batches else ""
     return (
         f"The fastest forecast is {series.strategy} at {best.topology}{batch}: about {time} for "
         f"{series.training.name}, or {findings.spent(best.device_hours, price)}."
     )
 
 
-def _fastest(every: Sequence[Series]) -> tuple[Series, Forecast]:
-    pairs = ((series, forecast) for series in every for forecast in series.forecasts)
+def _fastest(all_series: Sequence[Series]) -> tuple[Series, Forecast]:
+    pairs = ((series, forecast) for series in all_series for forecast in series.forecasts)
     return max(pairs, key=lambda pair: pair[1].samples_per_second)
 
 
-def blocks(every: Sequence[Series], price: Price | None) -> Iterator[Block]:
-    rows = [
-        [
-            series.strategy,
-            tables.batch(series.like).removeprefix("batch "),
-            str(forecast.topology),
-            text.estimate(forecast.prediction.seconds, forecast.prediction.interval),
-            text.figure(forecast.samples_per_second),
-            f"{forecast.efficiency:.0%}",
-            text.duration(forecast.whole_seconds),
-            text.figure(forecast.device_hours),
-            *([price.show(forecast.device_hours)] if price else []),
-            "forecast",
-        ]
-        for series in every
-        for forecast in series.forecasts
-    ]
+def blocks(all_series: Sequence[Series], price: Price | None) -> Iterator[Block]:
+    rows = [_row(series, forecast, price) for series in all_series for forecast in series.forecasts]
     if rows:
-        yield Note(f"Forecast, not measured. Time and cost are for {every[0].training.name}.")
+        yield Note(f"Forecast, not measured. Time and cost are for {all_series[0].training.name}.")
         header = ["strategy", "batch", "topology", "step (80% interval)", "samples/s", "efficiency"]
-        yield Table([*header, "time", "device-hours", *["cost"] * bool(price), ""], rows, 3)
-    remarks = tables.grouped((name(one), remark) for one in every for remark in _remarks(one))
-    yield Points([
-        remark if len(names) == len(every) else f"{'; '.join(names)}: {remark}"
-        for remark, names in remarks.items()
-    ])  # fmt: skip
+        header += ["time", "device-hours"]
+        if price:
+            header.append("cost")
+        yield Table([*header, ""], rows, text_columns=3)
+
+    remarks = ((_name(series), remark) for series in all_series for remark in _remarks(series))
+    points = []
+    for remark, names in tables.grouped(remarks).items():
+        holds_for_all = len(names) == len(all_series)
+        points.append(remark if holds_for_all else f"{'; '.join(names)}: {remark}")
+    yield Points(points)
 
 
-def name(series: Series) -> str:
+def _row(series: Series, forecast: Forecast, price: Price | None) -> list[str]:
+    row = [
+        series.strategy,
+        tables.batch(series.like).removeprefix("batch "),
+        str(forecast.topology),
+        text.estimate(forecast.prediction.seconds, forecast.prediction.interval),
+        text.figure(forecast.samples_per_second),
+        f"{forecast.efficiency:.0%}",
+        text.duration(forecast.whole_seconds),
+        text.figure(forecast.device_hours),
+    ]
+    if price:
+        row.append(price.show(forecast.device_hours))
+    return [*row, "forecast"]
+
+
+def _name(series: Series) -> str:
     return f"{series.strategy} with {tables.batch(series.like)}"
 
 
@@ -90,13 +101,17 @@ def _remarks(series: Series) -> Iterator[str]:
     elif series.helps_all_the_way:
         yield f"More devices are forecast to help as far as {MOST_NODES} nodes."
     yield f"The forecast rests on {series.rests_on}."
-    if unseen := dict.fromkeys(what for one in series.forecasts for what in one.prediction.unseen):
+    unseen = dict.fromkeys(
+        effect for forecast in series.forecasts for effect in forecast.prediction.unseen
+    )
+    if unseen:
         yield f"Intervals are wider for what no run has shown: {', '.join(unseen)}."
 
 
-def records(every: Sequence[Series], prices: Prices) -> Iterator[dict[str, Any]]:
-    for series in every:
-        like, price = series.like, prices.get(series.section.hardware)
+def records(all_series: Sequence[Series], prices: Prices) -> Iterator[dict[str, Any]]:
+    for series in all_series:
+        like = series.like
+        price = prices.get(series.section.hardware)
         for forecast in series.forecasts:
             prediction = forecast.prediction
             yield {

@@ -54,7 +54,7 @@ def report(
     def records() -> Iterator[dict[str, Any]]:
         if request.topologies:
             raise InputError("CSV and JSON hold measurements alone. Use `epochbench forecast`.")
-        shared_cases(sections, against)
+        shared_cases(sections, against)  # sets each cell's hardware_speedup
         return _records(sections, priced)
 
     return _render(blocks, records, request)
@@ -62,7 +62,8 @@ def report(
 
 def forecast(runs: Sequence[SavedRun], request: Request) -> str:
     sections = seeds.pooled(scaling.sections(runs, None))
-    priced, predicted = _prices(sections, request), _predicted(runs, sections, request)
+    priced = _prices(sections, request)
+    predicted = _predicted(runs, sections, request)
     declined = dict.fromkeys(
         f"no forecast of {series.like.model} for {why}."
         for series in predicted
@@ -83,23 +84,25 @@ def _predicted(
     runs: Sequence[SavedRun], sections: Sequence[Section], request: Request
 ) -> list[forecasting.Series]:
     checks = [check for run in runs for check in run.checks]
-    if not (found := list(forecasting.series(sections, checks, request.topologies))):
+    predicted = list(forecasting.series(sections, checks, request.topologies))
+    if not predicted:
         raise InputError(
             "a forecast needs verified cases, or imported step times with their batch, and these "
             "runs have none."
         )
     models = {section.record.model for section in sections}
-    for model in sorted(models - {series.like.model for series in found}):
+    for model in sorted(models - {series.like.model for series in predicted}):
         request.warn(f"no forecast of {model}: it has no verified case with a step time and batch.")
-    return found
+    return predicted
 
 
 def _prices(sections: Sequence[Section], request: Request) -> Prices:
     hardware = list(dict.fromkeys(section.hardware for section in sections if section.valid))
-    found = prices.parse(request.prices, hardware)
-    if found and (missing := [name for name in hardware if name not in found]):
+    priced = prices.parse(request.prices, hardware)
+    missing = [name for name in hardware if name not in priced]
+    if priced and missing:
         request.warn(f"--price names no price for {'; '.join(missing)}.")
-    return found
+    return priced
 
 
 def _records(sections: Sequence[Section], priced: Prices) -> Iterator[dict[str, Any]]:
@@ -128,7 +131,8 @@ def _render(
     make_records: Callable[[], Iterator[dict[str, Any]]],
     request: Request,
 ) -> str:
-    form, is_data = request.form, request.form in ("csv", "json")
+    form = request.form
+    is_data = form in ("csv", "json")
     records = list(make_records()) if is_data else []
     blocks = list(make_blocks()) if request.plot_folder or not is_data else []
     images = _draw(blocks, request) if request.plot_folder or form == "html" else {}
@@ -144,12 +148,14 @@ def _draw(blocks: list[Block], request: Request) -> formats.Images:
     """Draws the `Plots` blocks. Where there would be too many, the main plots go first."""
     from epochbench.report.output import figure, plots  # matplotlib takes a second to import
 
-    subjects = {at: block.subject for at, block in enumerate(blocks) if isinstance(block, Plots)}
+    subjects = {
+        position: block.subject for position, block in enumerate(blocks) if isinstance(block, Plots)
+    }
     chosen: list[tuple[int, figure.Plot]] = []
     for kind in (SharedCase, Throughput, Histories, Section):
         wanted = [
-            (at, plot)
-            for at, subject in subjects.items()
+            (position, plot)
+            for position, subject in subjects.items()
             if isinstance(subject, kind)
             for plot in plots.of(subject)
         ]
@@ -160,9 +166,8 @@ def _draw(blocks: list[Block], request: Request) -> formats.Images:
 
     images: dict[int, list[formats.Image]] = {}
     folder = request.plot_folder
-    drawings = figure.render_all(
-        [plot for _, plot in chosen], ["svg", "png"] if folder else ["svg"]
-    )
+    suffixes = ["svg", "png"] if folder else ["svg"]
+    drawings = figure.render_all([plot for _, plot in chosen], suffixes)
     for number, ((position, plot), drawn) in enumerate(zip(chosen, drawings, strict=True), start=1):
         link = None
         if folder:

@@ -1,6 +1,7 @@
 """The report's advice: which strategy, topology and batch to use, and how to set that up."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from epochbench import text
 from epochbench.report import findings, tables
@@ -20,37 +21,56 @@ _GIVEN = (
 
 
 def blocks(sections: Sequence[Section], prices: Prices) -> Iterator[Block]:
-    """One for each model, data set and hardware, over all batches and ways of running it."""
-    choices: dict[tuple[object, ...], list[Section]] = {}
-    known: dict[tuple[object, ...], Fingerprint] = {}
+    """Advice for each model, data set and hardware, over all batches and ways of running it."""
+    groups = _by_task(sections)
+    for task, group in groups.items():
+        # A batch that fitted nowhere has no hardware, data or fingerprint in its record.
+        unmeasured_task = task._replace(hardware=None, data=None, fingerprint=None)
+        unmeasured = groups.get(unmeasured_task, []) if task.data else []
+        cells = [cell for section in (*group, *unmeasured) for cell in section.cells]
+        too_large = [cell for cell in cells if cell.record.status == "oom"]
+        valid = [cell for section in group for cell in section.valid]
+        if any(section.ranked for section in group) and len(valid) + len(too_large) > 1:
+            yield from _advice(valid, too_large, prices, is_of_one_section=len(group) == 1)
+
+
+class _Task(NamedTuple):
+    """What the cases that one piece of advice chooses between have in common."""
+
+    settings: tuple[object, ...]
+    hardware: str | None
+    data: str | None
+    fingerprint: Fingerprint | None
+
+
+def _by_task(sections: Sequence[Section]) -> dict[_Task, list[Section]]:
+    """A section with no fingerprint joins the first that has one and is otherwise alike."""
+    groups: dict[_Task, list[Section]] = {}
+    first_fingerprints: dict[_Task, Fingerprint] = {}
     for section in sorted(sections, key=lambda section: not section.fingerprint):
         record = section.record
-        if not (record.imported or record.script):
-            task = record.model, record.preset, record.precision, record.memory_limit, record.device
-            key = *task, record.hardware, record.data
-            if section.fingerprint:
-                known.setdefault(key, section.fingerprint)
-            choices.setdefault((*key, section.fingerprint or known.get(key)), []).append(section)
-    for (*what, _, data, _), found in choices.items():
-        # A batch that fitted nowhere has no hardware or data to its name.
-        unmeasured = choices.get((*what, None, None, None), []) if data else []
-        cells = [cell for section in (*found, *unmeasured) for cell in section.cells]
-        too_large = [cell for cell in cells if cell.record.status == "oom"]
-        valid = [cell for section in found for cell in section.valid]
-        if any(section.ranked for section in found) and len(valid) + len(too_large) > 1:
-            yield from _advice(valid, too_large, prices, is_of_one_section=len(found) == 1)
+        if record.imported or record.script:
+            continue
+        settings = record.model, record.preset, record.precision, record.memory_limit, record.device
+        task = _Task(settings, record.hardware, record.data, fingerprint=None)
+        if section.fingerprint:
+            first_fingerprints.setdefault(task, section.fingerprint)
+        fingerprint = section.fingerprint or first_fingerprints.get(task)
+        groups.setdefault(task._replace(fingerprint=fingerprint), []).append(section)
+    return groups
 
 
 def _advice(
     timed: Sequence[Cell], too_large: Sequence[Cell], prices: Prices, *, is_of_one_section: bool
 ) -> Iterator[Block]:
-    """What one section has said of its own cases is not said again."""
+    """If all cases are of one section, that section's findings are not repeated."""
     cells = [cell for cell in timed if not cell.record.caveat]
     record = max(
         (cell.record for cell in cells),
         key=lambda record: (record.recipe_samples or 0, costs.Training.of(record).samples),
     )
-    training, price = costs.Training.of(record), prices.get(record.hardware or "")
+    training = costs.Training.of(record)
+    price = prices.get(record.hardware or "")
     goals: dict[str, tuple[Callable[[Cell], float | None], Callable[[float], str]]] = {
         "least time": (training.seconds, text.duration),
         "fewest device-hours": (training.device_hours, lambda hours: findings.spent(hours, price)),
@@ -62,29 +82,35 @@ def _advice(
         f"In {record.precision}, from {text.count(len(cells), 'timed case')}, each scaled "
         f"to {training.name} ({training.samples:,.0f} samples)."
     )
-    rows, points = [], []
+    rows = []
+    points = []
     winners: list[Cell] = []
     for goal, (cost, show) in goals.items():
-        spent = {cell: found for cell in cells if (found := cost(cell)) is not None}
+        spent = costs.known(cells, cost)
         if len(spent) < len(cells):
             points.append(f"No advice on the {goal}: it was not measured in every case.")
             continue
         best, tied, too_noisy = costs.rank(spent)
-        if _is_tight(best) and (roomy := [cell for cell in tied if not _is_tight(cell)]):
+        roomy = [cell for cell in tied if not _is_tight(cell)]
+        if _is_tight(best) and roomy:
             safer = min(roomy, key=spent.__getitem__)
-            best, tied = safer, [best, *(cell for cell in tied if cell is not safer)]
+            tied = [best, *(cell for cell in tied if cell is not safer)]
+            best = safer
         if best not in winners:
             winners.append(best)
         where = best.strategy, str(best.record.topology), _batch(best)
         rows.append([goal, *where, show(spent[best]), _headroom(best), tables.verdict(best)])
         if goal == "least time" and is_of_one_section:
             continue
-        close = {f"Tied for the {goal}, within the noise": tied}
-        close[f"Too noisy to rule out for the {goal}"] = too_noisy
-        for how, near in close.items():
+        rivals = {
+            f"Tied for the {goal}, within the noise": tied,
+            f"Too noisy to rule out for the {goal}": too_noisy,
+        }
+        for label, close in rivals.items():
             # The same choice may have run for other epochs or steps too.
-            if others := [cell for cell in near if _name(cell) != _name(best)]:
-                points.append(f"{how}: {_names(others)}.")
+            others = [cell for cell in close if _name(cell) != _name(best)]
+            if others:
+                points.append(f"{label}: {_names(others)}.")
     header = ["for the", "strategy", "topology", "batch", "cost", "memory headroom", ""]
     yield Table(header, rows, text_columns=4)
     if not is_of_one_section:
@@ -100,7 +126,8 @@ def _cautions(
     if too_large:
         yield f"Out of memory: {_names(too_large)}."
     for cell in winners:
-        if drawbacks := "; ".join(_drawbacks(cell, cells)):
+        drawbacks = "; ".join(_drawbacks(cell, cells))
+        if drawbacks:
             yield f"{_name(cell)}: {drawbacks}."
     yield (
         "These costs are for equal samples. A larger global batch makes fewer updates, which can "
@@ -131,7 +158,7 @@ def _drawbacks(cell: Cell, cells: Sequence[Cell]) -> Iterator[str]:
 
 def _is_tight(cell: Cell) -> bool:
     room = _room(cell)
-    return room is not None and room[1] < _TIGHT_HEADROOM
+    return room is not None and room.share < _TIGHT_HEADROOM
 
 
 def _setup(cell: Cell) -> Iterator[Block]:
@@ -150,29 +177,34 @@ def _names(cells: Sequence[Cell]) -> str:
 
 
 def _batch(cell: Cell) -> str:
-    """For each device, and then how a step is taken."""
+    """Such as "32 a device (64 in all)", followed by the settings of how a step is taken."""
     record = cell.record
     if not record.global_batch:
         return "max" if record.largest_batch else "unknown"
-    shares = cell.devices // record.ranks_per_batch
-    sharer = "group" if record.ranks_per_batch > 1 else "device"
-    each = record.global_batch / shares
-    size = f"{each:.10g}" + f" a {sharer} ({record.global_batch} in all)" * (shares > 1)
+    dp_size = cell.devices // record.ranks_per_batch
+    size = f"{record.global_batch / dp_size:.10g}"
+    if dp_size > 1:
+        holder = "group" if record.ranks_per_batch > 1 else "device"
+        size += f" a {holder} ({record.global_batch} in all)"
     method = (phrase for name, phrase in record.phrases("method").items() if name != "memory_limit")
     return ", ".join([size, *method])
 
 
 def _headroom(cell: Cell) -> str:
     room = _room(cell)
-    return f"{text.size(room[0])} ({room[1]:.0%})" if room else "unknown"
+    return f"{text.size(room.size_bytes)} ({room.share:.0%})" if room else "unknown"
 
 
-def _room(cell: Cell) -> tuple[int, float] | None:
-    """The headroom, in bytes and as a share of the device's memory."""
+class _Room(NamedTuple):
+    size_bytes: int
+    share: float  # of the device's memory
+
+
+def _room(cell: Cell) -> _Room | None:
     record = cell.record
     if record.peak_memory_bytes is None or record.memory_capacity_bytes is None:
         return None
     room = record.memory_headroom_bytes
     if room is None:  # not every saved run has it
         room = record.memory_capacity_bytes - record.peak_memory_bytes
-    return room, room / record.memory_capacity_bytes
+    return _Room(room, room / record.memory_capacity_bytes)

@@ -24,30 +24,29 @@ def lines(records: Mapping[Case, CaseRecord]) -> Iterator[str]:
     for baseline, cells in by_baseline.items():
         yield _title(baseline, cells)
         yield formats.terminal(list(tables.blocks(cells, in_report=False)), wrap=False)
-        if smallest := baseline_in_place_of_single(cells):
+        smallest = baseline_in_place_of_single(cells)
+        if smallest:
             yield text.plain(tables.too_large(smallest))
-    yield from _versions(records.values())
+    yield from _script_comparisons(records.values())
     yield from _cautions([record for record in records.values() if record.rounds])
 
 
 def _title(case: Case, cells: Sequence[Cell]) -> str:
     hardware = dict.fromkeys(filter(None, (cell.record.hardware for cell in cells)))
     batch = f"{case.batch_mode} batch {'max' if case.largest_batch else case.batch}"
-    settings = [
-        *[case.preset] * case.recipe.takes_context,
-        text.count(case.epochs, "epoch"),
-        f"{batch} ({SCALING[case.batch_mode]})",
-        *["real data"] * (case.data is not None),
-        *case.phrases("work", "method").values(),
-    ]
+    settings: list[str] = [case.preset] if case.recipe.takes_context else []
+    settings += [text.count(case.epochs, "epoch"), f"{batch} ({SCALING[case.batch_mode]})"]
+    if case.data is not None:
+        settings.append("real data")
+    settings += case.phrases("work", "method").values()
     if case.model.script:
         settings = [f"epochs of {case.steps} steps", *filter(None, [tables.scaling(cells)])]
     where = " / ".join(hardware) or case.device
     return text.plain(f"{case.model.name} on {where}: {', '.join(settings)}")
 
 
-def _versions(records: Iterable[CaseRecord]) -> Iterator[str]:
-    """Sets each script against the first. That they do the same work is the user's word."""
+def _script_comparisons(records: Iterable[CaseRecord]) -> Iterator[str]:
+    """Compares each script with the first. Nothing checks that they do the same work."""
     firsts: dict[object, CaseRecord] = {}
     for record in (record for record in records if record.script and record.rounds):
         first = firsts.setdefault((record.device, record.topology), record)
@@ -60,11 +59,16 @@ def _versions(records: Iterable[CaseRecord]) -> Iterator[str]:
 
 
 def _cautions(timed: Sequence[CaseRecord]) -> Iterator[str]:
-    if quick := [record for record in timed if record.preset == "quick" and record.follows_preset]:
+    quick = [record for record in timed if record.preset == "quick" and record.follows_preset]
+    if quick:
         yield "The quick preset only checks the set-up. To report figures, use --preset standard."
-    short = [r for r in timed if (r.epoch_seconds or 0) < _TRUSTED_EPOCH_SECONDS]
-    if short := [record for record in short if record not in quick]:
-        remedies = " or ".join(dict.fromkeys(map(_longer, short)))
+    short = [
+        record
+        for record in timed
+        if (record.epoch_seconds or 0) < _TRUSTED_EPOCH_SECONDS and record not in quick
+    ]
+    if short:
+        remedies = " or ".join(dict.fromkeys(map(_way_to_longer_epochs, short)))
         yield (
             f"In {len(short)} of {len(timed)} cases an epoch took under "
             f"{_TRUSTED_EPOCH_SECONDS:g} s, which is too short to trust. Use {remedies}."
@@ -76,7 +80,7 @@ def _cautions(timed: Sequence[CaseRecord]) -> Iterator[str]:
         )
 
 
-def _longer(record: CaseRecord) -> str:
+def _way_to_longer_epochs(record: CaseRecord) -> str:
     if record.steps:
         return "more --steps"
     if not record.follows_preset:
@@ -85,7 +89,7 @@ def _longer(record: CaseRecord) -> str:
 
 
 def tracebacks(results: Iterable[Result]) -> Iterator[str]:
-    """Of checks that raised. Each is shown once."""
+    """The traceback of each check that raised, shown once."""
     raised = {result.verification.traceback: result.case.id for result in results}
     for traceback, name in raised.items():
         if traceback:

@@ -21,10 +21,11 @@ _MEANINGS = {
 
 def shown(record: CaseRecord, name: str) -> str | None:
     """A metric as its column shows it."""
-    column, value = COLUMNS[name], getattr(record, name)
-    return (
-        None if value is None else column.show(value, *(getattr(record, n) for n in column.needs))
-    )
+    value = getattr(record, name)
+    if value is None:
+        return None
+    column = COLUMNS[name]
+    return column.show(value, *(getattr(record, needed) for needed in column.needs))
 
 
 def verdict(cell: Cell) -> str:
@@ -50,21 +51,24 @@ def scaling(cells: Sequence[Cell]) -> str:
 
 def batch(record: CaseRecord) -> str:
     size = "the largest batch" if record.largest_batch else f"batch {record.batch}"
-    return size + " a device" * (record.batch_mode == "per-device")
+    return f"{size} a device" if record.batch_mode == "per-device" else size
 
 
 def blocks(
     cells: Sequence[Cell], *, in_report: bool, more: Callable[[Cell], _Row] = lambda _: {}
 ) -> Iterator[Block]:
-    places = ("always", "on request", *["report"] * in_report)
+    places = ["always", "on request"]
+    if in_report:
+        places.append("report")
     main = [_figures(cell, places) | more(cell) for cell in cells]
     yield _table(cells, main, [verdict(cell) for cell in cells])
 
     remarks = grouped((cell.name, remark) for cell in cells for remark in _remarks(cell.record))
-    points = [
-        f"{'All cases' if len(names) == len(cells) > 2 else ', '.join(names)}: {remark}"
-        for remark, names in remarks.items()
-    ]
+    points = []
+    for remark, names in remarks.items():
+        holds_for_all = len(names) == len(cells) and len(cells) > 2
+        subject = "All cases" if holds_for_all else ", ".join(names)
+        points.append(f"{subject}: {remark}")
     points += _checks(cells)
     if in_report and not cells[0].record.imported:
         points += _legend(cells, main)
@@ -72,7 +76,8 @@ def blocks(
         yield Points(points)
 
     details = {cell: _figures(cell, ["details"]) | _shares(cell.record) for cell in cells}
-    if details := {cell: row for cell, row in details.items() if any(row.values())}:
+    details = {cell: row for cell, row in details.items() if any(row.values())}
+    if details:
         yield _table(list(details), list(details.values()), [""] * len(details))
 
 
@@ -84,30 +89,33 @@ def grouped(remarks: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     return cases
 
 
-def _checks(cells: Sequence[Cell]) -> list[str]:
-    """In one line, if all had the same."""
+def _checks(cells: Sequence[Cell]) -> Iterator[str]:
+    """One line for each set of checks that ran."""
     checked = [cell for cell in cells if cell.record.verification not in (None, "baseline")]
     ran = grouped((cell.name, ", ".join(cell.record.verification_checks)) for cell in checked)
-    return [
-        "Checks" + f" of {', '.join(names)}" * (len(ran) > 1) + f": {checks}."
-        for checks, names in ran.items()
-        if checks
-    ]
+    for checks, names in ran.items():
+        if checks:
+            subject = f"Checks of {', '.join(names)}" if len(ran) > 1 else "Checks"
+            yield f"{subject}: {checks}."
 
 
 def _legend(cells: Sequence[Cell], rows: Sequence[_Row]) -> Iterator[str]:
     present = {title for row in rows for title, entry in row.items() if entry}
-    if seeds := max(len(cell.seeds) for cell in cells):
+    seeds = max(len(cell.seeds) for cell in cells)
+    if seeds:
         yield f"Figures are means over up to {seeds} seeds, with their standard deviation."
-    if meanings := [f"{title} is {what}" for title, what in _MEANINGS.items() if title in present]:
+    meanings = [f"{title} is {what}" for title, what in _MEANINGS.items() if title in present]
+    if meanings:
         yield "; ".join(meanings) + "."
     usual = (column.title for column in COLUMNS.values() if column.where in ("always", "report"))
-    if absent := [title for title in usual if title not in present]:
+    absent = [title for title in usual if title not in present]
+    if absent:
         yield f"Not measured: {', '.join(absent)}."
 
 
 def _figures(cell: Cell, places: Sequence[str]) -> _Row:
-    record, figures = cell.record, _Row()
+    record = cell.record
+    figures: _Row = {}
     for name, column in COLUMNS.items():
         if column.where in places:
             figures[column.title] = shown(record, name)
@@ -116,7 +124,8 @@ def _figures(cell: Cell, places: Sequence[str]) -> _Row:
     if "always" in places and cell.seeds:
         spreads = {"epoch_seconds": text.duration, "final_loss": "{:.2g}".format}
         for name, show in spreads.items():
-            title, values = COLUMNS[name].title, [getattr(seed, name) for seed in cell.seeds]
+            title = COLUMNS[name].title
+            values = [getattr(seed, name) for seed in cell.seeds]
             figures[title] = _with_spread(figures[title], values, show)
     return {record.round_name if title == "epoch" else title: figures[title] for title in figures}
 
@@ -125,47 +134,52 @@ def _with_spread(
     mean: str | None, values: Sequence[float | None], show: Callable[[float], str]
 ) -> str | None:
     known = [value for value in values if value is not None]
-    return f"{mean} ± {show(stdev(known))}" if mean and len(known) == len(values) > 1 else mean
+    if not mean or len(known) < 2 or None in values:
+        return mean
+    return f"{mean} ± {show(stdev(known))}"
 
 
 def _evaluation(cell: Cell) -> _Row:
     taken = {column.title for column in COLUMNS.values()} | {"loss", "strategy", "topology", ""}
-    return {
-        "eval " * (name in taken) + text.plain(name): _with_spread(
-            "nan" if value is None else f"{value:#.4g}",
-            [(seed.evaluation or {}).get(name) for seed in cell.seeds],
-            "{:.2g}".format,
-        )
-        for name, value in (cell.record.evaluation or {}).items()
-    }
+    row: _Row = {}
+    for name, value in (cell.record.evaluation or {}).items():
+        title = f"eval {name}" if name in taken else name
+        mean = "nan" if value is None else f"{value:#.4g}"
+        by_seed = [(seed.evaluation or {}).get(name) for seed in cell.seeds]
+        row[text.plain(title)] = _with_spread(mean, by_seed, "{:.2g}".format)
+    return row
 
 
-def _table(cells: Sequence[Cell], rows: Sequence[_Row], ends: list[str]) -> Table:
-    every_title = dict.fromkeys(title for row in sorted(rows, key=len)[::-1] for title in row)
+def _table(cells: Sequence[Cell], rows: Sequence[_Row], verdicts: list[str]) -> Table:
+    # The fullest row sets the order of the columns.
+    fullest_first = sorted(rows, key=len)[::-1]
+    every_title = dict.fromkeys(title for row in fullest_first for title in row)
     titles = [title for title in every_title if any(row.get(title) for row in rows)]
-    lines = [
-        [cell.strategy, str(cell.record.topology), *(row.get(t) or "-" for t in titles), end]
-        for cell, row, end in zip(cells, rows, ends, strict=True)
-    ]
+    lines = []
+    for cell, row, last_column in zip(cells, rows, verdicts, strict=True):
+        figures = [row.get(title) or "-" for title in titles]
+        lines.append([cell.strategy, str(cell.record.topology), *figures, last_column])
     return Table(["strategy", "topology", *titles, ""], lines, text_columns=2)
 
 
 def _shares(record: CaseRecord) -> dict[str, str]:
-    if not (parts := record.breakdown):
+    breakdown = record.breakdown
+    if not breakdown:
         return {}
     times = {
-        "compute": parts.compute_us,
-        "exposed communication": parts.exposed_communication_us,
-        "data": parts.data_us,
-        "idle": parts.idle_us,
+        "compute": breakdown.compute_us,
+        "exposed communication": breakdown.exposed_communication_us,
+        "data": breakdown.data_us,
+        "idle": breakdown.idle_us,
     }
-    shares = {name: f"{us / parts.span_us:.0%}" for name, us in times.items()}
-    return shares | {"largest part": parts.bottleneck}
+    shares = {name: f"{us / breakdown.span_us:.0%}" for name, us in times.items()}
+    return shares | {"largest part": breakdown.bottleneck}
 
 
 def _remarks(record: CaseRecord) -> Iterator[str]:
     yield from filter(None, [record.reason, *record.remarks])
     if record.caveat and f"WARNING: {record.verification_reason}" not in record.remarks:
         yield record.caveat
-    if why := record.null_reasons.get("speedup"):
+    why = record.null_reasons.get("speedup")
+    if why:
         yield f"no speedup: {why}"

@@ -19,14 +19,18 @@ _TIMES = {
 
 def read(paths: Sequence[Path]) -> tuple[list[dict[str, Any]], list[str]]:
     """The rows of the files that could be read, and a message for each of the others."""
-    rows, errors = [], []
+    rows = []
+    errors = []
     for path in paths:
         try:
-            found = trace.read(path)
-            for gpu, parts in found.breakdowns.items():
-                about = {"gpu": gpu} if len(found.breakdowns) > 1 else {}
-                about |= {"note": found.note} if found.note else {}
-                rows.append({"file": str(path), **about, **parts.model_dump()})
+            analysis = trace.read(path)
+            for gpu, breakdown in analysis.breakdowns.items():
+                row: dict[str, Any] = {"file": str(path)}
+                if len(analysis.breakdowns) > 1:
+                    row["gpu"] = gpu
+                if analysis.note:
+                    row["note"] = analysis.note
+                rows.append(row | breakdown.model_dump())
         except trace.Unavailable as reason:
             nothing = dict.fromkeys([*_TIMES.values(), "overlap_percent", "computation_fraction"])
             rows.append({"file": str(path), **nothing, "unavailable": str(reason)})
@@ -48,7 +52,8 @@ def _name(row: dict[str, Any]) -> str:
 
 def _cells(row: dict[str, Any]) -> list[str]:
     if "unavailable" in row:
-        return [*"-" * (len(_TIMES) + 2), f"unavailable: {row['unavailable']}"]
+        blanks = ["-"] * (len(_TIMES) + 2)
+        return [*blanks, f"unavailable: {row['unavailable']}"]
     overlap = "-" if row["overlap_percent"] is None else f"{row['overlap_percent']:.2f}%"
     times = [f"{row[field]:,.0f}" for field in _TIMES.values()]
     return [*times, overlap, f"{row['computation_fraction']:.1%}", f"largest: {row['bottleneck']}"]

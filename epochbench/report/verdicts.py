@@ -18,13 +18,18 @@ _FAILURES: dict[Failure, str] = {
 
 
 def lines(judgements: Sequence[Judgement], changes: Sequence[str]) -> list[str]:
-    rows = [[j.id, j.verdict, _epoch(j.old), _epoch(j.new), _change(j)] for j in judgements]
     header = ["case", "verdict", "old mean epoch", "new mean epoch", "change"]
-    cases = tables.grouped((j.id, remark) for j in judgements for remark in j.remarks)
-    remarks = [
-        text.plain(f"{', '.join(ids) if len(ids) < 4 else f'{len(ids)} cases'}: {remark}")
-        for remark, ids in cases.items()
+    rows = [
+        [case.id, case.verdict, _epoch(case.old), _epoch(case.new), _change(case)]
+        for case in judgements
     ]
+    ids_by_remark = tables.grouped(
+        (case.id, remark) for case in judgements for remark in case.remarks
+    )
+    remarks = []
+    for remark, ids in ids_by_remark.items():
+        subject = ", ".join(ids) if len(ids) < 4 else f"{len(ids)} cases"
+        remarks.append(f"{subject}: {remark}")
     if changes:
         remarks.append(text.plain(f"Between the runs, {'; '.join(changes)}."))
     return [*text.table(header, rows, text_columns=2), "", *remarks]

@@ -42,19 +42,25 @@ class Judgement:
 
 
 def compare(old: SavedRun, new: SavedRun, thresholds: Thresholds) -> list[Judgement]:
-    before, after = ({record.id: record for record in run.records} for run in (old, new))
+    before = {record.id: record for record in old.records}
+    after = {record.id: record for record in new.records}
     return [_judge(name, before.get(name), after.get(name), thresholds) for name in before | after]
 
 
 def changes(old: SavedRun, new: SavedRun) -> list[str]:
-    """In the software that both runs have recorded."""
-    pairs = ((name, was, new.versions.get(name, was)) for name, was in old.versions.items())
-    return [f"{name} went from {was} to {now}" for name, was, now in pairs if was != now]
+    """The changes in the software versions that both runs have recorded."""
+    return [
+        f"{name} went from {version} to {new.versions[name]}"
+        for name, version in old.versions.items()
+        if new.versions.get(name, version) != version
+    ]
 
 
 def time_ratio(old: CaseRecord, new: CaseRecord) -> tuple[float, tuple[float, float] | None]:
-    """For each sample, as two largest batches may fill epochs of different lengths."""
-    before, after, samples = _spread(old), _spread(new), sample_ratio(old, new)
+    """New over old time per sample, as two largest batches may make epochs of unequal length."""
+    before = _spread(old)
+    after = _spread(new)
+    samples = sample_ratio(old, new)
     return samples * after.mean / before.mean, ratio_interval(after, before, samples)
 
 
@@ -62,7 +68,8 @@ def time_verdict(ratio: float, interval: tuple[float, float] | None, threshold: 
     """A change must pass the threshold, and its interval must exclude no change."""
     if interval is None:
         return "inconclusive"
-    (low, high), limit = interval, 1 + threshold
+    low, high = interval
+    limit = 1 + threshold
     if ratio > limit and low > 1:
         return "slower"
     if ratio < 1 / limit and high < 1:
@@ -87,7 +94,8 @@ def _judge(
     if not old.rounds:
         remark = f"the old run has no time ({old.status})"
         return Judgement(name, "not compared", old, new, remarks=[remark])
-    if obstacle := _obstacle(old, new):
+    obstacle = _obstacle(old, new)
+    if obstacle:
         return Judgement(name, "not compared", old, new, remarks=[obstacle], failure="missing")
     return _judge_figures(name, old, new, thresholds)
 
@@ -165,14 +173,20 @@ def _obstacle(old: CaseRecord, new: CaseRecord) -> str | None:
 
 
 def _regressions(old: CaseRecord, new: CaseRecord, thresholds: Thresholds) -> list[str]:
-    """Other than in time."""
-    if old.batch and new.batch and old.batch != new.batch:  # its loss and memory go with it
-        has_fallen = new.batch * (1 + thresholds.memory) < old.batch
-        return [f"REGRESSION: the largest batch fell from {old.batch} to {new.batch}"] * has_fallen
-    found = _growth("final loss", old.final_loss, new.final_loss, thresholds.loss, _LOSS_SLACK)
+    """The regressions in anything but time."""
+    if old.batch and new.batch and old.batch != new.batch:  # loss and memory move with the batch
+        if new.batch * (1 + thresholds.memory) < old.batch:
+            return [f"REGRESSION: the largest batch fell from {old.batch} to {new.batch}"]
+        return []
     # What a GPU reserves moves with the timing of its streams. What its tensors hold does not.
-    was, now = (record.peak_allocated_bytes or record.peak_memory_bytes for record in (old, new))
-    return found + _growth("peak memory in bytes", was, now, thresholds.memory, _MEMORY_SLACK_BYTES)
+    old_peak = old.peak_allocated_bytes or old.peak_memory_bytes
+    new_peak = new.peak_allocated_bytes or new.peak_memory_bytes
+    return [
+        *_growth("final loss", old.final_loss, new.final_loss, thresholds.loss, _LOSS_SLACK),
+        *_growth(
+            "peak memory in bytes", old_peak, new_peak, thresholds.memory, _MEMORY_SLACK_BYTES
+        ),
+    ]
 
 
 def _growth(

@@ -11,20 +11,20 @@ from epochbench.report.analysis import comparison
 from epochbench.report.analysis.scaling import Cell, Section
 
 _RUNS_THAT_SHOW_NOISE = 5
-_USUAL_STEPS = 3  # two standard deviations of the difference between two runs
+_NOISE_IN_MEDIANS = 3  # two standard deviations of the difference between two runs
 
 
 class Change(NamedTuple):
     cell: Cell
-    ratio: float  # of its time to that of the run before
-    beside: Sequence[str]  # what else changed
+    ratio: float  # this run's time over the time of the run before
+    other_changes: Sequence[str]
 
 
 class History(NamedTuple):
     name: str
     cells: Sequence[Cell]  # oldest first
     changes: Sequence[Change]
-    is_judged: bool  # whether anything shows its noise
+    is_judged: bool  # whether there are enough times to estimate the noise
 
 
 def of(section: Section) -> list[History]:
@@ -32,7 +32,8 @@ def of(section: Section) -> list[History]:
     has_seeds = len({cell.record.seed for cell in section.every_cell}) > 1
     for cell in section.every_cell:
         if cell.record.rounds and not cell.record.caveat:
-            cases[cell.name + f", seed {cell.record.seed}" * has_seeds].append(cell)
+            name = f"{cell.name}, seed {cell.record.seed}" if has_seeds else cell.name
+            cases[name].append(cell)
     return [_history(name, cells) for name, cells in cases.items() if len(cells) > 1]
 
 
@@ -46,20 +47,19 @@ def _history(name: str, cells: Sequence[Cell]) -> History:
 
 
 def _changes(cells: Sequence[Cell], is_long: bool) -> Iterator[Change]:
-    """By `compare`'s rule. A machine varies more between runs than within one, so that counts."""
+    """By `compare`'s rule. A long history also shows the noise between runs, which is larger."""
     pairs = list(itertools.pairwise(cells))
-    steps = [comparison.time_ratio(old.record, new.record) for old, new in pairs]
-    usual = math.exp(_USUAL_STEPS * median(abs(math.log(ratio)) for ratio, _ in steps))
-    for (old, new), (ratio, interval) in zip(pairs, steps, strict=True):
+    ratios = [comparison.time_ratio(old.record, new.record) for old, new in pairs]
+    noise = math.exp(_NOISE_IN_MEDIANS * median(abs(math.log(ratio)) for ratio, _ in ratios))
+    for (old, new), (ratio, interval) in zip(pairs, ratios, strict=True):
         if is_long:
             low, high = interval or (ratio, ratio)
-            interval = min(low, ratio / usual), max(high, ratio * usual)
+            interval = min(low, ratio / noise), max(high, ratio * noise)
         verdict = comparison.time_verdict(ratio, interval, comparison.USUAL_THRESHOLD)
         if verdict in ("slower", "faster") and old.run and new.run:
-            beside = comparison.changes(old.run, new.run)
+            other_changes = comparison.changes(old.run, new.run)
             if old.record.hosts != new.record.hosts:
-                beside.append(f"it ran on {', '.join(new.record.hosts or '?')}")
-            beside += ["other load disturbed a run"] * (
-                old.record.disturbed or new.record.disturbed
-            )
-            yield Change(new, ratio, beside)
+                other_changes.append(f"it ran on {', '.join(new.record.hosts or '?')}")
+            if old.record.disturbed or new.record.disturbed:
+                other_changes.append("other load disturbed a run")
+            yield Change(new, ratio, other_changes)

@@ -23,17 +23,18 @@ def select(run: SavedRun, *, allow_disturbed: bool) -> tuple[SavedRun, dict[str,
     """The part of a run that is fit to pin, and by id why each other case is not."""
     cases: list[CaseRecord | CheckResult] = [*run.records, *run.checks]
     reasons = {case.id: _why_unfit(case, allow_disturbed) for case in cases}
-    records = [
+    records = []
+    for record in run.records:
+        if reasons[record.id]:
+            continue
         # A baseline that was slowed, or is in doubt, makes a speedup that no good run may reach.
-        record.model_copy(update={"speedup": None})
-        if reasons.get(record.baseline or "")
-        else record
-        for record in run.records
-        if not reasons[record.id]
-    ]
+        if reasons.get(record.baseline or ""):
+            record = record.model_copy(update={"speedup": None})
+        records.append(record)
     checks = [check for check in run.checks if not reasons[check.id]]
     # A training case that a whole run skipped cannot run on that hardware, and needs no pin.
-    cannot_run = {r.id for r in run.records if r.status == "skipped" and run.is_complete}
+    skipped = {record.id for record in run.records if record.status == "skipped"}
+    cannot_run = skipped if run.is_complete else set()
     left_out = {name: why for name, why in reasons.items() if why and name not in cannot_run}
     return replace(run, records=records, checks=checks), left_out
 
@@ -58,7 +59,7 @@ def _why_unfit(case: CaseRecord | CheckResult, allow_disturbed: bool) -> str | N
 def pin(run: SavedRun, path: Path, margin: float) -> int:
     """Pins all of what `select` has kept. Returns the number of entries that it wrote."""
     entries = [_entry(record, margin) for record in run.records]
-    entries += _entries_for_parts(run, margin)
+    entries += _entries_for_checks(run, margin)
     if not entries:
         raise InputError(
             f"{run.path} has no case that was measured here, verified and undisturbed, so nothing "
@@ -76,7 +77,8 @@ def pin(run: SavedRun, path: Path, margin: float) -> int:
     identity = ("hardware", "case", "work")
     earlier = {tuple(map(table.get, identity)): table for table in tables if "pinned" in table}
     for entry in entries:
-        if (table := earlier.get(tuple(map(entry.get, identity)))) is None:
+        table = earlier.get(tuple(map(entry.get, identity)))
+        if table is None:
             tables.append(tomlkit.item(entry))
         else:
             table.update(entry)
@@ -95,25 +97,27 @@ def _entry(record: CaseRecord, margin: float) -> dict[str, Any]:
     bounds = {"max_epoch_seconds": record.epoch_seconds * (1 + margin)}
     if record.speedup and record.strategy != "single" and not record.oversubscribed:
         bounds["min_speedup"] = record.speedup / (1 + margin) ** 2  # two times, each with its noise
-    if (loss := record.final_loss) is not None:
+    loss = record.final_loss
+    if loss is not None:
         bounds["max_final_loss"] = loss + max(margin * abs(loss), _LOSS_SLACK)
     where = {"hardware": record.hardware, "case": glob.escape(record.id), "work": record.work}
-    where |= {"fingerprint": str(record.fingerprint)} if record.fingerprint else {}
+    if record.fingerprint:
+        where["fingerprint"] = str(record.fingerprint)
     return {**where, "pinned": record.run, **_rounded(bounds)}
 
 
-def _entries_for_parts(run: SavedRun, margin: float) -> Iterator[dict[str, Any]]:
+def _entries_for_checks(run: SavedRun, margin: float) -> Iterator[dict[str, Any]]:
     """One entry for all devices or links of a kind, from their median, whatever their hosts."""
-    alike: dict[tuple[str, str | None, str | None], list[CheckResult]] = {}
+    groups: dict[tuple[str, str | None, str | None], list[CheckResult]] = {}
     for check in run.checks:
-        alike.setdefault((check.kind, check.hardware, check.work), []).append(check)
-    for (part, hardware, work), checks in alike.items():
-        typical = median(s.step_seconds or s.bus_gb_per_second or 0 for s in checks)
-        if part == "device":
+        groups.setdefault((check.kind, check.hardware, check.work), []).append(check)
+    for (kind, hardware, work), checks in groups.items():
+        typical = median(check.step_seconds or check.bus_gb_per_second or 0 for check in checks)
+        if kind == "device":
             bounds = {"max_step_seconds": typical * (1 + margin)}
         else:
             bounds = {"min_gb_per_second": typical / (1 + margin)}
-        where = {"hardware": hardware, "case": f"{part}-*", "work": work}
+        where = {"hardware": hardware, "case": f"{kind}-*", "work": work}
         yield {**where, "pinned": run.name, **_rounded(bounds)}
 
 

@@ -32,7 +32,7 @@ class Cell:
 
     record: CaseRecord
     run: SavedRun | None = None
-    seeds: Sequence[CaseRecord] = ()  # what the record is the mean of, if of several
+    seeds: Sequence[CaseRecord] = ()  # the pooled records, if `record` is a mean over seeds
     baseline: "Cell | None" = None
     superlinear: bool = False
     hardware_speedup: float | None = None
@@ -51,11 +51,15 @@ class Cell:
 
     @property
     def serial_fraction(self) -> float | None:
-        """Karp and Flatt's. It holds only where more devices share the same work."""
-        ratio, times = self.record.speedup, self.devices / (self.baseline or self).devices
-        if not ratio or times <= 1 or self.record.batch_mode == "per-device":
+        """Karp and Flatt's: (1 / speedup - 1 / n) / (1 - 1 / n), for n times the devices.
+
+        It holds only where more devices share the same work.
+        """
+        ratio = self.record.speedup
+        n = self.devices / (self.baseline or self).devices
+        if not ratio or n <= 1 or self.record.batch_mode == "per-device":
             return None
-        return (1 / ratio - 1 / times) / (1 - 1 / times)
+        return (1 / ratio - 1 / n) / (1 - 1 / n)
 
     @property
     def marks(self) -> list[str]:
@@ -86,13 +90,14 @@ class Section:
 
     @property
     def record(self) -> CaseRecord:
-        """Any one, for the settings that all share."""
+        """Any cell's record, for the settings that all cells share."""
         return (self.valid or self.cells)[-1].record
 
     @property
     def described_work(self) -> str:
-        """Its group, less a preset that the model does not have."""
-        record, work = self.record, f"{self.work} {self.method}".strip()
+        """The benchmark group's name, without a preset that the model does not have."""
+        record = self.record
+        work = f"{self.work} {self.method}".strip()
         unused = f"{record.model} {record.preset} "
         return work if record.follows_preset else work.replace(unused, f"{record.model} ", 1)
 
@@ -119,52 +124,68 @@ class _InputVariants:
     def work_of(self, record: CaseRecord, run: SavedRun) -> str | None:
         if not (record.work and any(case.inputs for case in run.records)):
             return record.work
-        alike = (case.inputs for case in run.records if case.work == record.work and case.inputs)
-        read, known = dict(ChainMap(*alike)), self._known[record.work]
-        differing = {work: inputs.other_data(theirs, read) for work, theirs in known.items()}
-        work = next((work for work, names in differing.items() if not names), record.work)
-        if differing.get(work):
-            work = f"{work}, with {differing[work][0]} as in {run.path.stem}"
-        known[work] = {**known.get(work, {}), **read}
+        same_work = [case for case in run.records if case.work == record.work]
+        run_inputs = dict(ChainMap(*(case.inputs for case in same_work if case.inputs)))
+        variants = self._known[record.work]
+        differing_files = {
+            work: inputs.other_data(variant_inputs, run_inputs)
+            for work, variant_inputs in variants.items()
+        }
+        work = next((work for work, names in differing_files.items() if not names), record.work)
+        if differing_files.get(work):
+            work = f"{work}, with {differing_files[work][0]} as in {run.path.stem}"
+        variants[work] = {**variants.get(work, {}), **run_inputs}
         return work
 
 
 def sections(runs: Sequence[SavedRun], kind: BaselineKind | None) -> list[Section]:
-    found: dict[_Key, Section] = {}
-    by_run: defaultdict[tuple[_Key, int], list[Cell]] = defaultdict(list)
+    by_key: dict[_Key, Section] = {}
+    cells_by_run: defaultdict[tuple[_Key, int], list[Cell]] = defaultdict(list)
     # A case with no fingerprint goes with the first that has one for its work.
-    known = [record for run in runs for record in run.records if record.fingerprint]
-    first = {record.work: record.fingerprint for record in reversed(known)}
+    with_fingerprint = [record for run in runs for record in run.records if record.fingerprint]
+    fingerprints = {record.work: record.fingerprint for record in reversed(with_fingerprint)}
     variants = _InputVariants()
     for number, run in enumerate(runs):
         for record in run.records:
-            where = record.hardware or record.device or "?"
             work = variants.work_of(record, run) or f"{record.model}, not measured"
-            key = work, _method(record), where, record.fingerprint or first.get(record.work)
-            found.setdefault(key, Section(*key)).every_cell.append(cell := Cell(record, run))
-            by_run[key, number].append(cell)
+            hardware = record.hardware or record.device or "?"
+            work_fingerprint = record.fingerprint or fingerprints.get(record.work)
+            key = work, _method(record), hardware, work_fingerprint
+            cell = Cell(record, run)
+            by_key.setdefault(key, Section(*key)).every_cell.append(cell)
+            cells_by_run[key, number].append(cell)
 
-    for section in found.values():
+    for section in by_key.values():
         section.cells = _latest(section.every_cell)
         section.baseline_strategy = _baseline_strategy(section, kind)
-    shared = {key: _baselines(section.cells) for key, section in found.items()}
-    for (key, _), cells in by_run.items():
-        # A baseline from the same run saw the same machine on the same day.
-        own = _baselines(cells)
+    section_baselines = {key: _baselines(section.cells) for key, section in by_key.items()}
+    for (key, _), cells in cells_by_run.items():
+        run_baselines = _baselines(cells)
         for cell in cells:
-            name = found[key].baseline_strategy or cell.strategy
-            near, far = own.get(name), shared[key].get(name)
-            is_near = near and far and near.record.topology == far.record.topology
-            _scale(cell, near if is_near else far or near)
-    for section in found.values():
+            strategy = by_key[key].baseline_strategy or cell.strategy
+            baseline = _better_baseline(
+                run_baselines.get(strategy), section_baselines[key].get(strategy)
+            )
+            _scale(cell, baseline)
+    for section in by_key.values():
         _mark_superlinear_steps(section.valid)
-    return list(found.values())
+    return list(by_key.values())
+
+
+def _better_baseline(of_run: Cell | None, of_section: Cell | None) -> Cell | None:
+    """At one topology, the same run's baseline is better: it saw the machine on the same day."""
+    if of_run and of_section and of_run.record.topology == of_section.record.topology:
+        return of_run
+    return of_section or of_run
 
 
 def baseline_in_place_of_single(cells: Sequence[Cell]) -> Cell | None:
     """The case that a run measured against, as its model did not fit one device."""
-    own = (c for c in cells if c.record.baseline == c.record.id and not c.record.imported)
-    return next((cell for cell in own if cell.strategy != BASELINE_STRATEGY), None)
+    for cell in cells:
+        is_own_baseline = cell.record.baseline == cell.record.id
+        if is_own_baseline and not cell.record.imported and cell.strategy != BASELINE_STRATEGY:
+            return cell
+    return None
 
 
 def _baseline_strategy(section: Section, kind: BaselineKind | None) -> str | None:
@@ -186,21 +207,30 @@ def of_new_cells(like: Section, method: str, cells: Sequence[Cell]) -> Section:
     return section
 
 
-def differences(one: CaseRecord, other: CaseRecord) -> str:
+def differences(first: CaseRecord, second: CaseRecord) -> str:
     """The settings in which the work of two cases differs."""
-
-    def settings(record: CaseRecord) -> dict[str, object]:
-        found = {name.replace("_", " "): value for name, value in record.work_settings.items()}
-        del found["steps"]  # the samples say it
-        found |= {"samples an epoch": record.samples_offered, "method": _method(record) or "plain"}
-        return {"script": record.script} | found if record.script else {"data": record.data} | found
-
-    if bool(one.imported) != bool(other.imported):
+    if bool(first.imported) != bool(second.imported):
         return "one is imported, so its data and recipe are not known"
-    pairs = ((name, a, settings(other).get(name)) for name, a in settings(one).items())
-    found = [f"{name} is {a} against {b}" for name, a, b in pairs if a != b]
+    second_settings = _described_settings(second)
+    differing = [
+        f"{name} is {value} against {second_settings.get(name)}"
+        for name, value in _described_settings(first).items()
+        if value != second_settings.get(name)
+    ]
     # A preset or a data set may bring a network of its own, which needs no second mention.
-    return "; ".join(found) or fingerprint.differences(one.fingerprint, other.fingerprint)
+    return "; ".join(differing) or fingerprint.differences(first.fingerprint, second.fingerprint)
+
+
+def _described_settings(record: CaseRecord) -> dict[str, object]:
+    settings: dict[str, object] = (
+        {"script": record.script} if record.script else {"data": record.data}
+    )
+    for name, value in record.work_settings.items():
+        if name != "steps":  # the samples of an epoch show that difference
+            settings[name.replace("_", " ")] = value
+    settings["samples an epoch"] = record.samples_offered
+    settings["method"] = _method(record) or "plain"
+    return settings
 
 
 def _method(record: CaseRecord) -> str:
@@ -229,7 +259,8 @@ def _size(cell: Cell) -> tuple[int, int]:
 
 def _baselines(cells: Sequence[Cell]) -> dict[str, Cell]:
     """Each strategy's smallest run."""
-    return {c.strategy: c for c in sorted(cells, key=_size, reverse=True) if _is_valid(c.record)}
+    largest_first = sorted(cells, key=_size, reverse=True)
+    return {cell.strategy: cell for cell in largest_first if _is_valid(cell.record)}
 
 
 def _scale(cell: Cell, baseline: Cell | None) -> None:

@@ -12,10 +12,11 @@ from epochbench.results.metrics import METRICS
 
 
 def pooled(sections: Sequence[Section]) -> list[Section]:
-    alike: defaultdict[tuple[object, ...], list[Section]] = defaultdict(list)
+    groups: defaultdict[tuple[object, ...], list[Section]] = defaultdict(list)
     for section in sections:
-        alike[section.work, _method(section), section.hardware, section.fingerprint].append(section)
-    return [found[0] if len(found) == 1 else _section(found) for found in alike.values()]
+        key = section.work, _method(section), section.hardware, section.fingerprint
+        groups[key].append(section)
+    return [group[0] if len(group) == 1 else _section(group) for group in groups.values()]
 
 
 def _method(section: Section) -> str:
@@ -29,17 +30,20 @@ def _section(seeds: Sequence[Section]) -> Section:
         for cell in section.cells:
             cases[cell.name].append(cell)
     like = min(seeds, key=lambda section: not section.baseline_strategy)
-    found = scaling.of_new_cells(like, _method(like), list(map(_cell, cases.values())))
-    found.every_cell = [cell for section in seeds for cell in section.every_cell]
-    return found
+    pool = scaling.of_new_cells(like, _method(like), list(map(_cell, cases.values())))
+    pool.every_cell = [cell for section in seeds for cell in section.every_cell]
+    return pool
 
 
 def _cell(cells: Sequence[Cell]) -> Cell:
     records = [cell.record for cell in cells]
-    if not (timed := [record for record in records if record.rounds]):
+    timed = [record for record in records if record.rounds]
+    if not timed:
         return Cell(records[0], cells[0].run)
     remarks = [remark for record in timed for remark in record.remarks]
-    remarks += [f"seed {r.seed} is {r.status}: {r.reason}" for r in records if r.reason]
+    for record in records:
+        if record.reason:
+            remarks.append(f"seed {record.seed} is {record.status}: {record.reason}")
     pool = {"seed": 0, "reason": None, "remarks": tuple(dict.fromkeys(remarks))}
     means = _means(timed) if len(timed) > 1 else {}
     # What is not pooled, such as the printed loop, is the lowest seed's and never the luckiest's.
@@ -49,21 +53,26 @@ def _cell(cells: Sequence[Cell]) -> Cell:
 
 
 def _means(records: Sequence[CaseRecord]) -> dict[str, Any]:
-    found: dict[str, Any] = {"repeat_epoch_seconds": [record.epoch_seconds for record in records]}
+    fields: dict[str, Any] = {"repeat_epoch_seconds": [record.epoch_seconds for record in records]}
     for name, metric in METRICS.items():
         values = [getattr(record, name) for record in records]
         if all(isinstance(value, float) for value in values):
             is_rate = metric.unit.endswith("/s") or name == "mfu"  # to agree with the mean time
-            found[name] = harmonic_mean(values) if is_rate else fmean(values)
+            fields[name] = harmonic_mean(values) if is_rate else fmean(values)
         elif None in values:
-            found[name] = None
+            fields[name] = None
         elif metric.unit == "bytes" and metric.better:
-            found[name] = (max if metric.better == "lower" else min)(values)
-    if all(evaluations := [record.evaluation or {} for record in records]):
-        found["evaluation"] = {n: _mean([e.get(n) for e in evaluations]) for n in evaluations[0]}
-    if all(curves := [record.epoch_losses or [] for record in records]):
-        found["epoch_losses"] = list(map(_mean, zip(*curves, strict=False)))
-    return found | {"projected_total_interval": None, "verification_reason": None}
+            fields[name] = (max if metric.better == "lower" else min)(values)
+    evaluations = [record.evaluation or {} for record in records]
+    if all(evaluations):
+        fields["evaluation"] = {
+            name: _mean([evaluation.get(name) for evaluation in evaluations])
+            for name in evaluations[0]
+        }
+    curves = [record.epoch_losses or [] for record in records]
+    if all(curves):
+        fields["epoch_losses"] = list(map(_mean, zip(*curves, strict=False)))
+    return fields | {"projected_total_interval": None, "verification_reason": None}
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
@@ -71,16 +80,16 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 
 def _verdict(records: Sequence[CaseRecord]) -> dict[str, Any]:
-    """One seed's doubt is the pool's."""
-    found: dict[str, Any] = {
+    """A doubt about any one seed applies to the pooled case."""
+    fields: dict[str, Any] = {
         mark: any(getattr(record, mark) for record in records)
         for mark in ("disturbed", "oversubscribed")
     }
     for record in records:
         if record.status == "failed":
-            found["status"] = "failed"
+            fields["status"] = "failed"
         if record.status == "wrong" or record.verification == "not verified":
             why = record.verification_reason or "it is wrong"
-            found["verification"] = "not verified"
-            found["verification_reason"] = f"with seed {record.seed}, {why}"
-    return found
+            fields["verification"] = "not verified"
+            fields["verification_reason"] = f"with seed {record.seed}, {why}"
+    return fields

@@ -53,13 +53,14 @@ class Plot:
             figure.subplots_adjust(left / 5, below / height, 0.96, 1 - 0.35 / height)
             images = {}
             for name in formats:
-                figure.savefig(image := io.BytesIO(), format=name, dpi=150)
+                image = io.BytesIO()
+                figure.savefig(image, format=name, dpi=150)
                 images[name] = image.getvalue()
             return images
 
 
 def render_all(plots: Sequence[Plot], formats: Sequence[str]) -> list[dict[str, bytes]]:
-    """On several cores, as each takes a few tenths of a second."""
+    """On several cores, as each plot takes a few tenths of a second."""
     workers = max(1, min(len(plots), len(os.sched_getaffinity(0)), _MOST_WORKERS))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         return list(pool.map(partial(Plot.render, formats=formats), plots))

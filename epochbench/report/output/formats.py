@@ -38,7 +38,9 @@ def terminal(blocks: Sequence[Block], *, wrap: bool = True) -> str:
     def lines(block: Block) -> Iterator[str]:
         match block:
             case Heading():
-                yield from (title := text.plain(block.text), "=" * len(title))
+                title = text.plain(block.text)
+                yield title
+                yield "=" * len(title)
             case Answer() | Note():
                 yield from paragraph.wrap(text.plain(block.text))
             case Points():
@@ -67,16 +69,17 @@ def markdown(blocks: Sequence[Block], images: Images, title: str) -> str:
             case Points():
                 return [f"- {_escaped(item)}" for item in block.items]
             case Table():
-                is_text = (
-                    i < block.text_columns or not name for i, name in enumerate(block.header)
-                )
+                is_text = map(block.is_text, range(len(block.header)))
                 rule = "".join("|---" if left else "|--:" for left in is_text) + "|"
                 return [row(block.header), rule, *map(row, block.rows)]
             case Code():
                 return _indented(block)  # unlike a fence, nothing inside can end it
             case Plots():
-                found = images.get(position, ())
-                return [f"![{_escaped(i.title)}]({quote(i.link)})" for i in found if i.link]
+                return [
+                    f"![{_escaped(image.title)}]({quote(image.link)})"
+                    for image in images.get(position, ())
+                    if image.link
+                ]
 
     parts = ("\n".join(lines(position, block)) for position, block in enumerate(blocks))
     return "\n\n".join([f"# {_escaped(title)}", *filter(None, parts)]) + "\n"
@@ -99,7 +102,10 @@ def html(blocks: Sequence[Block], images: Images, title: str) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    named = [(type(block).__name__, block, images.get(i, ())) for i, block in enumerate(blocks)]
+    named = [
+        (type(block).__name__, block, images.get(position, ()))
+        for position, block in enumerate(blocks)
+    ]
     script = Path(__file__).with_name("sort.js").read_bytes()
     digest = hashlib.sha256(script).digest()  # the page's policy lets only this script run
     page = environment.get_template("report.html")
@@ -120,5 +126,7 @@ def as_csv(records: Sequence[Mapping[str, Any]]) -> str:
     output = io.StringIO()
     names = list(dict.fromkeys(name for record in records for name in record))
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerows([map(cell, names), *([cell(r.get(name)) for name in names] for r in records)])
+    writer.writerow(map(cell, names))
+    for record in records:
+        writer.writerow(cell(record.get(name)) for name in names)
     return output.getvalue()

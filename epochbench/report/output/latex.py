@@ -54,7 +54,7 @@ def _table(table: Table, rows: Sequence[Sequence[str]]) -> Iterator[str]:
     def row(cells: Sequence[str]) -> str:
         return " & ".join(map(_escaped, cells)) + r" \\"
 
-    sides = ("l" if i < table.text_columns or not n else "r" for i, n in enumerate(table.header))
+    sides = ("l" if table.is_text(column) else "r" for column in range(len(table.header)))
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
     yield rf"\begin{{tabular}}{{{''.join(sides)}}}"
     yield from (r"\hline", row(table.header), r"\hline", *map(row, rows), r"\hline")

@@ -1,5 +1,6 @@
 """The report's plots. Each is drawn only where its figures were measured."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -28,11 +29,14 @@ _GREY = "#888888"
 def of(subject: Throughput | Histories | Section | SharedCase) -> Iterator[Plot]:
     match subject:
         case SharedCase():
-            times = {c.record.hardware or "?": c.record.epoch_seconds for c in subject.cells}
+            times = {
+                cell.record.hardware or "?": cell.record.epoch_seconds for cell in subject.cells
+            }
             title = f"Average {subject.reference.record.round_name} time by hardware"
             yield from _bars(title, "seconds", times)
         case Throughput():
-            yield from _main(subject.section.ranked, [s for s in subject.forecasts if s.forecasts])
+            forecasts = [series for series in subject.forecasts if series.forecasts]
+            yield from _main(subject.section.ranked, forecasts)
         case Histories():
             changed_first = sorted(subject.cases, key=lambda case: not case.changes)
             yield Plot("History", partial(_history, changed_first[: len(_COLOURS)]))
@@ -58,11 +62,14 @@ def _others(cells: Sequence[Cell]) -> Iterator[Plot]:
             yield Plot("Speedup", partial(_by_devices, cells, "speedup"))
             yield Plot("Efficiency", partial(_by_devices, cells, "efficiency, %"))
     peaks = {cell.name: cell.record.peak_memory_bytes for cell in cells}
-    yield from _bars("Peak memory", "MiB a device", {n: p and p / 2**20 for n, p in peaks.items()})
-    if profiled := [cell for cell in cells if cell.record.breakdown][:_MOST_BARS]:
+    peaks_mib = {name: peak and peak / 2**20 for name, peak in peaks.items()}
+    yield from _bars("Peak memory", "MiB a device", peaks_mib)
+    profiled = [cell for cell in cells if cell.record.breakdown][:_MOST_BARS]
+    if profiled:
         yield Plot("Compute against communication", partial(_shares, profiled), len(profiled))
     yield from _bars("Energy", "Wh", {cell.name: cell.record.energy_wh for cell in cells})
-    if curves := [cell for cell in cells if cell.record.epoch_losses]:
+    curves = [cell for cell in cells if cell.record.epoch_losses]
+    if curves:
         yield Plot("Loss", partial(_losses, curves))
 
 
@@ -86,16 +93,20 @@ def _by_devices(
         "speedup": lambda cell: cell.record.speedup,
         "efficiency, %": lambda cell: cell.record.efficiency and 100 * cell.record.efficiency,
     }[measure]
+
+    def points(cells: Sequence[Cell]) -> tuple[list[int], list[Any]]:
+        return [cell.devices for cell in cells], [value(cell) for cell in cells]
+
     for index, (strategy, ladder) in enumerate(scaling.best_at_each_size(cells).items()):
         others = [cell for cell in cells if cell.strategy == strategy and cell not in ladder]
         origin = [cell for cell in cells if cell is ladder[0].baseline and cell not in ladder]
-        for shown, look in (
-            (origin + ladder, {"label": _label(strategy), "markevery": slice(len(origin), None)}),
-            (others, {"ls": "", "mfc": "none"}),
-        ):
-            axes.plot([c.devices for c in shown], list(map(value, shown)), **_style(index), **look)
-        for series in (series for series in forecasts if series.strategy == strategy):
-            _forecast(series, _style(index)["color"], axes)
+        style = _style(index)
+        marked = slice(len(origin), None)  # the baseline has a mark of its own
+        axes.plot(*points(origin + ladder), label=_label(strategy), markevery=marked, **style)
+        axes.plot(*points(others), ls="", mfc="none", **style)
+        for series in forecasts:
+            if series.strategy == strategy:
+                _forecast(series, style["color"], axes)
 
     if len({(cell.strategy, cell.devices) for cell in cells}) < len(cells):
         axes.plot([], [], "o", color=_GREY, mfc="none", label=_label("slower topology"))
@@ -103,9 +114,10 @@ def _by_devices(
         axes.plot([], [], "x:", color=_GREY, label=_label("forecast"))
         axes.fill_between([], [], color=_GREY, alpha=0.2, lw=0, label=_label("its 80% interval"))
 
-    predicted = {one.topology.devices for series in forecasts for one in series.forecasts}
+    predicted = {forecast.topology.devices for series in forecasts for forecast in series.forecasts}
     sizes = sorted({cell.devices for cell in cells} | predicted)
     start = min(cells, key=lambda cell: (cell.devices, cell.record.epoch_seconds))
+    # ideal = first * (devices / first devices) ** power
     powers = {"efficiency, %": 0, "seconds": 0 if _time_stays(start) else -1}
     first = {"efficiency, %": 100, "speedup": 1}.get(measure) or value(start)
     ideal = [first * (size / start.devices) ** powers.get(measure, 1) for size in sizes]
@@ -127,10 +139,11 @@ def _time_stays(cell: Cell) -> bool:
 
 
 def _forecast(series: Series, colour: str, axes: Axes) -> None:
-    ordered = sorted(series.forecasts, key=lambda one: one.topology.devices)
-    sizes = [one.topology.devices for one in ordered]
-    low, high = zip(*(one.speed_interval for one in ordered), strict=True)
-    axes.plot(sizes, [one.samples_per_second for one in ordered], "x:", color=colour)
+    ordered = sorted(series.forecasts, key=lambda forecast: forecast.topology.devices)
+    sizes = [forecast.topology.devices for forecast in ordered]
+    speeds = [forecast.samples_per_second for forecast in ordered]
+    low, high = zip(*(forecast.speed_interval for forecast in ordered), strict=True)
+    axes.plot(sizes, speeds, "x:", color=colour)
     axes.fill_between(sizes, low, high, color=colour, alpha=0.2, lw=0)
     axes.vlines(sizes, low, high, color=colour, alpha=0.4)  # one size makes no band
 
@@ -138,20 +151,23 @@ def _forecast(series: Series, colour: str, axes: Axes) -> None:
 def _history(cases: Sequence[History], axes: Axes) -> None:
     """Runs are evenly spaced, as several often fall within minutes and the next a month later."""
     longest_first = sorted(cases, key=lambda case: -len(case.cells))
-    runs = list({id(c.run): c.run for case in longest_first for c in case.cells if c.run}.values())
+    all_cells = [cell for case in longest_first for cell in case.cells]
+    runs = list({id(cell.run): cell.run for cell in all_cells if cell.run}.values())
     if all(run.time for run in runs):
         runs.sort(key=lambda run: run.time or 0)
     place = {id(run): index for index, run in enumerate(runs)}
 
     def points(cells: Sequence[Cell]) -> tuple[list[int], list[Any]]:
-        return [place[id(cell.run)] for cell in cells], [c.record.epoch_seconds for c in cells]
+        places = [place[id(cell.run)] for cell in cells]
+        return places, [cell.record.epoch_seconds for cell in cells]
 
     for index, case in enumerate(cases):
         axes.plot(*points(case.cells), label=_label(case.name), markersize=4, **_style(index))
-    if changed := [change.cell for case in cases for change in case.changes]:
+    changed = [change.cell for case in cases for change in case.changes]
+    if changed:
         ring: dict[str, Any] = {"color": "#D00000", "mfc": "none", "markersize": 12}
         axes.plot(*points(changed), "o", label=_label("changed beyond the noise"), **ring)
-    ticks = range(0, len(runs), -(-len(runs) // _MOST_RUN_LABELS))
+    ticks = range(0, len(runs), math.ceil(len(runs) / _MOST_RUN_LABELS))
     names = [f"{run.time:%Y-%m-%d}" if run.time else _label(run.name)[:12] for run in runs]
     axes.set_xticks(ticks, [names[tick] for tick in ticks], fontsize=8)
     seconds = f"seconds, average {cases[0].cells[0].record.round_name}"
@@ -174,16 +190,16 @@ def _draw_bars(unit: str, known: Sequence[tuple[float, str]], axes: Axes) -> Non
 
 
 def _shares(cells: Sequence[Cell], axes: Axes) -> None:
-    parts = [part for cell in cells if (part := cell.record.breakdown)]
+    breakdowns = [cell.record.breakdown for cell in cells if cell.record.breakdown]
     layers = {
         "compute": "compute_us",
         "exposed communication": "exposed_communication_us",
         "idle": "idle_us",
     }
-    left = [0.0] * len(parts)
+    left = [0.0] * len(breakdowns)
     for (name, field), colour in zip(layers.items(), (*_COLOURS[:2], "#cccccc"), strict=True):
-        shares = [100 * getattr(part, field) / part.span_us for part in parts]
-        axes.barh(range(len(parts)), shares, left=left, color=colour, label=_label(name))
+        shares = [100 * getattr(breakdown, field) / breakdown.span_us for breakdown in breakdowns]
+        axes.barh(range(len(breakdowns)), shares, left=left, color=colour, label=_label(name))
         left = [start + share for start, share in zip(left, shares, strict=True)]
     axes.set_yticks(range(len(cells)), [_label(cell.name) for cell in cells])
     axes.set(xlabel="% of the profiled steps", xlim=(0, 100))
@@ -194,6 +210,7 @@ def _losses(cells: Sequence[Cell], axes: Axes) -> None:
     """Each strategy's largest run."""
     for index, ladder in enumerate(scaling.best_at_each_size(cells).values()):
         losses = ladder[-1].record.epoch_losses or []
-        axes.plot(range(1, len(losses) + 1), losses, label=_label(ladder[-1].name), **_style(index))  # type: ignore[arg-type]
+        epochs = range(1, len(losses) + 1)
+        axes.plot(epochs, losses, label=_label(ladder[-1].name), **_style(index))  # type: ignore[arg-type]
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     axes.set(xlabel="epoch", ylabel="mean loss")

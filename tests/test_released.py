@@ -15,6 +15,9 @@ import tarfile
 import pytest
 from support.machine import ROOT
 from support.project import Project, cli
+from support.stored import assert_report_loses_nothing, leaves
+
+from epochbench.results.storage.journal import Journal
 
 RENAMED_ARGUMENTS = {"seat": "rank_info"}
 MOVED = {"epochbench.plan.case:Precision": "epochbench.plan.precision:Precision"}
@@ -49,6 +52,13 @@ def test_every_name_is_there_with_its_arguments(offered):
             assert all(new.default is not new.empty for new in added), name
 
 
+# An earlier release's options, ids and files are among the latest's.
+only_the_latest = pytest.mark.parametrize(
+    "user", [ROOT / "tests/released/693b6d1.tar.xz"], ids=["latest"], indirect=True
+)
+
+
+@only_the_latest
 def test_every_option_is_there(user, offered):
     for command, flags in offered["options"].items():
         program, *words = command.split()
@@ -56,12 +66,14 @@ def test_every_option_is_there(user, offered):
         assert set(re.findall(r"--[\w-]+", run.stdout)) >= set(flags), command
 
 
+@only_the_latest
 def test_the_same_options_give_the_same_ids(user, offered):
     for options, ids in offered["ids"].items():
         run = user.bench("--collect-only", "-q", *options.split())
         assert re.findall(r"test_train\[(.*)\]", run.stdout) == ids
 
 
+@only_the_latest
 def test_its_strategy_files_train_its_example(user):
     files = [*user.path.glob("examples/my_strategy.py"), *user.path.glob("mine/my_*.py")]
     strategies = [path for path in files if "\nstrategy = " in path.read_text()]
@@ -76,12 +88,34 @@ def test_its_strategy_files_train_its_example(user):
     assert len(verdicts) + len(saved.unmeasured) == 1 + len(strategies)
 
 
+@only_the_latest
 def test_its_model_files_and_its_checks_run(user):
     models = "--model=mine/my_siamese_resnet.py,mine/my_bert_qa.py"
     assert "2 passed" in user.bench(models, "--strategy=single", "--steps=2").stdout
     checks = "bench/test_devices.py", "bench/test_links.py", "--model=examples/my_model.py"
     run = user.run("pytest", *checks, "--device-seconds=0.2", "--device-tolerance=1000")
     assert "3 passed" in run.stdout
+
+
+def test_its_saved_runs_open_whole(user):
+    assert user.saved_files("old*")
+    for path in user.saved_files("old*"):
+        assert_report_loses_nothing(path)
+
+
+def test_its_results_open_whole(user, tmp_path):
+    folders = list(user.path.glob("results/old*"))
+    assert folders
+    for folder in folders:
+        copy = shutil.copytree(folder, tmp_path / folder.name)
+        journal = Journal.resume(tmp_path, folder.name)
+        results = list(journal.results())
+        assert len(results) == 2
+        for result in results:
+            file = copy / result.case.id / "result.json"
+            before = leaves(json.loads(file.read_text()))
+            journal.store(result)
+            assert before <= leaves(json.loads(file.read_text()))
 
 
 def test_its_run_is_the_same_work_as_todays_and_resumes(user):
@@ -94,11 +128,22 @@ def test_its_run_is_the_same_work_as_todays_and_resumes(user):
         assert then["extra_info"].keys() <= now["extra_info"].keys()
     assert "my_ddp" in user.run("epochbench", "report", "old", "new").stdout
 
-    # --resume refuses other hardware, and this machine's CPU may have another name.
-    then, now = (json.dumps(run["my_mnist_rnn-single"]["hardware"]) for run in (old, new))
-    for stored in user.path.glob("results/old/*/result.json"):
-        stored.write_text(stored.read_text().replace(then, now))
-    run = user.bench(*options, "--resume", "--benchmark-save=old", "--benchmark-json=resumed.json")
+    hardware = new["my_mnist_rnn-single"]["hardware"]
+    assert_resumes(user, "old", options, hardware)
+    if user.saved_files("old_script"):  # the first release had no scripts
+        script = "--script=examples/train_ddp.py --batch-size 64", "--steps=5", "--threads=1"
+        assert_resumes(user, "old_script", [*script, "--min-speedup=0"], hardware)
+
+
+def assert_resumes(user, name, options, hardware):
+    old = user.saved(name)
+    # --resume refuses other hardware and other versions of libraries, and this machine may differ.
+    for stored in user.path.glob(f"results/{name}/*/result.json"):
+        result = json.loads(stored.read_text()) | {"hardware": hardware}
+        result.pop("libraries", None)
+        stored.write_text(json.dumps(result))
+    saving = f"--benchmark-save={name}", "--benchmark-json=resumed.json"
+    run = user.bench(*options, "--resume", *saving)
     assert "Resumed with 2 of 2 cases" in run.stdout
     resumed = json.loads((user.path / "resumed.json").read_text())["benchmarks"]
     assert [b["stats"]["data"] for b in resumed] == [b["stats"]["data"] for b in old.benchmarks]

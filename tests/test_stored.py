@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from support.machine import ROOT
-from support.project import cli
+from support.stored import assert_report_loses_nothing, leaves
 
 from epochbench.results.storage.journal import Journal
 
@@ -14,21 +14,8 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-def leaves(value, path=()):
-    if isinstance(value, dict | list):
-        parts = value.items() if isinstance(value, dict) else enumerate(value)
-        return {leaf for key, part in parts for leaf in leaves(part, (*path, key))}
-    return {(path, value)}
-
-
 def test_a_saved_run(stored):
-    benchmarks = json.loads((stored / "0001_run.json").read_text())["benchmarks"]
-    rows = json.loads(cli("report", stored / "0001_run.json", "--format=json").stdout)
-    for row, benchmark in zip(rows, benchmarks, strict=True):
-        lost = {path[0] for path, _ in leaves(benchmark["extra_info"]) - leaves(row)}
-        assert lost <= {"speedup", "speedup_interval", "efficiency"}  # the report's own
-        assert row["speedup"] == pytest.approx(benchmark["extra_info"]["speedup"])
-        assert row["epoch_seconds"] == pytest.approx(benchmark["stats"]["mean"])
+    assert_report_loses_nothing(stored / "0001_run.json")
 
 
 def test_a_run_to_resume(stored, tmp_path):

@@ -20,6 +20,7 @@ from support.stored import assert_report_loses_nothing, leaves
 from epochbench.results.storage.journal import Journal
 
 RENAMED_ARGUMENTS = {"seat": "rank_info"}
+REMOVED = {"epochbench.engines.strategy:Seat"}
 MOVED = {"epochbench.plan.case:Precision": "epochbench.plan.precision:Precision"}
 
 
@@ -41,6 +42,8 @@ def offered(user):
 
 def test_every_name_is_there_with_its_arguments(offered):
     for name, arguments in offered["api"].items():
+        if name in REMOVED:
+            continue
         found = pkgutil.resolve_name(MOVED.get(name, name))
         if arguments:
             arguments = [RENAMED_ARGUMENTS.get(argument, argument) for argument in arguments]

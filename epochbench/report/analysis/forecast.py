@@ -14,6 +14,7 @@ from epochbench.report.analysis.scaling import WORTHWHILE_GAIN, Cell, Section
 from epochbench.report.analysis.step_model import Link, NeedsRun, Point, Prediction, StepModel
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.check_result import CheckResult
+from epochbench.results.speedup import efficiency
 
 MOST_NODES = 64  # the search for the end of scaling stops here
 
@@ -113,8 +114,8 @@ class _Forecaster:
     def at(self, topology: Topology) -> Forecast:
         prediction, speed = self._predict(topology)
         _, baseline_speed = self._predict(ONE_DEVICE)
-        efficiency = speed / baseline_speed / topology.devices
-        return Forecast(topology, prediction, speed, efficiency, self.training.samples / speed)
+        share = efficiency(speed / baseline_speed, topology.devices, baseline_devices=1)
+        return Forecast(topology, prediction, speed, share, self.training.samples / speed)
 
     def end_of_scaling(self, per_node: int) -> Topology | None:
         """The last topology that gives a worthwhile gain. None if that is the largest tried."""

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -121,7 +121,7 @@ def _start(
     return strategy, faked, read
 
 
-def _largest(needed: dict[int, Sequence[float]], capacity: int) -> float:
+def _largest(needed: dict[int, list[float]], capacity: int) -> float:
     """The largest micro-batch that fits. Within each segment of a step, memory is linear in it."""
     (small, lower), (large, upper) = needed.items()
     if len(lower) != len(upper):  # the model takes another path at the other batch

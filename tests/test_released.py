@@ -86,7 +86,12 @@ def test_its_strategy_files_train_its_example(user):
     verdicts = {b["params"]["strategy"]: b["extra_info"]["verification"] for b in saved.benchmarks}
     ended = {entry["strategy"]: entry["status"] for entry in saved.unmeasured}
     assert ended.pop("my_horovod", "skipped") == "skipped"
-    assert ended == {"my_dataparallel": "skipped", "my_single": "wrong"}  # it is one device's
+    assert ended == {
+        "my_dataparallel": "skipped",
+        "my_single": "wrong",  # it is one device's
+        "my_tp": "skipped",  # the example has no tensor-parallel plan
+        "my_fsdp_tp": "skipped",
+    }
     assert set(verdicts.values()) == {"baseline", "verified"}
     assert len(verdicts) + len(saved.unmeasured) == 1 + len(strategies)
 

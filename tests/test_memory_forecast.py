@@ -50,10 +50,11 @@ def test_a_strategy_that_owns_its_passes_does_not_get_its_engines_forecast(proje
     strategy = write_strategy(
         project.path, "own", "def forward_backward(self, batches, phase): ..."
     )
-    options = "--model", project.model("net"), "--strategy", strategy, "--topology=1x2"
-    (row,) = json.loads(project.run("epochbench", "memory", *options, "--format=json").stdout)
-    assert row["peak_memory_bytes"] is None
-    assert "forward_backward() cannot be traced" in row["reason"]
+    run = project.run(
+        "epochbench", "memory", "--model", project.model("net"), "--strategy", strategy
+    )
+    assert run.returncode == 1
+    assert "forward_backward() cannot be traced" in run.stdout
 
 
 def test_a_terminal_shows_which_case_is_being_forecast(project):

@@ -20,7 +20,10 @@ from support.stored import assert_report_loses_nothing, leaves
 from epochbench.results.storage.journal import Journal
 
 RENAMED_ARGUMENTS = {"seat": "rank_info"}
-REMOVED = {"epochbench.engines.strategy:Seat"}
+REMOVED = {
+    "epochbench.engines.strategy:Seat",
+    "epochbench.engines.strategy:Strategy.tp_size",  # no manual showed it. `axes` took its place
+}
 MOVED = {"epochbench.plan.case:Precision": "epochbench.plan.precision:Precision"}
 
 

@@ -148,10 +148,11 @@ def test_its_run_is_the_same_work_as_todays_and_resumes(user):
 
 def assert_resumes(user, name, options, hardware):
     old = user.saved(name)
-    # --resume refuses other hardware and other versions of libraries, and this machine may differ.
+    # --resume refuses other hardware, libraries or built-in strategy files, which all may differ.
     for stored in user.path.glob(f"results/{name}/*/result.json"):
         result = json.loads(stored.read_text()) | {"hardware": hardware}
         result.pop("libraries", None)
+        result.get("files", {}).pop("/home/user/epochbench/strategies/single.py", None)
         stored.write_text(json.dumps(result))
     saving = f"--benchmark-save={name}", "--benchmark-json=resumed.json"
     run = user.bench(*options, "--resume", *saving)

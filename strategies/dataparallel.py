@@ -29,7 +29,7 @@ class DataParallel(Strategy):
         return DataParallelStrategy()
 
     def forward(self, batch: Any) -> Tensor:
-        # nn.DataParallel can divide a dict but no other mapping. It returns a loss for each GPU.
+        # It can divide a dict but no other mapping, and returns one loss for each GPU.
         plain = dict(batch) if isinstance(batch, Mapping) else batch
         if len(self.rank_info.gpus) > 1:
             _require_divisible(plain)

@@ -23,18 +23,17 @@ if INSTALLED:
 class Horovod(Strategy):
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:
-        fix = "Build it with `make horovod`, or `scripts/build-horovod.sh python`"
+        how = "Build it with `make horovod`, or `scripts/build-horovod.sh python`"
         if not INSTALLED:
-            return f"Horovod is not installed. {fix}"
+            return f"Horovod is not installed. {how}"
         if not hasattr(hvd, "init") or not hvd.gloo_built():
-            return f"Horovod was built for another torch, or without gloo. {fix}"
+            return f"Horovod was built for another torch, or without gloo. {how}"
         if case.device == "cuda" and not hvd.nccl_built():
-            return f"Horovod was built without NCCL. Set HOROVOD_GPU_OPERATIONS=NCCL. {fix}"
+            return f"Horovod was built without NCCL. Set HOROVOD_GPU_OPERATIONS=NCCL. {how}"
         return None
 
     def start(self) -> None:
-        rank_info = self.rank_info
-        topology = self.case.topology
+        rank_info, topology = self.rank_info, self.case.topology
         node = rank_info.rank // topology.per_node
         settings = {
             "CONTROLLER": "gloo",

@@ -3,13 +3,10 @@
 from lightning.fabric.strategies import SingleDeviceStrategy
 
 from epochbench.engines import setup_code
-from epochbench.engines.footprint import Traced
 from epochbench.engines.strategy import Strategy
 
 
 class Single(Strategy):
-    footprint = Traced
-
     def fabric_strategy(self) -> SingleDeviceStrategy:
         return SingleDeviceStrategy(self.device)
 

@@ -9,7 +9,7 @@ import torch
 
 from epochbench import locations, tasks
 from epochbench.accelerator import ACCELERATORS, accelerator_for, torch_private
-from epochbench.engines.footprint import ModelSize, Parts
+from epochbench.engines.footprint import ModelSize, Parts, Traced
 from epochbench.engines.strategy import Strategy
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat, Stage
@@ -31,13 +31,14 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
     case = task.cases[0]
     before = set(sys.modules)
     engine, device = loading.load_strategy(case.strategy.path), ACCELERATORS[case.device]
-    if engine.footprint is None:
+    footprint_class = Traced if case.is_baseline else engine.footprint
+    if footprint_class is None:
         return tasks.MemoryForecasts(reason="its engine can be neither traced nor worked out")
 
     if engine.forward_backward is not Strategy.forward_backward:
         return tasks.MemoryForecasts(reason="its own forward_backward() cannot be traced")
 
-    is_traced = engine.footprint.is_traced
+    is_traced = footprint_class.is_traced
     strategy, faked, read = _start(task, engine if is_traced else None)
     training = FakeTraining(case, strategy, faked, heartbeat)
     sizes = sorted({other.micro_batch for other in task.cases})
@@ -50,7 +51,7 @@ def forecast(task: tasks.ForecastMemory, heartbeat: Heartbeat) -> tasks.MemoryFo
         training.set_up(in_bf16=engine.in_bf16(case)) as model,
     ):
         steps = dict(zip(sizes, map(training.step, batches), strict=True))
-    footprint = engine.footprint(case, engine, ModelSize.of(model))
+    footprint = footprint_class(case, engine, ModelSize.of(model))
     others = device.other_bytes(
         task.data.file.stat().st_size if task.data.file else 0, task.capacity_bytes
     )

@@ -18,10 +18,13 @@ class InputWarning(UserWarning):
 class CaseFailure(Exception):
     """A case ended without a valid time."""
 
-    def __init__(self, status: FailureStatus, reason: str, *, raised: bool = False) -> None:
+    def __init__(
+        self, status: FailureStatus, reason: str, *, raised: bool = False, kind: str | None = None
+    ) -> None:
         super().__init__(f"{status}: {reason}")
         self.status: FailureStatus = status
         self.reason = reason
+        self.kind = kind  # of the finding, if a check found it wrong
         self.raised = raised  # by Python code in a rank, as opposed to a signal or a lost node
 
     @classmethod

@@ -12,6 +12,7 @@ from epochbench.launch.heartbeat import Progress, Stage
 from epochbench.plan.hardware import Gpu, NodeInfo
 from epochbench.record import Record
 from epochbench.results import segments
+from epochbench.results.findings import Findings
 from epochbench.results.result import RankEpoch, RankReport
 from epochbench.results.verification import Verification
 
@@ -77,5 +78,5 @@ def _value(task: messages.Task, agent: int) -> Record:
         readings={"peak_memory_bytes": 1},
         cpu_seconds=1,
         sensors=(),
-        verification=Verification(verdict="verified"),
+        findings=Findings(),
     )

@@ -33,7 +33,7 @@ from epochbench.worker.data import prepare
 from epochbench.worker.loop import Loop
 from epochbench.worker.rank import Rank, start
 from epochbench.worker.telemetry import cores, sensors
-from epochbench.worker.verify.training import CheckedTraining
+from epochbench.worker.training import WorkloadTraining
 from epochbench.workload import Context
 from perf.common import scratch, show_mean
 
@@ -86,7 +86,7 @@ def our_turn(rank: Rank, folder: Path) -> Callable[[], float]:
         (zone / name).write_text(str(content))
     sensors.POWERCAP = zone.parent
     telemetry = sensors.Sensors((), cpu_packages=True)
-    loop = Loop(CheckedTraining(rank))
+    loop = Loop(WorkloadTraining(rank))
     turns = itertools.cycle(rank.sampler.epoch(1).split(STEPS_A_TURN)[:-1])
     return lambda: loop.run(next(turns), 1, [telemetry.window()]).seconds
 

@@ -16,7 +16,7 @@ __all__ = ["BatchMode", "Case", "Device", "Recipe"]
 
 BASELINE_STRATEGY = "single"
 WARM_UP_STEPS = 5
-SCRIPT_CLOSING_STEPS = 2  # for the audit after the timed ones
+CHECKED_STEPS = 2  # in the warm-up, and again after the timed steps
 ENDLESS = 2**47  # the size of a stream that has no length
 PRESET_OF_DEVICE: dict[Device, Preset] = {"cpu": "quick", "cuda": "standard"}
 BATCH_MODE_OF_PRESET: dict[Preset, BatchMode] = {
@@ -138,7 +138,7 @@ class Case(Settings, Axes):
 
     @property
     def steps_of_script(self) -> int:
-        return WARM_UP_STEPS + (self.steps or 0) + SCRIPT_CLOSING_STEPS
+        return WARM_UP_STEPS + (self.steps or 0) + CHECKED_STEPS
 
     def settings(self) -> dict[str, Any]:
         """As plain values, for storing."""

@@ -97,7 +97,8 @@ class Outcomes:
             found = found.model_copy(update=failed)
             benchmark.extra_info.update(failed)
         elif error and case:
-            found = CaseRecord.without_time(case, _status(error), _reason(error))
+            kind = error.kind if isinstance(error, CaseFailure) else None
+            found = CaseRecord.without_time(case, _status(error), _reason(error), kind)
             is_cut_short = isinstance(error, CaseFailure) and self._session.run.nodes.losses
             if is_cut_short or isinstance(error, InputError):
                 self._session.training.cut_short.add(case)

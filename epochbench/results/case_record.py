@@ -84,10 +84,15 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
         return cls._of_case(result.case, "passed", None, _remarks(result), **values)
 
     @classmethod
-    def without_time(cls, case: Case, status: NoTime, reason: str) -> "CaseRecord":
-        unknown = {"batch": None, "global_batch": None} if case.largest_batch else {}
+    def without_time(
+        cls, case: Case, status: NoTime, reason: str, kind: str | None = None
+    ) -> "CaseRecord":
+        """`kind` is that of the finding, if a check found it wrong."""
+        values: dict[str, Any] = {"verification_kind": kind} if kind else {}
+        if case.largest_batch:
+            values |= {"batch": None, "global_batch": None}
         warnings = _warnings(case) if status != "skipped" else ()
-        return cls._of_case(case, status, reason, warnings, **unknown)
+        return cls._of_case(case, status, reason, warnings, **values)
 
     @classmethod
     def _of_case(

@@ -144,6 +144,9 @@ class Metrics(Record):
         read=attrgetter("verification.verdict"))] = None
     verification_reason: Annotated[str | None, Metric(
         "why it is not verified", read=attrgetter("verification.reason"))] = None
+    verification_kind: Annotated[str | None, Metric(
+        "the kind of finding that makes it `not verified` or `wrong`, such as `replicas differ`",
+        read=attrgetter("verification.kind"))] = None
     update_difference: Annotated[float | None, Metric(
         "the largest difference of a checked step's gradient, as a share of its norm",
         read=attrgetter("verification.difference"))] = None

@@ -12,6 +12,7 @@ from epochbench.plan.case import ENDLESS, Case
 from epochbench.record import Record
 from epochbench.results import segments
 from epochbench.results.breakdown import Breakdown
+from epochbench.results.findings import Findings
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.inputs import FileState
 from epochbench.results.script import Observation, Reads
@@ -65,7 +66,7 @@ class _Training(Record):
 
 class RankReport(_Training):
     readings: dict[str, int | float]  # by name, such as peak_memory_bytes
-    verification: Verification
+    findings: Findings
     files: dict[Path, str | None] = Field(default_factory=dict)  # the user's, with their digests
     modules: tuple[str, ...] = ()  # rank 0's, at the top level
     reads: Reads = Reads()  # a script's

@@ -39,6 +39,5 @@ class Observation(Record):
     evaluation_seconds: float
     checkpoint_seconds: float
     scales: tuple[Scale, ...]
-    audit_fault: str | None
-    drift: str | None
+    audit_fault: str | None = None  # of a baseline, which then edits its gradients itself
     fingerprint: Fingerprint | None

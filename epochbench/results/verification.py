@@ -7,17 +7,19 @@ from epochbench.record import Record
 
 # From best to worst. A baseline is what the others are checked against.
 Verdict = Literal["verified", "baseline", "approximate", "not verified", "wrong"]
-Check = Literal[
+# The order in which a report lists the checks. Any others follow.
+_LISTED_FIRST = (
     "replay", "replay in eval mode", "whole batch", "updates", "data", "loss reduction",
     "gradient audit", "counters", "replicas",
-]  # fmt: skip
+)  # fmt: skip
 
 
 class Verification(Record):
     verdict: Verdict
     difference: float | None = None  # the largest, of a gradient's norm
+    kind: str | None = None  # of the finding that decided it
     reason: str | None = None
-    checks: tuple[Check, ...] = ()
+    checks: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
     traceback: str | None = None  # if the check itself raised
     can_audit: bool = True
@@ -28,10 +30,11 @@ class Verification(Record):
         """The first of the worst verdicts, with the evidence of all."""
         worst = max(parts, key=lambda part: get_args(Verdict).index(part.verdict))
         differences = [part.difference for part in parts if part.difference is not None]
-        ran = {check for part in parts for check in part.checks}
+        ran = [check for part in parts for check in part.checks]
+        in_order = [*(check for check in _LISTED_FIRST if check in ran), *ran]
         evidence = {
             "difference": max(differences, default=None),
-            "checks": tuple(check for check in get_args(Check) if check in ran),
+            "checks": tuple(dict.fromkeys(in_order)),
             "remarks": tuple(dict.fromkeys(line for part in parts for line in part.remarks)),
             "traceback": parts[0].traceback,
             "can_audit": all(part.can_audit for part in parts),

@@ -16,6 +16,7 @@ from epochbench.plan.allocation import hardware_name, memory_per_device
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler, nsys_command
 from epochbench.record import Record
+from epochbench.results.findings import Finding
 from epochbench.results.result import Profile, RankReport, Result, Run
 from epochbench.results.telemetry import Measurement
 from epochbench.results.verification import Verification
@@ -98,7 +99,8 @@ class CaseRunner:
         runs, audits = [], verification.can_audit and not case.is_baseline
         for repeat in range(1, repeats + 1):
             reports = self._timed_run(repeat, repeats, audits=audits)
-            verification = _unless_wrong([verification, *(r.verification for r in reports)])
+            of_ranks = (report.findings.verification() for report in reports)
+            verification = _unless_wrong([verification, *of_ranks])
             runs.append(Run.of_ranks(reports))
         return Result(
             runs=tuple(runs),
@@ -166,7 +168,7 @@ class CaseRunner:
         return Profile.of_ranks(found, folder)
 
     def _timed_run(self, repeat: int, repeats: int, *, audits: bool) -> list[RankReport]:
-        board = self._folder / ("tensorboard" + f".{repeat}" * (repeat > 1))
+        board = self._folder / ("tensorboard" if repeat == 1 else f"tensorboard.{repeat}")
         task = self._task(tasks.Train, board=board, audits=audits, evaluates=repeat == 1)
         label = f"repeat {repeat}/{repeats}" if repeats > 1 else ""
         return self._run(task, RankReport, "rank", label=label, limited=True)
@@ -176,7 +178,7 @@ class CaseRunner:
         if self._case.is_baseline:
             return Verification(verdict="baseline")
         try:
-            found = self._run(self._small(tasks.CheckEquivalence), Verification, "check")
+            of_ranks = self._run(self._small(tasks.CheckEquivalence), Verification, "check")
         except CaseFailure as failure:
             # The check asks more of a model than training does. If training is at fault too,
             # the timed run will say so.
@@ -185,15 +187,20 @@ class CaseRunner:
                 self._is_too_large = True
                 return self.verify()
             if failure.status == "oom":
-                why = "the replay does not fit in memory, even with only two of each run of blocks"
-                return Verification(verdict="not verified", reason=f"{why} ({detail})")
+                template = (
+                    "the replay does not fit in memory, even with only two of each run of blocks "
+                    "({detail})"
+                )
+                return Finding.not_verified("too large", template, detail=detail).verification()
             if not failure.raised:
                 raise
-            reason = f"the check raised an exception ({detail})"
-            return Verification(verdict="not verified", reason=reason, traceback=traceback)
+            template = "the check raised an exception ({detail})"
+            raised = Finding.not_verified("check raised", template, detail=detail)
+            return raised.verification().model_copy(update={"traceback": traceback})
         if self._case.known_fault:  # it may strike on any step, so good steps show nothing
-            found.insert(0, Verification(verdict="not verified", reason=self._case.known_fault))
-        return _unless_wrong(found)
+            known = Finding.not_verified("known fault", "{fault}", fault=self._case.known_fault)
+            of_ranks.insert(0, known.verification())
+        return _unless_wrong(of_ranks)
 
     def _run(
         self,
@@ -231,5 +238,5 @@ class CaseRunner:
 def _unless_wrong(parts: Sequence[Verification]) -> Verification:
     whole = Verification.of_all(parts)
     if whole.verdict == "wrong":
-        raise CaseFailure("wrong", whole.reason or "")
+        raise CaseFailure("wrong", whole.reason or "", kind=whole.kind)
     return whole

@@ -172,7 +172,7 @@ class Training:
         try:
             result = self.train(case, Profiler())
         except CaseFailure as failure:
-            return CaseRecord.without_time(case, failure.status, failure.reason)
+            return CaseRecord.without_time(case, failure.status, failure.reason, failure.kind)
         if result.final_loss not in (bound := expected.progress(result)):
             return CaseRecord.without_time(case, "wrong", bound.explain(result.final_loss))
         return CaseRecord.of(result, self.baseline(case, expected))

@@ -16,6 +16,7 @@ from epochbench.accelerator import Accelerator, torch_private
 from epochbench.launch import network
 from epochbench.launch.agent.child import LISTENER_VARIABLE
 from epochbench.plan.layout import RankInfo
+from epochbench.results.findings import Finding
 
 T = TypeVar("T")
 
@@ -83,6 +84,12 @@ class Group:
         # It may name a path that is not UTF-8.
         printable = (message or "").encode(errors="backslashreplace").decode()
         return next(filter(None, self.gather(printable, str)))
+
+    def first_finding(self, finding: Finding | None) -> Finding | None:
+        """That of the lowest rank that has one."""
+        if not self.largest(bool(finding)):
+            return None
+        return next(filter(None, self.gather(finding, Finding | None)))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from epochbench.worker.loop import Loop
 from epochbench.worker.rank import start
 from epochbench.worker.telemetry.cores import OtherLoad, seconds_queued
 from epochbench.worker.telemetry.sensors import Sensors
-from epochbench.worker.verify.training import CheckedTraining
+from epochbench.worker.training import WorkloadTraining
 
 # Shares of the run. The rest keeps the load on for devices that started later.
 _HEATING = 0.5
@@ -18,7 +18,7 @@ _MEASURED = 0.4
 
 def time_device(task: tasks.TimeDevice, heartbeat: Heartbeat) -> tasks.DeviceSpeed:
     with start(task, heartbeat) as rank:
-        loop = Loop(CheckedTraining(rank))
+        loop = Loop(WorkloadTraining(rank))
         indices = rank.sampler.warm_up()
         # The same arithmetic on the same values, however many steps it takes.
         run = partial(loop.run, epoch=None)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from epochbench.errors import InputError
 from epochbench.worker.data.batches import every_tensor
-from epochbench.worker.script.events import Listener, Loader, Pass, Update
+from epochbench.worker.script.events import Loader, ScriptListener
 from epochbench.worker.script.watcher import Watcher
 
 _READ_AHEAD = 1.1  # a loader that is a batch ahead moves a few samples across a window's ends
@@ -28,7 +29,7 @@ class Step:
     losses: list[Tensor] = field(default_factory=list)
 
 
-class Counter(Listener):
+class Counter(ScriptListener):
     """A script may slice its loader's batches, or pass one through its models several times.
 
     So both are counted, and the smaller count is the samples that it trained on.
@@ -43,20 +44,21 @@ class Counter(Listener):
         self._pass = Tally()
         self._losses: list[Tensor] = []
 
-    def batch(self, loader: Loader, batch: Any) -> None:
+    def loader_gave(self, loader: Loader, batch: Any) -> None:
         self._last, tally = loader, self._unused.setdefault(loader, Tally())
         tally.samples += loader.samples_in(_shape(batch))
         tally.tokens += _tokens([batch]) if loader.trains or not self.loader else []
 
-    def forward(self, model: nn.Module, inputs: tuple[Any, Any]) -> None:
-        if not (torch.is_grad_enabled() and (shape := _shape(inputs))):
+    def before_forward(self, model: nn.Module, inputs: Any) -> None:
+        shape = _shape(inputs) if torch.is_grad_enabled() else ()
+        if not shape:
             return
-        if (
-            size := self.loader.samples_in(shape) if self.loader else shape[0]
-        ) > self._pass.samples:
-            self._pass = Tally(size, _tokens([inputs[1], *inputs[0]]))
+        samples = self.loader.samples_in(shape) if self.loader else shape[0]
+        if samples > self._pass.samples:
+            arguments, keywords = inputs
+            self._pass = Tally(samples, _tokens([keywords, *arguments]))
 
-    def before_backward(self, one: Pass) -> None:
+    def before_backward(self, loss: Tensor) -> None:
         step = self.steps[-1]
         if self._last:
             self.loader, self._last.trains = self._last, True
@@ -65,17 +67,18 @@ class Counter(Listener):
             total.samples += part.samples
             total.tokens += part.tokens
         self._unused, self._last, self._pass = {}, None, Tally()
-        self._losses.append(one.loss)
+        self._losses.append(loss)
 
-    def before_update(self, update: Update) -> None:
-        if self._is_first(update):
-            scale = update.loss_scale
+    def before_update(self, optimizer: Optimizer) -> None:
+        if optimizer is self._watcher.optimizer:
+            scale = self._watcher.first_update.loss_scale
             self.steps[-1].losses = [loss if scale == 1 else loss / scale for loss in self._losses]
 
-    def after_update(self, update: Update) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
         self._losses = []
-        if self._is_first(update):
-            self.steps.append(Step())
+
+    def after_step(self) -> None:
+        self.steps.append(Step())
 
     def losses(self, steps: slice) -> Tensor:
         """What this rank back-propagated for the first optimizer, in each step."""
@@ -100,9 +103,6 @@ class Counter(Listener):
         count = tokens.sum() or other[1].sum() * samples.sum() // other[0].sum().clamp(min=1)
         return samples, int(count) or None, bool(_READ_AHEAD * samples.sum() < loaded[0].sum())
 
-    def _is_first(self, update: Update) -> bool:
-        return update is next(iter(self._watcher.updates.values()))
-
 
 def _shape(batch: Any) -> tuple[int, ...]:
     return next((tuple(tensor.shape) for tensor in every_tensor(batch) if tensor.ndim), ())
@@ -111,7 +111,8 @@ def _shape(batch: Any) -> tuple[int, ...]:
 def _tokens(candidates: list[Any]) -> list[Any]:
     """Where a batch has transformers' names for them."""
     for batch in candidates:
-        if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), Tensor):
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        if isinstance(ids, Tensor):
             labels, mask = batch.get("labels"), batch.get("attention_mask")
             if isinstance(labels, Tensor) and labels.shape == ids.shape:
                 return [(labels != -100).sum()]

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from epochbench.worker.script.events import Listener, Pass, script_line
+from epochbench.results.findings import SourceLine
+from epochbench.worker.events import Listener
+from epochbench.worker.script.events import script_line
 from epochbench.worker.script.watcher import Watcher
 
 # By the module of a frame that the backward pass is called under. The first that fits counts.
@@ -35,8 +37,10 @@ _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp
 
 class Discovery(Listener):
     def __init__(self, watcher: Watcher) -> None:
-        self.precision, self.precision_line = "fp32", ""
-        self._watcher, self._depth = watcher, 0
+        self.precision = "fp32"
+        self.precision_line: SourceLine | None = None
+        self._watcher = watcher
+        self._depth = 0
         self._outermost: dict[nn.Module, None] = {}
         self._callers: set[str] = set()
 
@@ -45,7 +49,7 @@ class Discovery(Listener):
         with (
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
-            self._watcher.heard_by(self),
+            self._watcher.listening(self),
         ):
             yield
         self._watcher.watch_models(list(self._outermost))
@@ -58,10 +62,10 @@ class Discovery(Listener):
         classes = {kind.__name__ for module in modules for kind in type(module).mro()}
         trainers = (name for prefix, name in _TRAINERS.items() if prefix in self._callers)
         wrappers = (name for kind, name in _WRAPPERS.items() if kind in classes)
-        found = filter(None, [next(trainers, None), next(wrappers, None)])
-        return " with ".join(found) or "plain PyTorch"
+        names = filter(None, [next(trainers, None), next(wrappers, None)])
+        return " with ".join(names) or "plain PyTorch"
 
-    def before_backward(self, one: Pass) -> None:
+    def before_backward(self, loss: Tensor) -> None:
         for frame, _ in traceback.walk_stack(inspect.currentframe()):
             parts = str(frame.f_globals.get("__name__")).split(".")
             self._callers |= {parts[0], ".".join(parts[:2])}
@@ -73,7 +77,8 @@ class Discovery(Listener):
         is_outermost = self._depth == 1 and not self._watcher.in_backward
         if is_outermost and any(weight.requires_grad for weight in module.parameters()):
             self._outermost[module] = None
-        if torch.is_autocast_enabled(device := self._watcher.case.device):
+        device = self._watcher.case.device
+        if torch.is_autocast_enabled(device):
             self._note(torch.get_autocast_dtype(device))
 
     def _leave(self, _: nn.Module, __: object, output: object) -> None:

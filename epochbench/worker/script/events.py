@@ -1,4 +1,4 @@
-"""What the watcher tells its listeners of a script."""
+"""The events that only a script has, and what they tell of."""
 
 import inspect
 import traceback
@@ -14,20 +14,24 @@ from torch.utils.data import DataLoader
 
 from epochbench import locations
 from epochbench.accelerator.torch_private import is_flat_parameter, whole
+from epochbench.results.findings import SourceLine
+from epochbench.worker.events import Listener
 
 
-def script_line() -> str:
-    """The innermost line of the user's own that is running, to put before a remark."""
+def script_line() -> SourceLine | None:
+    """The innermost line of the user's own that is running."""
     for frame, number in traceback.walk_stack(inspect.currentframe()):
-        if locations.is_users(file := frame.f_code.co_filename):
-            return f"{Path(file).name}, line {number}: "
-    return ""
+        file = frame.f_code.co_filename
+        if locations.is_users(file):
+            name = Path(file).name.encode(errors="backslashreplace").decode()  # it may not be UTF-8
+            return SourceLine(file=name, number=number)
+    return None
 
 
 @dataclass(eq=False)
 class Loader:
     source: "weakref.ref[DataLoader[Any]]"  # weak, so that its workers end when they would
-    line: str
+    line: SourceLine | None
     batch_size: int
     first_shape: tuple[int, ...] = ()
     trains: bool = False  # its batch was the last before a backward pass
@@ -47,12 +51,6 @@ class Loader:
         loader = self.source()
         inner = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
         return getattr(loader, "sampler", None) if inner is None else inner
-
-
-@dataclass(frozen=True)
-class Pass:
-    root: Tensor  # where the backward pass starts
-    loss: Tensor  # that, before a GradScaler
 
 
 class Update:
@@ -88,25 +86,21 @@ class Update:
             yield weight, gradient if gradient is None or scale is None else gradient / scale
 
 
-class Listener:
+class ScriptListener(Listener):
+    """A script has any number of loaders and optimizers, and does more than train.
+
+    Its `before_forward` comes from the second step on, with the arguments and keywords as `inputs`.
+    """
+
     def before_fetch(self, loader: Loader) -> None: ...
 
-    def after_fetch(self, loader: Loader) -> None: ...
+    def loader_gave(self, loader: Loader, batch: Any) -> None: ...
 
-    def batch(self, loader: Loader, batch: Any) -> None: ...
-
-    def forward(self, model: nn.Module, inputs: tuple[Any, Any]) -> None:
-        """From the second step on. `inputs` are the arguments and the keywords."""
-
-    def before_backward(self, one: Pass) -> None: ...
+    def backward_starts_at(self, root: Tensor) -> None: ...
 
     def after_backward(self) -> None: ...
 
     def clipping(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def before_update(self, update: Update) -> None: ...
-
-    def after_update(self, update: Update) -> None: ...
-
-    def saving(self) -> None: ...
+    def before_saving(self) -> None: ...

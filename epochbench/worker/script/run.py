@@ -130,8 +130,8 @@ def _last_line_of_log() -> str:
 
 def _end(job: Job, outcome: Record | BaseException) -> NoReturn:
     """With no way back into the script, whose `finally` might save a half-trained model."""
-    for one in gc.get_objects():
-        if issubclass(type(one), io.IOBase):  # isinstance would wake lazy objects
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), io.IOBase):  # isinstance would wake lazy objects
             with suppress(Exception):
-                one.flush()
+                candidate.flush()
     job.end(outcome)

@@ -1,124 +1,114 @@
-"""The timed run of a script: a warm-up with the audit, the timed steps, and the audit again."""
+"""The timed run of a script: a warm-up with the checks, the timed steps, and the checks again."""
 
-import sys
 from collections.abc import Generator, Iterator
 
 from epochbench import tasks
 from epochbench.launch.heartbeat import Stage
-from epochbench.plan.case import SCRIPT_CLOSING_STEPS, WARM_UP_STEPS
+from epochbench.plan.case import CHECKED_STEPS, WARM_UP_STEPS
+from epochbench.results.findings import Findings, prefix
 from epochbench.results.result import RankReport
-from epochbench.results.script import Observation
+from epochbench.results.script import Observation, Reads
+from epochbench.worker import checks
+from epochbench.worker.meters import Meters
 from epochbench.worker.script.access.reads import ReadLog
 from epochbench.worker.script.checks import weights
-from epochbench.worker.script.checks.audit import Audit
 from epochbench.worker.script.checks.overlap import Overlap
 from epochbench.worker.script.checks.remarks import Shuffling, Waits
 from epochbench.worker.script.counting import Counter
 from epochbench.worker.script.discovery import Discovery
-from epochbench.worker.script.stopwatch import Stopwatch
+from epochbench.worker.script.gradients import GradientReader
+from epochbench.worker.script.pauses import Pauses
 from epochbench.worker.script.watcher import Watcher
-from epochbench.worker.telemetry import tensorboard
-from epochbench.worker.telemetry.cores import OtherLoad
-from epochbench.worker.telemetry.sensors import Sensors
-from epochbench.worker.verify.findings import NONE_FINITE, Findings
-
-_AUDITED_STEPS = 2
+from epochbench.worker.stopwatch import Stopwatch
 
 
 def plan(
-    task: tasks.Train, watcher: Watcher, read_log: ReadLog
+    task: tasks.TimeScript, watcher: Watcher, read_log: ReadLog
 ) -> Generator[None, None, RankReport]:
-    case, info, group, heartbeat = task.case, task.rank_info, watcher.group, watcher.heartbeat
-    memory, count = watcher.accelerator.memory_meter(), case.steps or 0
-    counter, discovery, start = Counter(watcher), Discovery(watcher), weights.Start(watcher)
-    overlap, shuffling, waits = Overlap(), Shuffling(), Waits(watcher)
-    stopwatch, rates = Stopwatch(watcher), []
-    with watcher.heard_by(counter):
-        with memory.first_steps(), watcher.heard_by(start):
-            with memory.uncounted(), discovery.first_step():  # cuDNN may tune in all that is free
+    """Each `yield` lets the script run to the end of its next step."""
+    group, heartbeat = watcher.group, watcher.heartbeat
+    timed_steps = task.case.steps or 0
+    meters = Meters(task, watcher.accelerator, group, heartbeat)
+    counter = Counter(watcher)
+    discovery = Discovery(watcher)
+    start = weights.StartingWeights(watcher)
+    overlap = Overlap()
+    shuffling = Shuffling()
+    waits = Waits(watcher)
+    stopwatch = Stopwatch(watcher)
+    pauses = Pauses(stopwatch)
+
+    with watcher.listening(counter):
+        with meters.memory.first_steps(), watcher.listening(start):
+            # cuDNN tries its algorithms out in any free memory.
+            with meters.memory.uncounted(), discovery.first_step():
                 yield
             heartbeat.enter(Stage.WARMING_UP)
             heartbeat.finish_step()
             yield
-        audit = Audit(watcher, names := weights.Names(watcher))
-        with memory.uncounted(), audit.steps(), watcher.heard_by(overlap):
-            yield from _steps(_AUDITED_STEPS)
+        reader = GradientReader(watcher)
+        all_checks = checks.for_source(watcher)
+        with meters.memory.uncounted(), reader.steps(), watcher.listening(overlap, *all_checks):
+            yield from _steps(CHECKED_STEPS)
         yield from _steps(WARM_UP_STEPS - watcher.steps)
-        startup_seconds = heartbeat.age_seconds
+        loader = counter.loader.source() if counter.loader else None
+        meters.end_startup(getattr(loader, "num_workers", 0))
 
-        sensors = Sensors(info.gpu_uuids, cpu_packages=info.local_rank == 0)
-        workers = getattr(counter.loader and counter.loader.source(), "num_workers", 0)
-        load = OtherLoad(info.cores, info.threads + workers)
-        optimizer = next(iter(watcher.updates.values())).optimizer
-        heartbeat.enter(Stage.TRAINING, epoch=1, steps=count)
-        with load.window(), sensors.window(), stopwatch.running():
-            for _ in range(count):
-                yield
-                stopwatch.end_step()
-                rates.append(optimizer.param_groups[0].get("lr") or 0)
+        with stopwatch.running(meters.begin_epoch(1, timed_steps)), watcher.listening(pauses):
+            yield from _steps(timed_steps)
+        meters.end_epochs()
 
-        heartbeat.enter(Stage.FINISHING)
-        readings = memory.readings()
-        with audit.steps(), watcher.heard_by(overlap), waits.steps():
-            yield from _steps(SCRIPT_CLOSING_STEPS)
+        with reader.steps(), watcher.listening(overlap, *all_checks), waits.steps():
+            yield from _steps(CHECKED_STEPS)
 
-    timed = slice(WARM_UP_STEPS, WARM_UP_STEPS + count)
+    timed = slice(WARM_UP_STEPS, WARM_UP_STEPS + timed_steps)
     samples, tokens, is_sliced = counter.totals(timed)
-    steps, pauses = stopwatch.read(list(map(float, rates)), counter.losses(timed), tokens)
-    findings = Findings(approximate=False, checks=["counters"])
-    audit.doubt = group.first(audit.doubt)
-    findings.not_verified(audit.doubt)
-    if info.ranks > 1 and not audit.doubt:
-        findings.checks += ["data", "replicas"]
-        findings.wrong(start.fault)
-        findings.wrong(overlap.fault(group, counter.loader, is_sliced=is_sliced))
+    epoch = pauses.take_out(stopwatch.read(counter.losses(timed), tokens), group)
+
+    findings = Findings(checks=["counters"])
+    is_readable = watcher.why_unreadable() is None
+    if group.size > 1 and is_readable:
+        findings.checks.append("data")
+        findings.add(start.fault)
+        findings.add(overlap.fault(group, counter.loader, is_sliced=is_sliced))
+    checks.judge(all_checks, findings)
+
     observation = Observation(
         engine=discovery.engine,
         samples=int(samples.sum()),
         global_batch=int(samples.median()),
         precision=discovery.precision,
-        precision_line=discovery.precision_line,
-        data_line=counter.loader.line if counter.loader else "",
-        evaluation_seconds=float(pauses[0]),
-        checkpoint_seconds=float(pauses[1]),
-        scales=tuple(audit.scales),
-        audit_fault=audit.fault,
-        drift=None if audit.doubt else weights.drift(watcher, names),
-        fingerprint=None if audit.doubt else weights.fingerprint_of(watcher),
+        precision_line=prefix(discovery.precision_line),
+        data_line=prefix(counter.loader.line if counter.loader else None),
+        evaluation_seconds=epoch.evaluation_seconds,
+        checkpoint_seconds=epoch.checkpoint_seconds,
+        scales=tuple(reader.scales),
+        fingerprint=weights.fingerprint_of(watcher) if is_readable else None,
     )
-    if audit.differences:
-        findings.checks.append("gradient audit")
-        findings.measured(max(audit.differences))
-    else:
-        findings.not_verified(NONE_FINITE)
-    remarks = [*shuffling.remarks(counter.loader), *waits.remarks()]
-    if audit.reduces_each_part is not None:
-        remarks.append(
-            f"{audit.reduces_each_part}gradients are all-reduced after every part of a step. Put "
-            "all parts but the last under model.no_sync()"
-        )
     reads = read_log.finish()
+    remarks = *shuffling.remarks(counter.loader), *waits.remarks(), *_remarks(reader, reads)
+    return meters.report(
+        [epoch.steps],
+        findings,
+        starting_loss=float(counter.losses(slice(1))),
+        closing_loss=float(counter.losses(slice(-2, -1))),
+        remarks=remarks,
+        reads=reads,
+        script=observation,
+    )
+
+
+def _remarks(reader: GradientReader, reads: Reads) -> Iterator[str]:
+    if reader.reduced_early:
+        yield (
+            f"{prefix(reader.reduced_early[0])}gradients are all-reduced after every part of a "
+            "step. Put all parts but the last under model.no_sync()"
+        )
     if reads.problem:
-        remarks.append(
+        yield (
             f"only the files that Python opened are known as its inputs ({reads.problem}). Raise "
             "the limits under fs.inotify"
         )
-    return RankReport(
-        startup_seconds=startup_seconds,
-        starting_loss=float(counter.losses(slice(1))),
-        closing_loss=float(counter.losses(slice(-2, -1))),
-        epochs=(steps.summary(),),
-        readings={**readings},
-        remarks=tuple(remarks),
-        cpu_seconds=steps.cpu_seconds,
-        other_load=load.share(),
-        sensors=sensors.summaries(),
-        board_error=tensorboard.write_epochs(task.board, case, [steps], group),
-        reads=reads,
-        modules=tuple(name for name in sys.modules if "." not in name and not info.rank),
-        verification=findings.verification(),
-        script=observation,
-    )
 
 
 def _steps(count: int) -> Iterator[None]:

@@ -1,12 +1,16 @@
-"""Turns what a script does into events, and takes a plan one step further at each of its steps."""
+"""A script as a source of events.
+
+The measurement is a generator. An optimizer hook advances it once per step.
+"""
 
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -23,19 +27,37 @@ from torch.utils.data import DataLoader
 
 from epochbench import tasks
 from epochbench.accelerator import Accelerator, torch_private
+from epochbench.accelerator.torch_private import WRAPPERS, whole
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.record import Record
+from epochbench.results.findings import Finding
+from epochbench.worker.events import NO_FINITE_GRADIENT, Source
 from epochbench.worker.group import Group
-from epochbench.worker.script.events import Listener, Loader, Pass, Update, script_line
+from epochbench.worker.script.events import Loader, ScriptListener, Update, script_line
 
 _MOST_PASSES_A_STEP = 1024
 _CLIPPING = "clip_grad_norm_", "clip_grad_value_"
 _WRAPPED = "module", "_orig_mod"  # where DDP and the engines, and torch.compile, keep the model
 
 
-class Watcher:
+class Names(dict[int, str]):
+    """By a weight's id. With several models, each name ends with its model's number."""
+
+    def __init__(self, models: list[nn.Module]) -> None:
+        for number, model in enumerate(models, start=1):
+            for name, weight in model.named_parameters():
+                plain = ".".join(part for part in name.split(".") if part not in WRAPPERS)
+                self.setdefault(id(weight), plain if number == 1 else f"{plain} of model {number}")
+
+    def __missing__(self, key: int) -> str:
+        return self.setdefault(key, f"parameter {len(self) + 1}")
+
+
+class Watcher(Source):
     """A step is one of the optimizer that steps first. Another's, as in a GAN, falls within it."""
+
+    current_update: Update  # the one that `before_update` and `after_update` tell of
 
     def __init__(
         self,
@@ -45,21 +67,49 @@ class Watcher:
         heartbeat: Heartbeat,
         end: Callable[[Record | BaseException], NoReturn],
     ) -> None:
-        self.case, self.accelerator, self.group = task.case, accelerator, group
-        self.heartbeat, self.end = heartbeat, end
-        self.steps = self.passes = 0
+        super().__init__(accelerator, group, heartbeat)
+        self.case = task.case
+        self.end = end
+        self.passes = 0
+        self.unreadable: Finding | None = None  # on this rank
         self.models: list[nn.Module] = []  # the outermost modules that train
         self.updates: dict[int, Update] = {}  # by their optimizer's id, the first one first
         self.loaders: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
         self.in_backward = False
-        self._listeners: list[Listener] = []
         self._hooks = ExitStack()
         self._update_depth = self._passes_at_step = 0
         self._unscaled: Tensor | None = None
         self._has_deepspeed = False
 
-    def follow(self, plan: Generator[None, None, Record]) -> None:
-        self._plan = plan
+    @property
+    def first_update(self) -> Update:
+        return next(iter(self.updates.values()))
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer: Optimizer = self.first_update.optimizer
+        return optimizer
+
+    @cached_property
+    def names(self) -> Names:
+        """Ask only once the first steps have shown the models."""
+        return Names(self.models)
+
+    def replicated_weights(self) -> Iterator[tuple[str, Tensor]]:
+        for update in self.updates.values():
+            yield from replicated_weights(update, self.names)
+
+    def why_no_gradients(self) -> Finding:
+        return NO_FINITE_GRADIENT
+
+    def why_unreadable(self) -> Finding | None:
+        return self.group.first_finding(self.unreadable)
+
+    def describe_end(self) -> str:
+        return f"after {self.steps} steps"
+
+    def follow(self, measurement: Generator[None, None, Record]) -> None:
+        self._measurement = measurement
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
         self._hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
         self._wrap(torch.autograd, "backward", self._backward)
@@ -74,16 +124,8 @@ class Watcher:
             self._wrap(nn.utils, name, self._clip)
         for owner in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
             self._wrap(owner, "start_processes", self._spawn)
-        os.register_at_fork(after_in_child=self._listeners.clear)  # a loader's workers
-        next(plan)
-
-    @contextmanager
-    def heard_by(self, *listeners: Listener) -> Iterator[None]:
-        self._listeners += listeners
-        try:
-            yield
-        finally:
-            del self._listeners[-len(listeners) :]
+        os.register_at_fork(after_in_child=self.listeners.clear)  # a loader's workers
+        next(measurement)
 
     def watch_models(self, outermost: list[nn.Module]) -> None:
         self.models = outermost
@@ -91,6 +133,10 @@ class Watcher:
         inner = (m for model in outermost for m in _with_wrapped(model))
         for module in dict.fromkeys(inner):
             module.register_forward_pre_hook(self._forward, with_kwargs=True)
+
+    @property
+    def _script_listeners(self) -> list[ScriptListener]:
+        return [listener for listener in self.listeners if isinstance(listener, ScriptListener)]
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -106,8 +152,8 @@ class Watcher:
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not (torch.compiler.is_compiling() or self.in_backward):
             self._tick()
-            for listener in self._listeners:
-                listener.forward(module, (args, kwargs))
+            for listener in self.listeners:
+                listener.before_forward(module, (args, kwargs))
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kw: Any) -> None:
         if self.in_backward:  # checkpointing has passes of its own
@@ -120,17 +166,19 @@ class Watcher:
             )
         self._watch_deepspeed()
         root = tensors if isinstance(tensors, Tensor) else tensors[0]
-        one = Pass(root, (root if self._unscaled is None else self._unscaled).detach())
+        loss = (root if self._unscaled is None else self._unscaled).detach()
         self._unscaled = None
         self._tick()
-        for listener in self._listeners:
-            listener.before_backward(one)
+        for listener in self.listeners:
+            listener.before_backward(loss)
+        for listener in self._script_listeners:
+            listener.backward_starts_at(root)
         self.in_backward = True
         try:
             backward(tensors, *args, **kw)
         finally:
             self.in_backward = False
-        for listener in self._listeners:
+        for listener in self._script_listeners:
             listener.after_backward()
         return None
 
@@ -151,35 +199,42 @@ class Watcher:
         return iterator
 
     def _fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:
-        if (loader := self.loaders.get(iterator)) is None:
+        loader = self.loaders.get(iterator)
+        if loader is None:
             return fetch(iterator)
         with self._fetching(loader):
             batch = fetch(iterator)
-        for listener in self._listeners:
-            listener.batch(loader, batch)
+        for listener in self._script_listeners:
+            listener.loader_gave(loader, batch)
+        if loader.trains:
+            for any_listener in self.listeners:
+                any_listener.after_fetch(batch)
         return batch
 
     @contextmanager
     def _fetching(self, loader: Loader) -> Iterator[None]:
-        # No step waits for a thread that reads ahead.
-        waiting = self._listeners if threading.current_thread() is threading.main_thread() else []
-        for listener in waiting:
+        if threading.current_thread() is not threading.main_thread():
+            yield  # no step waits for a thread that reads ahead
+            return
+        for listener in self._script_listeners:
             listener.before_fetch(loader)
+        asked = time.perf_counter()
         try:
             yield
         finally:
-            for listener in waiting:
-                listener.after_fetch(loader)
+            seconds = time.perf_counter() - asked
+            for any_listener in self.listeners if loader.trains else ():
+                any_listener.waited_for_data(seconds)
 
     def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch_private.is_pickling(kwargs):
-            for listener in self._listeners:
-                listener.saving()
+            for listener in self._script_listeners:
+                listener.before_saving()
         return save(*args, **kwargs)
 
     def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for listener in self._listeners:
+            for listener in self._script_listeners:
                 stack.enter_context(listener.clipping())
             return clip(*args, **kwargs)
 
@@ -193,9 +248,11 @@ class Watcher:
         self._update_depth += 1
         if self._update_depth > 1:  # inside an engine's own
             return None
-        if (update := self.updates.get(id(optimizer))) is None:
-            update = self.updates[id(optimizer)] = Update(optimizer)
-        if not callable(closure := kwargs.get("closure", args[1] if len(args) > 1 else None)):
+        if id(optimizer) not in self.updates:
+            self.updates[id(optimizer)] = Update(optimizer)
+        update = self.updates[id(optimizer)]
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
             self._before_update(update)
             return None
 
@@ -221,8 +278,9 @@ class Watcher:
         from epochbench.worker.script.zero import ZeroUpdate
 
         def step(take_step: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
-            if (update := self.updates.get(id(engine))) is None:
-                update = self.updates[id(engine)] = ZeroUpdate(engine)
+            if id(engine) not in self.updates:
+                self.updates[id(engine)] = ZeroUpdate(engine)
+            update = self.updates[id(engine)]
             self._before_update(update)
             self._update_depth += 1
             take_step(engine, *args, **kwargs)
@@ -235,21 +293,25 @@ class Watcher:
     def _before_update(self, update: Update) -> None:
         if not self.steps:
             self._require_the_cases_devices(update)
-        for listener in self._listeners:
-            listener.before_update(update)
+        self.current_update = update
+        for listener in self.listeners:
+            listener.before_update(update.optimizer)
 
     def _after_update(self, update: Update) -> None:
-        for listener in self._listeners:
-            listener.after_update(update)
-        if update is next(iter(self.updates.values())):
-            self.steps, self._passes_at_step = self.steps + 1, self.passes
-            self.heartbeat.finish_step()
-            try:
-                next(self._plan)
-            except StopIteration as done:
-                self.end(done.value)
-            except Exception as error:  # the script must not catch it
-                self.end(error)
+        self.current_update = update
+        for listener in self.listeners:
+            listener.after_update(update.optimizer)
+        if update is not self.first_update:
+            return
+        self._passes_at_step = self.passes
+        self.heartbeat.finish_step()
+        try:
+            self.end_step()
+            next(self._measurement)
+        except StopIteration as done:
+            self.end(done.value)
+        except Exception as error:  # the script must not catch it
+            self.end(error)
 
     def _require_the_cases_devices(self, update: Update) -> None:
         ranks, wanted = self.group.size, self.accelerator.device
@@ -258,12 +320,10 @@ class Watcher:
                 f"has not joined a process group of {ranks} ranks, so each would train on its own. "
                 "Call torch.distributed.init_process_group(), as under torchrun."
             )
-        if (
-            wanted not in (found := {weight.device for weight in update.weights})
-            and update.is_resident
-        ):
+        devices = {weight.device for weight in update.weights}
+        if update.is_resident and wanted not in devices:
             self._refuse(
-                f"trains on {min(map(str, found))}, and this rank's device is {wanted}. Have it "
+                f"trains on {min(map(str, devices))}, and this rank's device is {wanted}. Have it "
                 "use the GPU that LOCAL_RANK names, or give --device cpu."
             )
 
@@ -273,6 +333,12 @@ class Watcher:
 
     def _refuse(self, what: str) -> NoReturn:
         self.end(InputError(f"{self.case.model.path.name} {what}"))
+
+
+def replicated_weights(update: Update, names: Names) -> Iterator[tuple[str, Tensor]]:
+    for weight in update.weights:
+        if not update.is_partitioned(weight):
+            yield names[id(weight)], whole(weight)
 
 
 def _with_wrapped(module: nn.Module) -> Iterator[nn.Module]:

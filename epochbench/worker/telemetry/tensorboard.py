@@ -3,7 +3,7 @@
 import io
 import itertools
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from epochbench import files
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 from epochbench.worker.group import Group
-from epochbench.worker.steps import Steps
+from epochbench.worker.stopwatch import Steps
 
 
 class StepRecord(NamedTuple):
@@ -26,7 +26,7 @@ class StepRecord(NamedTuple):
     learning_rate: float
 
 
-def write_epochs(folder: Path, case: Case, epochs: list[Steps], group: Group) -> str | None:
+def write_epochs(folder: Path, case: Case, epochs: Sequence[Steps], group: Group) -> str | None:
     """All ranks call this. Returns a write error's message, as that must not fail the case."""
     records: list[StepRecord] = []
     total_seconds = 0.0

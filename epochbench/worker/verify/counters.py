@@ -19,8 +19,9 @@ from torch.optim.optimizer import (
 from epochbench.accelerator.torch_private import version_of
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import Strategy
+from epochbench.results.findings import Figure, Finding, Findings
 from epochbench.worker.data.batches import every_tensor
-from epochbench.worker.verify.findings import Findings
+from epochbench.worker.verify.gradients import NOT_ZEROED
 from epochbench.worker.verify.passes import Observer, Passes, plain_name
 
 SETTINGS = "lr", "weight_decay", "momentum", "dampening", "betas", "eps", "alpha", "rho", "lr_decay"
@@ -37,7 +38,8 @@ class Counters(Observer):
         """`modes` are the modules' before the strategy was set up."""
         self.steps = 0
         self.trained_share: float | None = None  # of the first step's samples
-        self._strategy, self._fault = strategy, ""
+        self._strategy = strategy
+        self._fault: Finding | None = None
         self._modules, self._weights = list(modes), list(strategy.objective.parameters())
         self._modes = [*modes.values(), *(weight.requires_grad for weight in self._weights)]
         self._smallest = min(strategy.objective.trainable(), key=lambda w: is_lazy(w) or w.numel())
@@ -65,7 +67,8 @@ class Counters(Observer):
         self._offered = self._trained = 0
         self._updated = self._has_state = False
         for group in self._strategy.optimizer.param_groups:
-            self._unchecked.add(key := id(group))
+            key = id(group)
+            self._unchecked.add(key)
             if key not in self._settings:
                 self._settings[key] = list(map(group.get, SETTINGS))
             elif sets_rates:
@@ -82,13 +85,14 @@ class Counters(Observer):
         if self.trained_share is None:  # a strategy may pack its batches, which the replay judges
             self.trained_share = min(1, share)
         if self._saw_pass and not self._trained:
-            self._found("no loss was back-propagated")
+            self._found("no backward pass", "no loss was back-propagated")
         elif share < self.trained_share:
-            self._found(f"only {self._trained} of {self._offered} samples were trained on")
+            template = "only {trained} of {offered} samples were trained on"
+            self._found("samples left out", template, trained=self._trained, offered=self._offered)
         if not self._updated:
             self._missed.append(self.steps)
         elif self._had_state and not self._has_state:
-            self._found("the optimizer had lost its state")
+            self._found("optimizer state lost", "the optimizer had lost its state")
         self._had_state |= self._has_state
 
     @contextmanager
@@ -103,11 +107,12 @@ class Counters(Observer):
         if not torch.is_grad_enabled():
             return
         self._check_modes()
-        if (first := next(every_tensor(batch), None)) is not None:
+        first = next(every_tensor(batch), None)
+        if first is not None:
             last, self._last_batch = self._last_batch, (weakref.ref(first), version_of(first))
             is_old = last and last[0]() is first and last[1] == version_of(first)
             if is_old and id(first) != self._offered_tensor:
-                self._found("the model was given the batch before it again")
+                self._found("batch repeated", "the model was given the batch before it again")
 
     def after_forward(self, batch: Any, loss: Tensor) -> None:
         if loss.requires_grad:
@@ -119,48 +124,77 @@ class Counters(Observer):
         """This waits for the device."""
         return len(self._missed) + int(self._overflows)
 
-    def judge(self, findings: Findings, *, in_fp16: bool) -> None:
-        findings.checks.append("counters")
-        findings.wrong(self._fault)
+    def judge(self, *, in_fp16: bool) -> Findings:
+        findings = Findings(checks=["counters"])
+        findings.add(self._fault)
+        findings.add(self._judge_zeroing())
+        findings.add(self._judge_updates(in_fp16))
+        return findings
+
+    def _judge_zeroing(self) -> Finding | None:
+        unzeroed = int(self._unzeroed)
         # An engine that keeps something there at every step has its gradients audited.
-        if 0 < (unzeroed := int(self._unzeroed)) < self.steps - 1:
-            findings.wrong(
-                f"{unzeroed} of {self.steps} steps began with the gradient of the step before. "
-                "Likely cause: gradients are not zeroed between steps."
-            )
+        if not 0 < unzeroed < self.steps - 1:
+            return None
+        template = "{unzeroed} of {steps} steps began with the gradient of the step before."
+        finding = Finding.wrong(
+            "gradients left over", template, unzeroed=unzeroed, steps=self.steps
+        )
+        return finding.because(NOT_ZEROED)
+
+    def _judge_updates(self, in_fp16: bool) -> Finding | None:
         skipped = self.skipped_steps()
+        figures = {"skipped": skipped, "steps": self.steps}
         if not self._saw_pass:
-            findings.not_verified("the strategy does not call the objective, so no pass is counted")
-        elif len(self._missed) == self.steps and not in_fp16:
-            findings.not_verified("no torch optimizer took a step, so the updates are not counted")
-        elif skipped and not in_fp16:
-            first = f", first at step {self._missed[0]}" if self._missed else ""
-            findings.wrong(f"the optimizer skipped {skipped} of {self.steps} steps{first}.")
-        elif skipped > FIRST_OVERFLOWS + _LATER_OVERFLOW_SHARE * self.steps:
-            findings.wrong(
-                f"the fp16 loss scaler skipped {skipped} of {self.steps} steps. Use bf16, or "
-                "check the scaler's settings."
+            template = "the strategy does not call the objective, so no pass is counted"
+            return Finding.not_verified("objective not called", template)
+        if len(self._missed) == self.steps and not in_fp16:
+            template = "no torch optimizer took a step, so the updates are not counted"
+            return Finding.not_verified("no torch optimizer", template)
+        if skipped and not in_fp16:
+            template = "the optimizer skipped {skipped} of {steps} steps"
+            if self._missed:
+                template += ", first at step {first}"
+                figures["first"] = self._missed[0]
+            return Finding.wrong("steps skipped", f"{template}.", **figures)
+        if skipped > FIRST_OVERFLOWS + _LATER_OVERFLOW_SHARE * self.steps:
+            return Finding.wrong(
+                "steps skipped",
+                "the fp16 loss scaler skipped {skipped} of {steps} steps. Use bf16, or check the "
+                "scaler's settings.",
+                **figures,
             )
+        return None
 
     def _backward_begins(self, samples: int, _: Tensor) -> None:
-        if not self._trained and (left := self._smallest.grad) is not None:
+        left = self._smallest.grad
+        if not self._trained and left is not None:
             local = left.to_local() if isinstance(left, DTensor) else left
             self._unzeroed = self._unzeroed + local.to_dense().any().int()
         self._trained += samples
 
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
-        if not self._updated and (found := getattr(optimizer, "found_inf", None)) is not None:
-            self._overflows = self._overflows + (found > 0).int()
+        found_inf = getattr(optimizer, "found_inf", None)
+        if not self._updated and found_inf is not None:
+            self._overflows = self._overflows + (found_inf > 0).int()
         self._updated = True
         self._has_state |= bool(optimizer.state)
         if not isinstance(optimizer, self._strategy.optimizer_class or Optimizer):
             return  # the workload's own wrapper is around it, and may have a schedule
         for group in optimizer.param_groups:
-            if (key := id(group)) in self._unchecked:
+            key = id(group)
+            if key in self._unchecked:
                 self._unchecked.remove(key)
                 for name, planned in zip(SETTINGS, self._settings[key], strict=True):
-                    if (used := group.get(name)) is not planned and used != planned:
-                        self._found(f"the optimizer's {name} was {used}, and not {planned}")
+                    used = group.get(name)
+                    if used is not planned and used != planned:
+                        self._found(
+                            "optimizer setting",
+                            "the optimizer's {name} was {used}, and not {planned}",
+                            name=name,
+                            used=f"{used}",
+                            planned=f"{planned}",
+                        )
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         for group in optimizer.param_groups:
@@ -171,20 +205,22 @@ class Counters(Observer):
         return modes + [weight.requires_grad for weight in self._weights]
 
     def _check_modes(self) -> None:
-        if (modes := self._read_modes()) == self._modes:
+        modes = self._read_modes()
+        if modes == self._modes:
             return
         objective = self._strategy.objective
         names = {module: plain_name(name) for name, module in objective.named_modules()}
-        states = [
-            f"{names.get(module) or 'the model'} was in eval mode" for module in self._modules
-        ]
-        states += [f"{plain_name(name)} was frozen" for name, _ in objective.named_parameters()]
-        for state, before, now in zip(states, self._modes, modes, strict=False):
+        changes = [("in eval mode", names.get(module) or "the model") for module in self._modules]
+        changes += [("frozen", plain_name(name)) for name, _ in objective.named_parameters()]
+        for (state, name), before, now in zip(changes, self._modes, modes, strict=False):
             if before and not now:
-                self._found(f"{state}, which the workload did not ask for")
+                template = "{name} was {state}, which the workload did not ask for"
+                self._found("mode changed", template, name=name, state=state)
 
-    def _found(self, what: str) -> None:
-        self._fault = self._fault or f"at step {self.steps}, {what}."
+    def _found(self, kind: str, template: str, **figures: Figure) -> None:
+        if self._fault is None:
+            sentence = f"at step {{step}}, {template}."
+            self._fault = Finding.wrong(kind, sentence, step=self.steps, **figures)
 
 
 def _samples(first: Tensor | None) -> int:

@@ -13,13 +13,13 @@ from epochbench import tasks
 from epochbench.accelerator import host_memory
 from epochbench.launch.agent.child import Job
 from epochbench.launch.heartbeat import Stage
+from epochbench.results.findings import Finding, Findings
 from epochbench.results.verification import Verification
 from epochbench.worker.data.streams import Stream
 from epochbench.worker.group import Group
 from epochbench.worker.rank import Rank, start
 from epochbench.worker.telemetry.free_memory import FreeMemory
 from epochbench.worker.verify import invariants
-from epochbench.worker.verify.findings import Findings
 from epochbench.worker.verify.replay import budget, reduction, samples
 from epochbench.worker.verify.replay.recipe import Recipe
 from epochbench.worker.verify.replay.recording import Recorder, Recording
@@ -35,7 +35,8 @@ def check(task: tasks.CheckEquivalence, job: Job) -> Verification:
     with ExitStack() as watch:
         with start(task, job) as rank:
             job.enter(Stage.CHECKING)
-            group, findings = rank.group, Findings(rank.strategy.approximate)
+            group = rank.group
+            findings = Findings(approximate=rank.strategy.approximate)
             group.barrier()  # the node's other ranks have loaded their data
             memory = FreeMemory()
             watch.enter_context(budget.watched(job, memory, task.case.topology.per_node))
@@ -54,12 +55,19 @@ def check(task: tasks.CheckEquivalence, job: Job) -> Verification:
 def _record(
     rank: Rank, findings: Findings, size: int, memory: FreeMemory
 ) -> tuple[Recording, list[str]] | None:
-    findings.wrong(invariants.rank_count(rank))
-    findings.wrong(invariants.sample_use(rank, rank.sampler.warm_up()[:1], size))
-    if (dataset := rank.batches.dataset) is not None and len(dataset) != size:
-        findings.wrong(
-            f"the data set has {len(dataset):,} samples on rank {rank.info.rank}, and {size:,} in "
-            "one process. Remove its own sharding."
+    findings.add(invariants.rank_count(rank))
+    findings.add(invariants.sample_use(rank, rank.sampler.warm_up()[:1], size))
+    dataset = rank.batches.dataset
+    if dataset is not None and len(dataset) != size:
+        findings.add(
+            Finding.wrong(
+                "data set size",
+                "the data set has {samples:,} samples on rank {rank}, and {expected:,} in one "
+                "process. Remove its own sharding.",
+                samples=len(dataset),
+                rank=rank.info.rank,
+                expected=size,
+            )
         )
     if _has_fault(rank.group, findings):
         return None
@@ -83,7 +91,7 @@ def _replay(
     if digests:
         findings.checks.append("data")
         fault = samples.overlap if reference.data.is_stream else samples.fault
-        findings.wrong(fault(reference, digests))
+        findings.add(fault(reference, digests))
     reference.follow(recording.steps[0])  # lazy modules have their shapes after this
     recipe = Recipe(reference, recording, findings)
     fits = recipe.check_parameters()

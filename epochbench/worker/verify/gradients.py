@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from epochbench.results import findings
+from epochbench.results.findings import NOT_SYNCHRONISED, Cause, Figure
 from epochbench.worker.group import Group
+
+NOT_ZEROED = Cause.of("not zeroed", "gradients are not zeroed between steps")
 
 _WIDTH = 61  # a prime, so that it keeps step with no layer's width
 _ROWS_AT_ONCE = 2**14
@@ -103,39 +107,57 @@ class Comparison:
             return min(1, ratio)
         return min(1, limit * ratio / self._norm)
 
-    def describe(self, off: Tensor, earlier: Projection | None = None) -> tuple[str, str | None]:
-        """Where and by how much the rows that are `off` differ, and the cause if they show it."""
-        got, expected, names = self._applied.rows[off], self._expected[off], self._applied.names
-        name, others = names[int((self.gaps * off).argmax())], int(off.sum()) - 1
-        where = name + f" and {others} more parameter{'s' * (others > 1)}" * bool(others)
-        size = f"by {_share(got - expected, expected):.2g} of its norm" if expected.any() else "0"
-        before = None if earlier is None else earlier.rows[off]
-        return f"{size} in {where}", self._cause(got, expected, self._own[off], before)
+    def template(self, is_off: Tensor) -> str:
+        """Words for the `figures` of the parameters that are off."""
+        size = "by {difference:.2g} of its norm" if self._expected[is_off].any() else "0"
+        others = {0: "", 1: " and 1 more parameter"}
+        return f"{size} in {{name}}" + others.get(
+            int(is_off.sum()) - 1, " and {others} more parameters"
+        )
 
-    def _cause(
-        self, got: Tensor, expected: Tensor, own: Tensor, before: Tensor | None
-    ) -> str | None:
+    def figures(self, is_off: Tensor) -> dict[str, Figure]:
+        applied, expected = self._applied.rows[is_off], self._expected[is_off]
+        return {
+            "name": self._applied.names[int((self.gaps * is_off).argmax())],
+            "others": int(is_off.sum()) - 1,
+            "difference": _share(applied - expected, expected),
+        }
+
+    def cause(self, is_off: Tensor, previous: Projection | None = None) -> Cause | None:
+        """If the parameters that are off show one. `previous` was applied in the step before."""
+        applied, expected = self._applied.rows[is_off], self._expected[is_off]
+        own = self._own[is_off]
+
         def explains(guess: Tensor) -> bool:
-            return _share(got - guess, got - expected) < 0.1
+            return _share(applied - guess, applied - expected) < 0.1
 
-        if not got.any():
-            return "the optimizer gets no gradient"
-        if explains(own * _share(got, own)) and not explains(expected * _share(got, expected)):
-            return "gradients are not synchronised"
-        if before is not None and explains(expected + before):
-            return "gradients are not zeroed between steps"
-        ratio = float((got * expected).sum() / expected.square().sum())
+        if not applied.any():
+            return Cause.of("no gradient", "the optimizer gets no gradient")
+        is_own = explains(own * _share(applied, own))
+        if is_own and not explains(expected * _share(applied, expected)):
+            return NOT_SYNCHRONISED
+        if previous is not None and explains(expected + previous.rows[is_off]):
+            return NOT_ZEROED
+        ratio = float((applied * expected).sum() / expected.square().sum())
         if expected.count_nonzero() < 2 or not explains(expected * ratio):
             return None
-        if self._clip_norm and self._norm > 1.01 * self._clip_norm:
-            return f"gradients are not clipped to the workload's norm of {self._clip_norm:g}"
-        if self._ranks > 1 and math.isclose(ratio, self._ranks, rel_tol=0.02):
-            return f"gradients are summed over the {self._ranks} ranks instead of averaged"
-        if self._ranks > 1 and math.isclose(ratio, 1 / self._ranks, rel_tol=0.02):
-            return f"gradients are divided by the {self._ranks} ranks twice"
-        if 0 < ratio < 1 and math.isclose(self._norm, float(f"{self._norm:.2g}"), rel_tol=1e-4):
-            return f"hidden gradient clipping, to a norm of {self._norm:.2g}"
-        return f"the loss or the gradients are scaled by {ratio:.3g}"
+        return self._cause_of_scaling(ratio)
+
+    def _cause_of_scaling(self, ratio: float) -> Cause:
+        ranks, norm = self._ranks, self._norm
+        if self._clip_norm and norm > 1.01 * self._clip_norm:
+            template = "gradients are not clipped to the workload's norm of {limit:g}"
+            return Cause.of("not clipped", template, limit=self._clip_norm)
+        if ranks > 1 and math.isclose(ratio, ranks, rel_tol=0.02):
+            return findings.summed(ranks)
+        if ranks > 1 and math.isclose(ratio, 1 / ranks, rel_tol=0.02):
+            return findings.divided_twice(ranks)
+        is_round = math.isclose(norm, float(f"{norm:.2g}"), rel_tol=1e-4)
+        if 0 < ratio < 1 and is_round:
+            template = "hidden gradient clipping, to a norm of {norm:.2g}"
+            return Cause.of("hidden clipping", template, norm=norm)
+        template = "the loss or the gradients are scaled by {ratio:.3g}"
+        return Cause.of("scaled", template, ratio=ratio)
 
 
 def _share(part: Tensor, whole: Tensor) -> float:

@@ -8,45 +8,61 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from epochbench.accelerator import host_random
+from epochbench.results.findings import Finding
 from epochbench.worker.data.batches import digest_of, every_tensor
 from epochbench.worker.group import Group
-from epochbench.worker.script.events import Listener, Loader
+from epochbench.worker.script.events import Loader, ScriptListener
 
 _ADVICE = "Give the DataLoader a DistributedSampler."
 _SAMPLES_COMPARED = 4
 
 
-class Overlap(Listener):
+class Overlap(ScriptListener):
     """Listens on untimed steps."""
 
     def __init__(self) -> None:
         self._loaded: defaultdict[Loader | None, list[str]] = defaultdict(list)
         self._passed: list[str] = []
 
-    def batch(self, loader: Loader, batch: Any) -> None:
+    def loader_gave(self, loader: Loader, batch: Any) -> None:
         self._loaded[loader] += _digests(batch)
 
-    def forward(self, model: nn.Module, inputs: tuple[Any, Any]) -> None:
+    def before_forward(self, model: nn.Module, inputs: Any) -> None:
         if torch.is_grad_enabled():
             self._passed += _digests(inputs)
 
-    def fault(self, group: Group, loader: Loader | None, *, is_sliced: bool) -> str | None:
-        """The last thing that is asked of the script's data, as it reseeds the generators."""
-        line = loader.line if loader else ""
-        for own in [self._passed, *[self._loaded[loader]] * (not is_sliced)]:
-            seen = group.gather(own, list[str])
-            for rank, digests in enumerate(seen):
-                if digests and (first := seen.index(digests)) < rank:
-                    return f"{line}ranks {first} and {rank} train on the same batches. {_ADVICE}"
-        own_pass = None if is_sliced else _one_pass(loader)
-        passes = group.gather(own_pass, tuple[list[str], int] | None)
-        if (found := passes[0]) and found[0] and passes.count(found) > 1:
-            return f"{line}each rank reads the whole data set, in an order of its own. {_ADVICE}"
-        return None
+    def fault(self, group: Group, loader: Loader | None, *, is_sliced: bool) -> Finding | None:
+        """Ask this last of the script's data, as it reseeds the generators."""
+        # A script that slices its loader's batches may load the same ones on every rank.
+        fault = _same_batches(group, self._passed)
+        if not is_sliced:
+            fault = fault or _same_batches(group, self._loaded[loader])
+            fault = fault or _whole_data_set(group, loader)
+        return fault and fault.at(loader.line if loader else None)
+
+
+def _same_batches(group: Group, own_digests: list[str]) -> Finding | None:
+    by_rank = group.gather(own_digests, list[str])
+    for rank, digests in enumerate(by_rank):
+        first = by_rank.index(digests)
+        if digests and first < rank:
+            template = "ranks {first} and {rank} train on the same batches. " + _ADVICE
+            return Finding.wrong("samples repeat", template, first=first, rank=rank)
+    return None
+
+
+def _whole_data_set(group: Group, loader: Loader | None) -> Finding | None:
+    passes = group.gather(_one_pass(loader), tuple[list[str], int] | None)
+    first = passes[0]
+    if first and first[0] and passes.count(first) > 1:
+        template = "each rank reads the whole data set, in an order of its own. " + _ADVICE
+        return Finding.wrong("samples repeat", template)
+    return None
 
 
 def _digests(batch: Any) -> list[str]:
-    return [digest_of(tensors).hex()] if (tensors := list(every_tensor(batch))) else []
+    tensors = list(every_tensor(batch))
+    return [digest_of(tensors).hex()] if tensors else []
 
 
 def _one_pass(loader: Loader | None) -> tuple[list[str], int] | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from epochbench.locations import is_users
+from epochbench.results.findings import SourceLine, prefix
 from epochbench.worker.script.events import Loader, script_line
 from epochbench.worker.script.watcher import Watcher
 
@@ -31,13 +32,15 @@ class Shuffling:
         DistributedSampler.set_epoch = telling  # type: ignore[method-assign, assignment]
 
     def remarks(self, loader: Loader | None) -> Iterator[str]:
-        if loader and isinstance(sampler := loader.sampler, DistributedSampler) and sampler.shuffle:
+        sampler = loader.sampler if loader else None
+        if loader and isinstance(sampler, DistributedSampler) and sampler.shuffle:
             epochs = loader.sampler_epochs
             is_stuck = len(epochs) > 2 and len(set(epochs)) == 1
             if is_stuck or not (id(sampler) in self._told or sampler.epoch):
                 yield (
-                    f"{loader.line}the DistributedSampler's set_epoch is not called for each "
-                    "epoch, so all have one order. Call sampler.set_epoch(epoch) before this loop"
+                    f"{prefix(loader.line)}the DistributedSampler's set_epoch is not called for "
+                    "each epoch, so all have one order. Call sampler.set_epoch(epoch) before "
+                    "this loop"
                 )
 
 
@@ -46,7 +49,7 @@ class Waits:
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self._steps: defaultdict[str, set[int]] = defaultdict(set)
+        self._steps: defaultdict[SourceLine | None, set[int]] = defaultdict(set)
 
     @contextmanager
     def steps(self) -> Iterator[None]:
@@ -61,8 +64,12 @@ class Waits:
 
     def remarks(self) -> Iterator[str]:
         waits = "waits" if self._watcher.accelerator.has_streams else "on a GPU would wait"
-        for line in (line for line, steps in self._steps.items() if len(steps) == self._watched):
-            yield f"{line}this {waits} for the device in every step. Do it every few steps instead"
+        for line, steps in self._steps.items():
+            if len(steps) == self._watched:
+                yield (
+                    f"{prefix(line)}this {waits} for the device in every step. Do it every few "
+                    "steps instead"
+                )
 
     def _noting(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def noting(*args: Any, **kwargs: Any) -> Any:

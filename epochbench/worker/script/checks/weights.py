@@ -1,55 +1,37 @@
-"""A script's weights: their names, their fingerprint, and whether the ranks agree in them."""
+"""A script's weights: whether the ranks start from the same ones, and their fingerprint."""
 
-from collections.abc import Iterator
+from torch.optim import Optimizer
 
-from torch import Tensor
-
-from epochbench.accelerator.torch_private import WRAPPERS, whole
+from epochbench.results.findings import Cause, Finding
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.worker import fingerprint
-from epochbench.worker.script.events import Listener, Update
-from epochbench.worker.script.watcher import Watcher
-from epochbench.worker.verify import replicas
+from epochbench.worker.checks import replicas
+from epochbench.worker.events import Listener
+from epochbench.worker.script.events import Update
+from epochbench.worker.script.watcher import Names, Watcher, replicated_weights
+
+_DIFFERENT_START = Cause.of(
+    "different start",
+    "the ranks start from different weights. Seed them alike, or broadcast rank 0's",
+)
 
 
-class Names(dict[int, str]):
-    """By a weight's id. With several models, each name begins with its model's number."""
-
-    def __init__(self, watcher: Watcher) -> None:
-        for number, model in enumerate(watcher.models, start=1):
-            for name, weight in model.named_parameters():
-                plain = ".".join(part for part in name.split(".") if part not in WRAPPERS)
-                self.setdefault(id(weight), plain + f" of model {number}" * (number > 1))
-
-    def __missing__(self, key: int) -> str:
-        return self.setdefault(key, f"parameter {len(self) + 1}")
-
-
-class Start(Listener):
+class StartingWeights(Listener):
     """Compares the ranks' weights before each optimizer's first update."""
 
     def __init__(self, watcher: Watcher) -> None:
-        self.fault: str | None = None
-        self._watcher, self._seen = watcher, set[Update]()
+        self.fault: Finding | None = None
+        self._watcher = watcher
+        self._compared: set[Update] = set()
 
-    def before_update(self, update: Update) -> None:
-        if update not in self._seen:
-            self._seen.add(update)
-            cause = "the ranks start from different weights. Seed them alike, or broadcast rank 0's"
-            weights = _replicated(update, Names(self._watcher))
-            found = replicas.fault(weights, self._watcher.group, "before the first step", cause)
-            self.fault = self.fault or found
-
-
-def drift(watcher: Watcher, names: Names) -> str | None:
-    weights = (pair for update in watcher.updates.values() for pair in _replicated(update, names))
-    return replicas.fault(weights, watcher.group, f"after {watcher.steps} steps")
-
-
-def _replicated(update: Update, names: Names) -> Iterator[tuple[str, Tensor]]:
-    for weight in update.weights:
-        if not update.is_partitioned(weight):
-            yield names[id(weight)], whole(weight)
+    def before_update(self, optimizer: Optimizer) -> None:
+        watcher, update = self._watcher, self._watcher.current_update
+        if update in self._compared:
+            return
+        self._compared.add(update)
+        weights = replicated_weights(update, Names(watcher.models))
+        fault = replicas.compare(weights, watcher.group, "before the first step", _DIFFERENT_START)
+        self.fault = self.fault or fault
 
 
 def fingerprint_of(watcher: Watcher) -> Fingerprint:

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from epochbench.results.findings import Cause, Finding, Findings
 from epochbench.worker import fingerprint
 from epochbench.worker.schedule import Schedule, rates_of
 from epochbench.worker.verify import tolerance
-from epochbench.worker.verify.audit import UNREADABLE
 from epochbench.worker.verify.counters import SETTINGS
-from epochbench.worker.verify.findings import Findings
 from epochbench.worker.verify.replay.recording import Recording, Step, random_state
 from epochbench.worker.verify.replay.reference import Reference
 from epochbench.worker.verify.replay.snapshot import Snapshot
+from epochbench.worker.verify.step_gradients import UNREADABLE
 
 
 class Recipe:
@@ -25,70 +25,93 @@ class Recipe:
 
     def check_parameters(self) -> bool:
         """Returns whether the engine's weights fit the reference."""
-        theirs, ours = self._recording.parameters, self._reference.weights
-        if theirs.keys() != ours.keys():
-            stray = min(theirs.keys() ^ ours.keys())
-            if sum(math.prod(p.shape) for p in theirs.values()) == sum(
-                map(Tensor.numel, ours.values())
-            ):
-                self._findings.not_verified(f"the strategy renames parameters, such as {stray}")
-            else:
-                self._findings.wrong(f"the ranks and one process differ in having {stray}.")
+        findings, parameters = self._findings, self._recording.parameters
+        if parameters.keys() != self._reference.weights.keys():
+            findings.add(self._other_names())
             return False
-        for name, weight in ours.items():
-            shape, dtype, trains = theirs[name]
+        for name, weight in self._reference.weights.items():
+            shape, dtype, trains = parameters[name]
             if shape != tuple(weight.shape):
-                if self._reference.group.size * math.prod(shape) == weight.numel():
-                    self._findings.not_verified(f"the strategy's `weights` gives a part of {name}")
-                else:
-                    self._findings.wrong(
-                        f"{name} has the shape {shape}, and in one process {tuple(weight.shape)}."
-                    )
+                findings.add(self._other_shape(name, shape, weight))
                 return False
             if dtype != weight.dtype:
-                self._findings.inexact(
-                    f"{name} is in {dtype}, and the workload's in {weight.dtype}."
+                template = "{name} is in {dtype}, and the workload's in {expected}."
+                types = {"dtype": str(dtype), "expected": str(weight.dtype)}
+                findings.add_unless_approximate(
+                    Finding.wrong("parameter type", template, name=name, **types)
                 )
-            if trains != weight.requires_grad:
-                states = ("frozen", "trains") if weight.requires_grad else ("trained", "freezes")
-                self._findings.wrong("{} is {}, and the workload {} it.".format(name, *states))
+            if trains and not weight.requires_grad:
+                template = "{name} is trained, and the workload freezes it."
+                findings.add(Finding.wrong("trained parameters", template, name=name))
+            elif weight.requires_grad and not trains:
+                template = "{name} is frozen, and the workload trains it."
+                findings.add(Finding.wrong("trained parameters", template, name=name))
         return True
+
+    def _other_names(self) -> Finding:
+        parameters, weights = self._recording.parameters, self._reference.weights
+        stray = min(parameters.keys() ^ weights.keys())
+        elements = sum(math.prod(parameter.shape) for parameter in parameters.values())
+        if elements == sum(map(Tensor.numel, weights.values())):
+            template = "the strategy renames parameters, such as {name}"
+            return Finding.not_verified("parameters renamed", template, name=stray)
+        template = "the ranks and one process differ in having {name}."
+        return Finding.wrong("other parameters", template, name=stray)
+
+    def _other_shape(self, name: str, shape: tuple[int, ...], weight: Tensor) -> Finding:
+        if self._reference.group.size * math.prod(shape) == weight.numel():
+            template = "the strategy's `weights` gives a part of {name}"
+            return Finding.not_verified("partial weights", template, name=name)
+        return Finding.wrong(
+            "parameter shape",
+            "{name} has the shape {shape}, and in one process {expected}.",
+            name=name,
+            shape=str(shape),
+            expected=str(tuple(weight.shape)),
+        )
 
     def check_settings(self) -> None:
         if not self._has_same_groups:  # the updates show whether that matters
             return
         groups = zip(self._recording.groups, self._optimizer.param_groups, strict=True)
-        for theirs, ours in groups:
-            for name in (name for name in SETTINGS[1:] if name in theirs and name in ours):
-                if _plain(theirs[name]) != _plain(ours[name]):
-                    self._findings.wrong(
-                        f"the optimizer's {name} is {theirs[name]}, and in one process the "
-                        f"workload's is {ours[name]}."
+        for used, expected in groups:
+            for name in SETTINGS[1:]:
+                is_in_both = name in used and name in expected
+                if is_in_both and _plain(used[name]) != _plain(expected[name]):
+                    fault = Finding.wrong(
+                        "optimizer setting",
+                        "the optimizer's {name} is {used}, and in one process the workload's is "
+                        "{expected}.",
+                        name=name,
+                        used=f"{used[name]}",
+                        expected=f"{expected[name]}",
                     )
+                    self._findings.add(fault)
         self._check_rates()
 
     def _check_rates(self) -> None:
         case, workload = self._reference.case, self._reference.workload
-        theirs = _table(
-            [float(g.get("lr") or 0) for g in self._recording.groups], self._recording.schedule
-        )
-        ours = _table(
-            rates_of(self._optimizer), fingerprint.sampled_schedule(workload, case.epochs)
-        )
-        if (same := theirs.isclose(ours, rtol=1e-5, atol=0)).all():
+        engine_rates = [float(group.get("lr") or 0) for group in self._recording.groups]
+        used = _table(engine_rates, self._recording.schedule)
+        schedule = fingerprint.sampled_schedule(workload, case.epochs)
+        expected = _table(rates_of(self._optimizer), schedule)
+        differs = ~used.isclose(expected, rtol=1e-5, atol=0)
+        if not differs.any():
             return
-        ratios, devices = (theirs / ours)[~same], case.layout.replicas
-        usual = (theirs / ours).nanmedian().item()  # a warm-up may rise to it from the baseline's
+        ratios, devices = (used / expected)[differs], case.layout.replicas
+        usual = (used / expected).nanmedian().item()  # a warm-up may rise to it from the baseline's
         follows_devices = any(math.isclose(usual, x, rel_tol=0.01) for x in (devices, devices**0.5))
         in_range = usual > 1 and ratios.min() >= 1 and ratios.max() <= 1.01 * usual
         if case.batch_mode == "per-device" and follows_devices and in_range:
             self._findings.remarks.append(f"its learning rate is {usual:.3g} times the baseline's")
             return
-        what = "learning rate" if len(ratios.round(decimals=4).unique()) == 1 else "schedule"
-        self._findings.wrong(
-            f"the {what} differs from the workload's in one process: a rate of "
-            f"{theirs[~same][0]:.3g} where that has {ours[~same][0]:.3g}."
+        kind = "learning rate" if len(ratios.round(decimals=4).unique()) == 1 else "schedule"
+        template = (
+            f"the {kind} differs from the workload's in one process: "
+            "a rate of {used:.3g} where that has {expected:.3g}."
         )
+        rates = {"used": float(used[differs][0]), "expected": float(expected[differs][0])}
+        self._findings.add(Finding.wrong(kind, template, **rates))
 
     def check_update(self, step: Step, findings: Findings) -> None:
         """On rank 0, after the reference's own passes, as a model may change its weights in them.
@@ -100,7 +123,7 @@ class Recipe:
         weights = {name: w for name, w in reference.weights.items() if id(w) in held}
         unread = [n for n, w in weights.items() if n not in step.gradient and w.grad is not None]
         if any(step.after[name] is not step.before[name] for name in unread):
-            findings.not_verified(UNREADABLE)
+            findings.add(UNREADABLE)
             return
         for name, weight in weights.items():
             if name in step.gradient:
@@ -116,25 +139,28 @@ class Recipe:
         drawn = random_state(reference.accelerator)
         self._optimizer.step()
         if random_state(reference.accelerator) != drawn:
-            findings.not_verified(
-                "the optimizer draws random numbers, so no update can be repeated"
-            )
+            template = "the optimizer draws random numbers, so no update can be repeated"
+            findings.add(Finding.not_verified("random optimizer", template))
             return
         reference.after_step(step)
         findings.checks.append("updates")
         # A frozen weight that a model changes for itself may follow what it hears from its peers.
-        for name, weight in (
-            weights if self._recording.communicates else reference.weights
-        ).items():
+        compared = weights if self._recording.communicates else reference.weights
+        for name, weight in compared.items():
             self._compare(step, name, weight, findings, is_unread=name in unread)
 
     def _check_unused(self, step: Step, name: str, findings: Findings) -> None:
         """One that is never used has no part in the loss, however it decays."""
         is_ever_used = any(other.has_gradient(name) for other in self._recording.steps)
         if is_ever_used and step.after[name] is not step.before[name]:
-            findings.not_verified(
-                f"at step {step.number} no rank used {name}, and the optimizer still moved it, as "
-                "the engine gives it a gradient of 0. The baseline's would not. Use ddp or fsdp"
+            template = (
+                "at step {step} no rank used {name}, and the optimizer still moved it, as the "
+                "engine gives it a gradient of 0. The baseline's would not. Use ddp or fsdp"
+            )
+            findings.add(
+                Finding.not_verified(
+                    "unused parameter moved", template, step=step.number, name=name
+                )
             )
 
     def _compare(
@@ -150,25 +176,33 @@ class Recipe:
         dtype = torch.bfloat16 if edits_bf16 else expected.dtype
         rounding = tolerance.epsilon(dtype) * _norm(expected)
         if after is before and is_unread:
-            findings.wrong(f"at step {step.number}, the optimizer did not update {name}.")
+            template = "at step {step}, the optimizer did not update {name}."
+            findings.add(Finding.wrong("no update", template, step=step.number, name=name))
         elif gap > self._reference.tolerance.update * update + rounding:
-            how_much = f"by {gap / update:.2g} of its norm " if update else ""
-            findings.inexact(
-                f"at step {step.number}, the update of {name} differs {how_much}from what the "
-                f"workload's {type(self._optimizer).__name__} makes of the same gradient."
-                + self._cause(after is before)
+            how_much = "by {difference:.2g} of its norm " if update else ""
+            fault = Finding.wrong(
+                "update differs",
+                f"at step {{step}}, the update of {{name}} differs {how_much}from what the "
+                "workload's {optimizer} makes of the same gradient.",
+                step=step.number,
+                name=name,
+                difference=gap / update if update else math.inf,
+                optimizer=type(self._optimizer).__name__,
             )
+            findings.add_unless_approximate(fault.because(self._cause(after is before)))
 
-    def _cause(self, is_unchanged: bool) -> str:
+    def _cause(self, is_unchanged: bool) -> Cause | None:
         if is_unchanged:
-            return " Likely cause: the optimizer does not step."
-        if self._recording.flattens and any(
+            return Cause.of("no step", "the optimizer does not step")
+        factors_matrices = any(
             isinstance(value, Tensor) and value.ndim and value.shape != weight.shape
             for weight, state in self._optimizer.state.items()
             for value in state.values()
-        ):
-            return " Likely cause: the engine flattens the matrices that this optimizer factors."
-        return ""
+        )
+        if self._recording.flattens and factors_matrices:
+            template = "the engine flattens the matrices that this optimizer factors"
+            return Cause.of("flattened", template)
+        return None
 
 
 def _gradient_for(weight: Tensor, snapshot: Snapshot) -> Tensor:

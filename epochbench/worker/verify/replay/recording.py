@@ -15,17 +15,18 @@ from epochbench.accelerator import Accelerator, host_memory, host_random
 from epochbench.accelerator.torch_private import TorchDispatchMode, version_of
 from epochbench.accelerator.transfer import to_device
 from epochbench.engines.objective import Objective
+from epochbench.results.findings import Cause, Findings
 from epochbench.worker import fingerprint, loading
+from epochbench.worker.checks import replicas
+from epochbench.worker.checks.gradient_audit import AuditResult, GradientAudit
 from epochbench.worker.data.batches import every_tensor
 from epochbench.worker.rank import Rank
 from epochbench.worker.schedule import rates_of
-from epochbench.worker.verify import invariants
-from epochbench.worker.verify.audit import AuditedStep
-from epochbench.worker.verify.findings import Findings
+from epochbench.worker.training import WorkloadTraining
 from epochbench.worker.verify.passes import Observer, plain_name
 from epochbench.worker.verify.replay.budget import STEPS, Budget, Demands, replayed_type, size_bytes
 from epochbench.worker.verify.replay.snapshot import Snapshot
-from epochbench.worker.verify.training import CheckedTraining
+from epochbench.worker.verify.step_gradients import StepGradients
 
 Tensors = dict[str, Tensor]
 Snapshots = dict[str, Snapshot]
@@ -60,7 +61,8 @@ class Step:
     number: int
     passes: list[Pass]
     epochs_done: float | None = None
-    audit: AuditedStep | None = None
+    read: StepGradients | None = None
+    audit: AuditResult | None = None  # None if nothing was applied, or it could not be read
     is_replayed: bool = False  # else it only moves the workload's own counters and generators on
     rates: list[float] = field(default_factory=list)
     before: Snapshots = field(default_factory=dict)
@@ -70,7 +72,7 @@ class Step:
 
     def has_gradient(self, name: str) -> bool:
         """Whether the optimizer got one that is not all 0."""
-        return bool(self.audit and name in self.gradient and not self.audit.applied.is_zero(name))
+        return bool(self.read and name in self.gradient and not self.read.applied.is_zero(name))
 
 
 @dataclass
@@ -114,15 +116,17 @@ class Recorder(Observer):
         steps, shortage = self._budget.steps_that_fit(replace(demands, sampled=self._sampled))
         if shortage:
             findings.remarks.append(f"the replay took {steps} steps. For {STEPS}, {shortage}")
-        cause = "the ranks start from different weights"
-        findings.wrong(invariants.replicas(rank, "before the first step", cause))
+        cause = Cause.of("different start", "the ranks start from different weights")
+        weights = training.replicated_weights()
+        findings.add(replicas.compare(weights, rank.group, "before the first step", cause))
         self._keep_weights(whole=True)
-        with training.passes.observed_by(self):
+        self._audit = GradientAudit(training)
+        with training.passes.observed_by(self), training.listening(self._audit):
             # Across the schedule, whose first steps may be too small to show anything.
             for number in range(steps):
                 self._is_last_update = number == steps - 1
                 self._step_until_applied(rank.case.epochs * number / steps)
-            training.stop_counting(findings)
+            findings.include(training.stop_counting())
             recording.trained_share = training.counters.trained_share or 1
             self._step_until_applied(None, _LARGE_LOSS_SCALE)
             if rank.workload.clip_norm:
@@ -174,16 +178,16 @@ class Recorder(Observer):
             has_eval_step=watch.seen or random_state(rank.accelerator) != self._seeded,
         )
 
-    def _set_up(self, model: Objective) -> CheckedTraining:
+    def _set_up(self, model: Objective) -> WorkloadTraining:
         rank, recording = self._rank, self._recording
         settings = {module: module.extra_repr() for module in model.modules()}
-        training = CheckedTraining(rank, model.to(_HOST))
+        training = WorkloadTraining(rank, model.to(_HOST))
         shares_statistics = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
         recording.communicates = bool(
             rank.group.largest(recording.communicates or shares_statistics)
         )
         for name, module in model.named_modules():
-            if settings.get(module, now := module.extra_repr()) != now:
+            if module in settings and settings[module] != module.extra_repr():
                 recording.changed_module = plain_name(name)
         groups, own = rank.strategy.optimizer.param_groups, set(map(id, model.parameters()))
         recording.groups = [{k: v for k, v in group.items() if k != "params"} for group in groups]
@@ -208,10 +212,12 @@ class Recorder(Observer):
                 )
 
         training.passes.loss_scale = loss_scale
-        with training.audited(keep) as step.audit:
-            batches = rank.weighted(rank.batches.read(rows := next(self._rows)))
-            training.step(self._kept(step, rows, batches), epochs_done)
-        applied = step.audit.applied
+        with training.audited(keep) as step.read:
+            rows = next(self._rows)
+            training.step(self._kept(step, rows, training.batches(rows)), epochs_done)
+        results = (result for result in self._audit.results if result.step == step.number)
+        step.audit = next(results, None)
+        applied = step.read.applied
         is_applied = not rank.group.largest(not (applied.known.any() and applied.is_finite))
         step.is_replayed = loss_scale == 1 and (is_applied or not rank.case.numerics.scales_loss)
         if not step.is_replayed:
@@ -245,14 +251,16 @@ class Recorder(Observer):
         if self._in_eval_mode:
             objective.turn_dropout_off()
         # Only now, as DDP sends rank 0's buffers at the start of its pass.
-        if (current := self._running_pass()).buffers is None:
+        current = self._running_pass()
+        if current.buffers is None:
             current.buffers = self._keep_buffers(objective)
         if objective is self._rank.strategy.objective:  # else other threads are drawing already
             self._seed(current)
 
     def after_forward(self, batch: Any, loss: Tensor) -> None:
         self._running_pass().chunks += 1
-        if (state := random_state(self._rank.accelerator)) != self._seeded:
+        state = random_state(self._rank.accelerator)
+        if state != self._seeded:
             self._current.drew = state
 
     def _keep_buffers(self, objective: Objective) -> Tensors:
@@ -274,8 +282,9 @@ class Recorder(Observer):
         trains = {name: w.requires_grad for name, w in strategy.objective.named_parameters()}
         for wrapped_name, weight in strategy.weights():
             name = plain_name(wrapped_name)
-            found = Parameter(tuple(weight.shape), weight.dtype, trains.get(wrapped_name, True))
-            recording.parameters.setdefault(name, found)
+            is_trained = trains.get(wrapped_name, True)
+            parameter = Parameter(tuple(weight.shape), weight.dtype, is_trained)
+            recording.parameters.setdefault(name, parameter)
             recording.is_contiguous &= weight.is_contiguous()
             if self._rank.info.rank > 0:
                 continue

@@ -8,8 +8,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from epochbench.results.findings import Cause, Finding, Findings
 from epochbench.worker.data.sampling import Sampler
-from epochbench.worker.verify.findings import Findings
 from epochbench.worker.verify.replay.reference import Reference
 
 # A loss with noise of its own is measured a few times, and many times if it then looks suspect.
@@ -18,27 +18,27 @@ _ROUNDS = {1: 0, 2: 0, 4: 2, 32: 6}  # each with the standard errors that it mus
 
 def check(reference: Reference, findings: Findings) -> None:
     case, data = reference.case, reference.data
-    ours, baselines = case.global_batch // case.batch_parts, case.batch // case.grad_accum
+    # The samples in one forward pass.
+    samples, in_baseline = case.global_batch // case.batch_parts, case.batch // case.grad_accum
+    is_split_otherwise = samples != in_baseline
     baseline = case.baseline().with_batch(case.batch)
     order = Sampler(baseline, data.samples, 0, is_stream=data.is_stream).epoch(1).flatten()
     probe = _Probe(reference, order)
     try:
-        is_summed = probe.is_summed(max(case.recipe.min_batch_size, 2, ours // 4))
-        losses = probe.split(ours, baselines) if ours != baselines and not is_summed else None
+        is_summed = probe.is_summed(max(case.recipe.min_batch_size, 2, samples // 4))
+        losses = probe.split(samples, in_baseline) if is_split_otherwise and not is_summed else None
     except Exception as error:
-        if ours != baselines:
-            findings.not_verified(
-                f"the loss cannot be tested for a sum, as it raises {type(error).__name__} on "
-                "a batch of another size"
+        if is_split_otherwise:
+            template = (
+                "the loss cannot be tested for a sum, as it raises {error} on a batch of another "
+                "size"
             )
+            error_type = type(error).__name__
+            findings.add(Finding.not_verified("fixed batch size", template, error=error_type))
         return
     findings.checks.append("loss reduction")
-    advice = 'a loss, or a term of it, with reduction="sum". Use the mean'
-    if is_summed and ours != baselines:
-        findings.wrong(
-            f"the loss grows with the samples in a pass, which holds {ours} here and {baselines} "
-            f"in the baseline. Likely cause: {advice}."
-        )
+    if is_summed and is_split_otherwise:
+        findings.add(_summed_loss(samples, in_baseline))
     elif is_summed:
         findings.remarks.append(
             "its loss is a sum over samples. That is right only while a pass holds as many as the "
@@ -46,13 +46,26 @@ def check(reference: Reference, findings: Findings) -> None:
         )
     elif losses and "whole batch" not in findings.checks:
         findings.loss_depends_on_split = True
-        digits = max(4, 2 - math.floor(math.log10(abs(losses[0] / losses[1] - 1))))
-        findings.remarks.append(
-            f"its loss depends on how the batch is split: {losses[0]:.{digits}g} in passes of "
-            f"{ours}, and {losses[1]:.{digits}g} in the baseline's pass of {baselines}"
-            + ". Check what `tokens` counts"
-            * bool(reference.workload.tokens)
+        in_parts, as_a_whole = losses
+        digits = max(4, 2 - math.floor(math.log10(abs(in_parts / as_a_whole - 1))))
+        remark = (
+            f"its loss depends on how the batch is split: {in_parts:.{digits}g} in passes of "
+            f"{samples}, and {as_a_whole:.{digits}g} in the baseline's pass of {in_baseline}"
         )
+        if reference.workload.tokens:
+            remark += ". Check what `tokens` counts"
+        findings.remarks.append(remark)
+
+
+def _summed_loss(samples: int, in_baseline: int) -> Finding:
+    cause = Cause.of("sum", 'a loss, or a term of it, with reduction="sum". Use the mean')
+    return Finding.wrong(
+        "summed loss",
+        "the loss grows with the samples in a pass, which holds {samples} here and {in_baseline} "
+        "in the baseline.",
+        samples=samples,
+        in_baseline=in_baseline,
+    ).because(cause)
 
 
 class _Probe:
@@ -87,7 +100,8 @@ class _Probe:
 
         def measure(size: int) -> list[float]:
             parts, together = self._order[:size].split(samples), self._loss(self._order[:size])
-            counted = [(self._loss(part), n) for part in parts if (n := self._tokens(part))]
+            tokens = [(part, self._tokens(part)) for part in parts]
+            counted = [(self._loss(part), count) for part, count in tokens if count]
             return [fmean(*zip(*counted, strict=True)) - together, together] if counted else [0, 0]
 
         # Two parts show it. Only the remark needs them all.

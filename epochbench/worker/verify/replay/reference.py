@@ -87,11 +87,11 @@ class Reference:
 
     def run(self, step: Step, passes: Sequence[Pass] | None = None, *, reseed: int = 0) -> Outcome:
         """Each share runs on its own, as on its rank: one large batch would round differently."""
-        assert step.audit
+        assert step.read
         own = step.passes if passes is None else passes
         shares = self.case.layout.devices_per_rank if passes is None else 1
         # The scaler's, so that the same values underflow. cuDNN's LSTM is in fp16 under bf16 too.
-        scale = 2.0 ** round(math.log2(step.audit.scale)) if step.audit.scale > 0 else 1
+        scale = 2.0 ** round(math.log2(step.read.scale)) if step.read.scale > 0 else 1
         self.model.zero_grad()
         total, self._drew = 0.0, None
         self._count_tokens(own, shares)
@@ -100,7 +100,7 @@ class Reference:
             (share * scale).backward()
             total += share.item()
         self.model.tokens_per_pass = None
-        gradient = Projection(step.audit.applied.names)
+        gradient = Projection(step.read.applied.names)
         for name, weight in self.weights.items():
             if weight.grad is not None:
                 gradient.add(name, weight.grad)

@@ -7,6 +7,7 @@ from typing import Any
 
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.plan.case import Case
+from epochbench.results.findings import Cause, Finding
 from epochbench.worker import loading
 from epochbench.worker.data.batches import collated, digest_of, every_tensor
 from epochbench.worker.data.sampling import Sampler
@@ -19,6 +20,17 @@ _SAMPLES_OF_A_STREAM = 8192  # over all ranks
 _DUPLICATE_SHARE = 0.005
 # A data set that draws its samples at random repeats a few more in one reading than in another.
 _CHANCE_SHARE = 0.1
+
+_OVERLAPPING_SHARDS = Cause.of(
+    "overlapping shards",
+    "the stream's own shards overlap, or each rank shuffles all of it. Remove its own sharding "
+    "and seeding",
+)
+_OWN_SHARDING = Cause.of(
+    "own sharding",
+    "the data set depends on the rank or the number of ranks. Remove its own sharding",
+)
+_INDEX_IGNORED = Cause.of("index ignored", "the data set ignores its index")
 
 
 def read(dataset: Any, workload: Workload, case: Case, size: int, rank: int) -> list[str]:
@@ -39,7 +51,7 @@ def read_stream(stream: Stream, case: Case, size: int, heartbeat: Heartbeat) -> 
     return _ticking(stream.digests(min(batches, most)), heartbeat)
 
 
-def overlap(reference: Reference, on_the_rank: list[str]) -> str | None:
+def overlap(reference: Reference, on_the_rank: list[str]) -> Finding | None:
     """The ranks' parts of a stream must hold as many distinct samples as one process reads."""
     case, workload = reference.case, reference.workload
     parts = case.layout.one_per_batch(reference.group.gather(on_the_rank, list[str]))
@@ -49,16 +61,20 @@ def overlap(reference: Reference, on_the_rank: list[str]) -> str | None:
     loading.seed_everything(0)
     batches = islice(Reader(workload.dataset(), workload, case), len(together) // case.micro_batch)
     alone = _ticking(batches, reference.heartbeat)
-    found, repeats = len(set(together)), len(alone) - len(set(alone))
+    distinct, expected = len(set(together)), len(set(alone))
+    repeats = len(alone) - expected
     # Other parts of real data hold other duplicates.
     chance = 4 * math.sqrt(repeats + 1) + _DUPLICATE_SHARE * len(alone)
-    if found >= len(alone) - repeats - chance:
+    if distinct >= expected - chance:
         return None
-    return (
-        f"samples repeat: the ranks read {len(together):,} from the stream, of which {found:,} are "
-        f"distinct, and one process gets {len(alone) - repeats:,}. Likely cause: the stream's own "
-        "shards overlap, or each rank shuffles all of it. Remove its own sharding and seeding."
-    )
+    return Finding.wrong(
+        "samples repeat",
+        "samples repeat: the ranks read {read:,} from the stream, of which {distinct:,} are "
+        "distinct, and one process gets {expected:,}.",
+        read=len(together),
+        distinct=distinct,
+        expected=expected,
+    ).because(_OVERLAPPING_SHARDS)
 
 
 def _ticking(batches: Iterable[list[str]], heartbeat: Heartbeat) -> list[str]:
@@ -69,7 +85,7 @@ def _ticking(batches: Iterable[list[str]], heartbeat: Heartbeat) -> list[str]:
     return digests
 
 
-def fault(reference: Reference, on_the_rank: list[str]) -> str | None:
+def fault(reference: Reference, on_the_rank: list[str]) -> Finding | None:
     """Each rank reads its own samples again, and its neighbour's, as one process."""
     group, case, workload = reference.group, reference.case, reference.workload
     peer = case.layout.next_dp_peer(group.rank)
@@ -84,25 +100,28 @@ def fault(reference: Reference, on_the_rank: list[str]) -> str | None:
         loading.seed_everything(0)
         is_changed = own == alone(group.rank, workload.dataset())
     is_any_changed = group.largest(is_changed)
-    found, distinct = len({*on_the_rank, *on_the_peer}), len({*own, *peers})
-    cause = "the data set depends on the rank or the number of ranks. Remove its own sharding"
-    if peer != group.rank and found < distinct * (1 if is_any_changed else 1 - _CHANCE_SHARE):
-        return (
-            f"samples repeat: ranks {group.rank} and {peer} got {found} distinct ones, and one "
-            f"process gets {distinct} for the same indices. Likely cause: "
-            f"{cause if is_any_changed else 'the data set ignores its index'}."
-        )
+    distinct, expected = len({*on_the_rank, *on_the_peer}), len({*own, *peers})
+    fewest = expected if is_any_changed else expected * (1 - _CHANCE_SHARE)
+    if peer != group.rank and distinct < fewest:
+        return Finding.wrong(
+            "samples repeat",
+            "samples repeat: ranks {rank} and {peer} got {distinct} distinct ones, and one "
+            "process gets {expected} for the same indices.",
+            rank=group.rank,
+            peer=peer,
+            distinct=distinct,
+            expected=expected,
+        ).because(_OWN_SHARDING if is_any_changed else _INDEX_IGNORED)
     if is_changed:
-        return (
-            f"rank {group.rank} gets other samples than one process does for the same indices. "
-            f"Likely cause: {cause}."
-        )
+        template = "rank {rank} gets other samples than one process does for the same indices."
+        return Finding.wrong("other samples", template, rank=group.rank).because(_OWN_SHARDING)
     return None
 
 
 def _digests(batch: Any, samples: int) -> list[str]:
     """One for the whole batch, if its tensors have no row for each sample."""
     tensors = [tensor.detach().cpu().to_dense() for tensor in every_tensor(batch)]
-    if by_sample := [tensor for tensor in tensors if tensor.shape[:1] == (samples,)]:
+    by_sample = [tensor for tensor in tensors if tensor.shape[:1] == (samples,)]
+    if by_sample:
         return [digest_of(rows).hex() for rows in zip(*by_sample, strict=True)]
     return [digest_of(tensors).hex()]

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from epochbench.accelerator.transfer import to_device
 from epochbench.plan.layout import Layout
+from epochbench.results.findings import Cause, Finding, Findings
 from epochbench.worker.data.batches import every_tensor
 from epochbench.worker.group import Group
-from epochbench.worker.verify.findings import Findings
 from epochbench.worker.verify.gradients import Comparison
 from epochbench.worker.verify.replay.recipe import Recipe
 from epochbench.worker.verify.replay.recording import Pass, Recording, Step
@@ -26,13 +26,36 @@ _PLAINLY_OFF = 0.1
 # Of the whole gradient. A parameter's that is truly 0, as an attention key's bias is, is all noise.
 _NEGLIGIBLE = 1e-3
 
+_EDITS_GRADIENTS = Finding.not_verified(
+    "edits gradients", "the workload changes its gradients itself, which the audit cannot follow"
+)
+_ZERO_GRADIENT = Finding.not_verified(
+    "zero gradient", "the gradient is 0, so nothing can be compared"
+)
+_NO_LOSS_IN_EVAL_MODE = Finding.not_verified(
+    "no loss in eval mode", "its steps can be replayed only in eval mode, where it has no loss"
+)
+_BATCHES_CANNOT_BE_JOINED = Finding.not_verified(
+    "batches cannot be joined", "the model communicates, and its batches cannot be joined"
+)
+_DEPENDS_ON_SPLIT = Finding.not_verified(
+    "loss depends on the split",
+    "the model communicates, and its loss still depends on how the batch is split",
+)
+_NOT_REPEATABLE = Finding.not_verified(
+    "not repeatable",
+    "one process cannot repeat its own gradient. If the model has a random generator of its own, "
+    "seed it alike on every rank",
+)
+_ANOTHER_LOSS = "the loss depends on the ranks, or the strategy changes the forward pass"
+
 
 @dataclass
 class _Replayed:
     step: Step
     again: Callable[..., Outcome]
     outcome: Outcome
-    found: Comparison
+    comparison: Comparison
     losses: tuple[float, float]  # the engine's and the reference's, over all ranks
     off: Tensor  # for each parameter
     loss_is_off: bool
@@ -48,7 +71,8 @@ class Replay:
 
     def run(self, recipe: Recipe) -> None:
         reference, recording, findings = self._reference, self._recording, self._findings
-        updates, replayed = Findings(findings.approximate), []
+        updates = Findings(approximate=findings.approximate)
+        all_steps: list[_Replayed] = []
         for step in recording.steps[1:]:
             if step is recording.in_eval_mode:
                 break
@@ -56,142 +80,148 @@ class Replay:
                 reference.follow(step)
                 continue
             reference.load(step.before)
-            replayed.append(one := self._compare(step, partial(reference.run, step)))
-            if self._group.largest(not one.outcome.gradient.is_finite):
-                self._judge_audits(replayed[:-1])
-                findings.not_verified(f"the gradient of step {step.number} is not finite")
+            replayed = self._compare(step, partial(reference.run, step))
+            if self._group.largest(not replayed.outcome.gradient.is_finite):
+                self._judge_audits(all_steps)
+                template = "the gradient of step {step} is not finite"
+                findings.add(Finding.not_verified("no finite gradient", template, step=step.number))
                 return
+            all_steps.append(replayed)
             if self._group.rank == 0:
                 recipe.check_update(step, updates)
             else:
                 reference.after_step(step)
-        self._judge_audits(replayed)
-        if readable := [one for one in replayed if self._is_read(one.step)]:
+        self._judge_audits(all_steps)
+        readable = [replayed for replayed in all_steps if self._is_read(replayed.step)]
+        if readable:
             self._judge(readable)
         findings.include(updates)
 
     def _is_read(self, step: Step) -> bool:
-        assert step.audit
-        return not self._group.largest(not step.audit.applied.known.any())
+        assert step.read
+        return not self._group.largest(not step.read.applied.known.any())
 
-    def _judge_audits(self, replayed: list[_Replayed]) -> None:
+    def _judge_audits(self, all_steps: list[_Replayed]) -> None:
         """If the reference agrees with the optimizer's gradient, the audit has misread a rank's."""
-        findings, by_number = self._findings, {one.step.number: one for one in replayed}
+        findings = self._findings
+        by_number = {replayed.step.number: replayed for replayed in all_steps}
         for step in self._recording.steps:
             if not (step.audit and step.audit.fault and step.audit.difference):
                 continue
-            one = by_number.get(step.number)
-            if one and not one.is_off and one.found.difference < step.audit.difference / 10:
+            replayed = by_number.get(step.number)
+            if (
+                replayed
+                and not replayed.is_off
+                and replayed.comparison.difference < step.audit.difference / 10
+            ):
                 findings.can_audit = False
-                findings.not_verified(
-                    "the workload changes its gradients itself, which the audit cannot follow"
-                )
+                findings.add(_EDITS_GRADIENTS)
                 return
-            findings.inexact(step.audit.fault)
+            findings.add_unless_approximate(step.audit.fault)
 
-    def _judge(self, replayed: list[_Replayed]) -> None:
+    def _judge(self, all_steps: list[_Replayed]) -> None:
         findings = self._findings
-        if not any(one.found.has_gradient for one in replayed):
-            findings.not_verified("the gradient is 0, so nothing can be compared")
+        if not any(replayed.comparison.has_gradient for replayed in all_steps):
+            findings.add(_ZERO_GRADIENT)
             return
         if self._group.largest(bool(findings.fault)):
             return
-        if self._recording.communicates and any(one.is_off for one in replayed):
+        if self._recording.communicates and any(replayed.is_off for replayed in all_steps):
             self._judge_in_eval_mode()
             return
         findings.checks.append("replay")
         if findings.approximate:  # its ranks' weights may part after the first step
-            findings.measured(max(one.found.difference for one in replayed))
-            first = replayed[0]
+            findings.measured(max(replayed.comparison.difference for replayed in all_steps))
+            first = all_steps[0]
             if first.loss_is_off and self._beyond_noise(first).loss_is_off:
-                findings.wrong(self._loss_message(first))
+                findings.add(_other_loss(first))
             return
         off: list[_Replayed] = []
-        for one in replayed:
-            if one.is_off and self._beyond_noise(one).is_off:
-                off.append(one)
-            if len(off) > 1 or (off and off[0].found.difference > _PLAINLY_OFF):
-                findings.wrong(self._message(off[0]))
+        for replayed in all_steps:
+            if replayed.is_off and self._beyond_noise(replayed).is_off:
+                off.append(replayed)
+            if len(off) > 1 or (off and off[0].comparison.difference > _PLAINLY_OFF):
+                findings.add(self._fault(off[0]))
                 return
-        if any(one.is_off and self._draws_otherwise(one) for one in replayed):
+        if any(replayed.is_off and self._draws_otherwise(replayed) for replayed in all_steps):
             findings.checks.remove("replay")
             self._judge_in_eval_mode()
         else:
-            self._accept(replayed)
+            self._accept(all_steps)
 
     def _judge_in_eval_mode(self) -> None:
         """For a model that communicates, or an engine that draws its random numbers otherwise."""
         reference, step, findings = self._reference, self._recording.in_eval_mode, self._findings
         if not (step and step.is_replayed):
-            findings.not_verified(
-                "its steps can be replayed only in eval mode, where it has no loss"
-            )
+            findings.add(_NO_LOSS_IN_EVAL_MODE)
             return
         reference.model.turn_dropout_off()
         reference.load(step.before)
-        one = in_shares = self._compare(step, partial(reference.run, step))
+        replayed = in_shares = self._compare(step, partial(reference.run, step))
         findings.checks.append("replay in eval mode")
-        if self._recording.communicates and one.is_off:
-            if not (as_one_batch := self._as_one_batch(step)):
-                findings.not_verified("the model communicates, and its batches cannot be joined")
+        if self._recording.communicates and replayed.is_off:
+            as_one_batch = self._as_one_batch(step)
+            if as_one_batch is None:
+                findings.add(_BATCHES_CANNOT_BE_JOINED)
                 return
             findings.checks.append("whole batch")
-            one = self._compare(step, as_one_batch)
-            one.loss_is_off = False  # it may be scaled, to make up for a gather without gradients
-        if findings.approximate or not (one.is_off and self._beyond_noise(one).is_off):
-            self._accept([one])
-        elif one is not in_shares and self._lies_between(one, in_shares):
-            findings.not_verified(
-                "the model communicates, and its loss still depends on how the batch is split"
-            )
+            replayed = self._compare(step, as_one_batch)
+            # The loss may be scaled, to make up for a gather without gradients.
+            replayed.loss_is_off = False
+        if findings.approximate or not (replayed.is_off and self._beyond_noise(replayed).is_off):
+            self._accept([replayed])
+        elif replayed is not in_shares and self._lies_between(replayed, in_shares):
+            findings.add(_DEPENDS_ON_SPLIT)
         else:
-            findings.wrong(self._message(one))
+            findings.add(self._fault(replayed))
 
-    def _accept(self, replayed: list[_Replayed]) -> None:
-        difference = max(one.found.difference for one in replayed)
+    def _accept(self, all_steps: list[_Replayed]) -> None:
+        difference = max(replayed.comparison.difference for replayed in all_steps)
         if difference > _PLAINLY_OFF and not self._findings.approximate:
-            self._findings.not_verified(
-                "one process cannot repeat its own gradient. If the model has a random generator "
-                "of its own, seed it alike on every rank"
-            )
+            self._findings.add(_NOT_REPEATABLE)
         else:
             self._findings.measured(difference)
 
     def _compare(self, step: Step, run: Callable[..., Outcome]) -> _Replayed:
-        assert step.audit
+        assert step.read
         outcome, group, most = run(), self._group, self._reference.tolerance.replay
         clip_norm = self._reference.workload.clip_norm
-        found = Comparison(step.audit.applied, outcome.gradient, group, clip_norm)
-        norms = found.mean.norm(dim=1) * found.factor
-        off = found.gaps > most * (norms + _NEGLIGIBLE * norms.norm())
-        theirs, ours = self._mean(step.audit.loss), self._mean(outcome.loss)
-        loss_is_off = bool(step.audit.scale) and abs(theirs - ours) > most * abs(ours)
+        comparison = Comparison(step.read.applied, outcome.gradient, group, clip_norm)
+        norms = comparison.mean.norm(dim=1) * comparison.factor
+        off = comparison.gaps > most * (norms + _NEGLIGIBLE * norms.norm())
+        loss, expected_loss = self._mean(step.read.loss), self._mean(outcome.loss)
+        loss_gap = abs(loss - expected_loss)
+        loss_is_off = bool(step.read.scale) and loss_gap > most * abs(expected_loss)
         is_off = bool(group.largest(loss_is_off or bool(off.any())))
-        return _Replayed(step, run, outcome, found, (theirs, ours), off, loss_is_off, is_off)
+        losses = loss, expected_loss
+        return _Replayed(step, run, outcome, comparison, losses, off, loss_is_off, is_off)
 
-    def _beyond_noise(self, one: _Replayed) -> _Replayed:
+    def _beyond_noise(self, replayed: _Replayed) -> _Replayed:
         """What is left of a difference, once the reference has shown how far it moves by itself."""
-        mean, (theirs, ours) = one.found.mean, one.losses
-        noise, loss_noise, reseeds = torch.zeros(len(mean)), 0.0, self._draws_otherwise(one)
+        comparison, mean = replayed.comparison, replayed.comparison.mean
+        loss, expected_loss = replayed.losses
+        reseeds = self._draws_otherwise(replayed)
+        noise, loss_noise = torch.zeros(len(mean)), 0.0
         for repeat in (1, 2):
-            self._reference.load(one.step.before, jitter=repeat)
-            outcome = one.again(reseed=repeat * reseeds)
+            self._reference.load(replayed.step.before, jitter=repeat)
+            outcome = replayed.again(reseed=repeat * reseeds)
             noise = noise.maximum((self._group.mean(outcome.gradient.rows) - mean).norm(dim=1))
-            loss_noise = max(loss_noise, abs(self._mean(outcome.loss) - ours))
+            loss_noise = max(loss_noise, abs(self._mean(outcome.loss) - expected_loss))
         noise = noise.maximum(mean.norm(dim=1) * noise.norm() / mean.norm())
-        off = one.off & (one.found.gaps > _TIMES_NOISE * noise * one.found.factor)
-        loss_is_off = one.loss_is_off and abs(theirs - ours) > _TIMES_LOSS_NOISE * loss_noise
+        off = replayed.off & (comparison.gaps > _TIMES_NOISE * noise * comparison.factor)
+        loss_gap = abs(loss - expected_loss)
+        loss_is_off = replayed.loss_is_off and loss_gap > _TIMES_LOSS_NOISE * loss_noise
         is_off = bool(self._group.largest(loss_is_off or bool(off.any())))
-        return replace(one, off=off, loss_is_off=loss_is_off, is_off=is_off)
+        return replace(replayed, off=off, loss_is_off=loss_is_off, is_off=is_off)
 
-    def _draws_otherwise(self, one: _Replayed) -> bool:
+    def _draws_otherwise(self, replayed: _Replayed) -> bool:
         """Compiled code, a split batch or layer, and channels_last give dropout other masks."""
-        recording, drew = self._recording, one.step.drew
+        recording, drew = self._recording, replayed.step.drew
         # A GPU's generator moves on as far for half a batch as for a whole one.
-        is_chunked = any(part.chunks > 1 for part in one.step.passes)
+        is_chunked = any(part.chunks > 1 for part in replayed.step.passes)
         is_chunked |= self._reference.case.ranks_per_batch > 1
-        differs = drew != one.outcome.drew or is_chunked or not recording.is_contiguous
-        both_drew = bool(drew and one.outcome.drew) and not recording.changed_module
+        differs = drew != replayed.outcome.drew or is_chunked or not recording.is_contiguous
+        both_drew = bool(drew and replayed.outcome.drew) and not recording.changed_module
         return bool(self._group.largest(both_drew and (differs or recording.communicates)))
 
     def _as_one_batch(self, step: Step) -> Callable[..., Outcome] | None:
@@ -205,7 +235,7 @@ class Replay:
                 if batch is None and not reference.data.is_stream:
                     batch = to_device(reference.fetch(torch.cat(indices)), torch.device("cpu"))
                 passes.append(replace(own, batch=batch))
-        if group.largest(any(one.batch is None for one in passes)):
+        if group.largest(any(part.batch is None for part in passes)):
             return None
 
         def run(reseed: int = 0) -> Outcome:
@@ -217,48 +247,65 @@ class Replay:
 
     def _lies_between(self, whole: _Replayed, in_shares: _Replayed) -> bool:
         """Whether the split explains as much as is off, and the loss is not the whole batch's."""
-        theirs, ours = whole.losses
-        if abs(theirs - ours) <= 10 * self._reference.tolerance.rounding * abs(ours):
+        loss, expected_loss = whole.losses
+        if abs(loss - expected_loss) <= 10 * self._reference.tolerance.rounding * abs(
+            expected_loss
+        ):
             return False
-        split = (whole.found.mean - in_shares.found.mean).norm() / whole.found.mean.norm()
-        return whole.found.difference < 2 * float(split)
+        split = (
+            whole.comparison.mean - in_shares.comparison.mean
+        ).norm() / whole.comparison.mean.norm()
+        return whole.comparison.difference < 2 * float(split)
 
-    def _message(self, one: _Replayed) -> str | None:
-        recording, step = self._recording, one.step
-        if not self._group.largest(bool(one.off.any())):
-            return self._loss_message(one)
-        if not one.off.any():
+    def _fault(self, replayed: _Replayed) -> Finding | None:
+        """None on a rank whose own gradient is right."""
+        if not self._group.largest(bool(replayed.off.any())):
+            return _other_loss(replayed)
+        if not replayed.off.any():
             return None
-        how_much, cause = one.found.describe(one.off)
-        theirs, ours = one.losses
-        if recording.trained_share < 1:
-            cause = f"the model is given {recording.trained_share:.0%} of each batch"
-        elif recording.changed_module:
-            cause = f"the strategy changes the settings of {recording.changed_module}"
-        elif one.outcome.drew and not step.drew:
-            cause = "dropout is off under this strategy"
-        elif one.loss_is_off:
-            cause = f"{_ANOTHER_LOSS} ({theirs:.5g} against {ours:.5g})"
-        elif recording.communicates:
-            cause = "a collective in the model, such as all_gather, passes no gradient back"
-        whole = " on the whole batch" * recording.communicates
-        message = (
-            f"at step {step.number}, the gradient differs from one process's{whole} {how_much}."
-        )
-        return message + f" Likely cause: {cause}." * bool(cause)
+        reference = "one process's"
+        if self._recording.communicates:
+            reference += " on the whole batch"
+        return Finding.wrong(
+            "gradient differs from one process's",
+            f"at step {{step}}, the gradient differs from {reference} "
+            f"{replayed.comparison.template(replayed.off)}.",
+            step=replayed.step.number,
+            **replayed.comparison.figures(replayed.off),
+        ).because(self._cause(replayed))
 
-    def _loss_message(self, one: _Replayed) -> str:
-        theirs, ours = one.losses
-        return (
-            f"at step {one.step.number}, the loss is {theirs:.5g}, and in one process {ours:.5g}. "
-            f"Likely cause: {_ANOTHER_LOSS}."
-        )
+    def _cause(self, replayed: _Replayed) -> Cause | None:
+        recording = self._recording
+        if recording.trained_share < 1:
+            template = "the model is given {share:.0%} of each batch"
+            return Cause.of("part of the batch", template, share=recording.trained_share)
+        if recording.changed_module:
+            template = "the strategy changes the settings of {name}"
+            return Cause.of("module changed", template, name=recording.changed_module)
+        if replayed.outcome.drew and not replayed.step.drew:
+            return Cause.of("no dropout", "dropout is off under this strategy")
+        if replayed.loss_is_off:
+            loss, expected = replayed.losses
+            template = _ANOTHER_LOSS + " ({loss:.5g} against {expected:.5g})"
+            return Cause.of("another loss", template, loss=loss, expected=expected)
+        if recording.communicates:
+            template = "a collective in the model, such as all_gather, passes no gradient back"
+            return Cause.of("collective without gradient", template)
+        return replayed.comparison.cause(replayed.off)
 
     def _mean(self, value: float) -> float:
         return self._group.mean(torch.tensor([value], dtype=torch.float64)).item()
 
 
-_ANOTHER_LOSS = "the loss depends on the ranks, or the strategy changes the forward pass"
+def _other_loss(replayed: _Replayed) -> Finding:
+    loss, expected = replayed.losses
+    return Finding.wrong(
+        "loss differs",
+        "at step {step}, the loss is {loss:.5g}, and in one process {expected:.5g}.",
+        step=replayed.step.number,
+        loss=loss,
+        expected=expected,
+    ).because(Cause.of("another loss", _ANOTHER_LOSS))
 
 
 def _joined(own: Pass, group: Group, layout: Layout) -> object:

@@ -1,6 +1,7 @@
-"""The gradient audit of a script: its optimizers must get a multiple of the ranks' mean gradient.
+"""Reads the gradients of a script's updates: those that a rank computes, and those applied.
 
-Which multiple is right only the same script at 1x1 can tell, so that is left to the leader.
+An optimizer must get a multiple of the ranks' mean. Only the same script at 1x1 can tell which
+multiple is right, so the reader notes it as a `Scale`, for the leader to judge.
 """
 
 from collections import defaultdict
@@ -13,13 +14,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
+from epochbench.results.findings import Finding, SourceLine
 from epochbench.results.script import Scale
-from epochbench.worker.script.events import Listener, Pass, Update, script_line
+from epochbench.worker.events import Gradients
+from epochbench.worker.script.events import ScriptListener, Update, script_line
 from epochbench.worker.script.watcher import Watcher
-from epochbench.worker.verify.gradients import Comparison, Projection, project
+from epochbench.worker.verify.gradients import Projection, project
 
 _TOLERANCE = 2**-5  # a script may reduce its gradients in bf16
+_SHARDED = Finding.not_verified(
+    "unreadable gradients", "its weights are sharded in a way that the audit cannot follow"
+)
 
 
 @dataclass
@@ -40,25 +47,23 @@ class _Window:
     clipped: tuple[Projection, Projection] | None = None  # from, and to
 
 
-class Audit(Listener):
-    def __init__(self, watcher: Watcher, names: Mapping[int, str]) -> None:
-        """`names` are the weights', by their ids."""
+class GradientReader(ScriptListener):
+    def __init__(self, watcher: Watcher) -> None:
         self.scales: list[Scale] = []
-        self.differences: list[float] = []
-        self.fault: str | None = None
-        self.doubt: str | None = None
-        self.reduces_each_part: str | None = None  # the line that does
-        self._watcher, self._names = watcher, names
+        # The lines at which a backward pass began with gradients that were already reduced.
+        self.reduced_early: list[SourceLine | None] = []
+        self._watcher = watcher
+        self._names = watcher.names
         self._windows: dict[Update, _Window] = {}
         self._pass: _Backward | None = None
 
     @contextmanager
     def steps(self) -> Iterator[None]:
         """Begins at the end of a step."""
-        watcher, first = self._watcher, next(iter(self._watcher.updates.values()))
+        watcher = self._watcher
         self._windows.clear()
-        self.after_update(first)
-        with ExitStack() as self._hooks, watcher.heard_by(self):
+        self._open_window(watcher.first_update)
+        with ExitStack() as self._hooks, watcher.listening(self):
             self._hooked: set[int] = set()
             for update in watcher.updates.values():
                 for weight in update.weights:
@@ -82,29 +87,32 @@ class Audit(Listener):
 
     def _add(self, weight: Tensor, gradient: Tensor | None) -> None:
         # Outside a backward pass, it is one that a loss takes for itself.
-        if gradient is None or not self._pass or (name := self._names.get(id(weight))) is None:
+        name = self._names.get(id(weight))
+        if gradient is None or not self._pass or name is None:
             return
         for update, window in self._windows.items():
             if name not in window.own.names:
                 continue
             if isinstance(gradient, DTensor) or gradient.shape != update.shape_of(weight):
-                self.doubt = "its weights are sharded in a way that the audit cannot follow"
+                self._watcher.unreadable = _SHARDED
                 continue
             window.own.add(name, gradient)
             window.passes[name][id(self._pass)] = self._pass
 
-    def before_backward(self, one: Pass) -> None:
+    def backward_starts_at(self, root: Tensor) -> None:
         for update, window in self._windows.items():
-            for name in window.held - (held := self._held(update)).keys():  # it was zeroed
+            held = self._held(update)
+            for name in window.held - held.keys():  # it was zeroed
                 window.own.forget(name)
                 window.passes.pop(name, None)
                 window.clipped = None
             if any(self._was_reduced(window, name, weight) for name, weight in held.items()):
-                self.reduces_each_part = self.reduces_each_part or script_line()
+                self.reduced_early.append(script_line())
         self._pass = backward = _Backward()
-        if one.root.numel() != 1 or (node := one.root.grad_fn) is None:
+        node = root.grad_fn
+        if root.numel() != 1 or node is None:
             return
-        value = one.root.item()
+        value = root.item()
         node.register_prehook(lambda start: setattr(backward, "loss", value * _number(start)))
         while node.name().startswith(("MulBackward", "DivBackward")):
             inputs = [following for following, _ in node.next_functions if following]
@@ -120,8 +128,12 @@ class Audit(Listener):
 
     def _held(self, update: Update) -> dict[str, Tensor]:
         weights = update.weights if update.keeps_gradients else []
-        found = {self._names[id(w)]: w.grad for w in weights if w.grad is not None}
-        return {n: g for n, g in found.items() if isinstance(g, DTensor) or g.to_dense().any()}
+        gradients = {self._names[id(w)]: w.grad for w in weights if w.grad is not None}
+        return {
+            name: gradient
+            for name, gradient in gradients.items()
+            if isinstance(gradient, DTensor) or gradient.to_dense().any()
+        }
 
     def _was_reduced(self, window: _Window, name: str, gradient: Tensor) -> bool:
         if isinstance(gradient, DTensor) or name not in window.passes:
@@ -137,11 +149,16 @@ class Audit(Listener):
             window = self._windows[update]
             window.clipped = (window.clipped or [unclipped])[0], self._read(update)
 
-    def after_update(self, update: Update) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._open_window(self._watcher.current_update)
+
+    def _open_window(self, update: Update) -> None:
         self._windows[update] = _Window(Projection(self._names_in(update)))
 
-    def before_update(self, update: Update) -> None:
-        if not (window := self._windows.get(update)):
+    def before_update(self, optimizer: Optimizer) -> None:
+        update = self._watcher.current_update
+        window = self._windows.get(update)
+        if window is None:
             return
         group, own, applied = self._watcher.group, window.own, self._read(update)
         if group.largest(not (own.known.any() and own.is_finite and applied.is_finite)):
@@ -159,35 +176,28 @@ class Audit(Listener):
         mean = group.mean(own.rows)
         if not mean.any():
             return
-        own.scale(multiple := float(group.mean(torch.tensor([_ratio(applied.rows, mean)]))))
-        self._compare(applied, own)
+        multiple = float(group.mean(torch.tensor([_ratio(applied.rows, mean)])))
+        own.scale(multiple)
+        self._tell_listeners(own, applied)
         passes = window.passes[own.names[int(own.sizes.argmax())]].values()
-        sums = [sum(one.factor for one in passes), sum(one.loss for one in passes)]
+        sums = [sum(part.factor for part in passes), sum(part.loss for part in passes)]
         factor, loss = (multiple * group.mean(torch.tensor(sums, dtype=torch.float64))).tolist()
         number = list(self._watcher.updates.values()).index(update)
         self.scales.append(Scale(optimizer=number, factor=factor, loss=loss, norm=norm))
 
-    def _compare(self, applied: Projection, own: Projection) -> None:
-        group, message = self._watcher.group, None
-        found = Comparison(applied, own, group, None)
-        if (off := found.gaps > _TOLERANCE * found.sizes).any():
-            how_much, cause = found.describe(off)
-            if len(set(group.gather(round(float(applied.rows.norm()), 5), float))) > 1:
-                cause = "gradients are not synchronised"
-            message = (
-                f"at step {self._watcher.steps + 1}, the gradient that the optimizer got differs "
-                f"from the mean of the ranks' {how_much}."
-                + f" Likely cause: {cause}."
-                * bool(cause)
-            )
-        self.fault = self.fault or group.first(message)
-        self.differences.append(found.difference)
+    def _tell_listeners(self, own: Projection, applied: Projection) -> None:
+        step = self._watcher.steps + 1
+        gradients = Gradients(
+            step=step, own=own, applied=applied, tolerance=_TOLERANCE, is_fitted=True
+        )
+        for listener in self._watcher.listeners:
+            listener.read_gradients(gradients)
 
     def _read(self, update: Update) -> Projection:
-        found = Projection(self._names_in(update))
+        projection = Projection(self._names_in(update))
         for weight, gradient in update.gradients():
-            found.replace(self._names[id(weight)], gradient)
-        return found
+            projection.replace(self._names[id(weight)], gradient)
+        return projection
 
     def _names_in(self, update: Update) -> list[str]:
         return [self._names[id(weight)] for weight in update.weights]

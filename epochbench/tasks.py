@@ -6,10 +6,11 @@ from typing import Literal
 from pydantic import Field
 
 from epochbench.launch.messages import Task
-from epochbench.plan.case import Case, Recipe
+from epochbench.plan.case import BaseCase, Case, Recipe
 from epochbench.plan.layout import RankInfo
 from epochbench.plan.matrix import Review
 from epochbench.plan.profiler import Profiler
+from epochbench.plan.script_case import ScriptCase
 from epochbench.plan.source import Source
 from epochbench.record import Record
 from epochbench.results.check_result import Transfer
@@ -73,17 +74,26 @@ class TakeFingerprint(Task):
     context: Context
 
 
-class RankTask(Task):
+class CaseTask(Task):
     """What any rank of a case is given."""
 
-    case: Case
-    data: Data
+    case: BaseCase
     rank_info: RankInfo
 
 
-class Train(RankTask):
-    entry = "epochbench.worker.loop:train"
+class RankTask(CaseTask):
+    """For a rank of a workload."""
+
+    case: Case
+    data: Data
+
+
+class TimedRun(CaseTask):
     board: Path  # for TensorBoard's event file
+
+
+class Train(RankTask, TimedRun):
+    entry = "epochbench.worker.loop:train"
     audits: bool = True
     evaluates: bool = True
 
@@ -92,8 +102,7 @@ class TryBatch(RankTask):
     entry = "epochbench.worker.loop:try_batch"
 
 
-class ProfileSteps(RankTask):
-    entry = "epochbench.worker.profiling.steps:profile"
+class ProfileSteps(CaseTask):
     profiler: Profiler
     folder: Path
     under_nsys: bool
@@ -108,15 +117,20 @@ class ProfileSteps(RankTask):
         return self.rank_info.rank == min(self.profiler.ranks or [0])
 
 
-class ScriptTask(RankTask):
+class ProfileWorkload(RankTask, ProfileSteps):
+    entry = "epochbench.worker.profiling.steps:profile"
+
+
+class ScriptTask(CaseTask):
+    case: ScriptCase
     arguments: tuple[str, ...] = Field(repr=False)  # the case has them only with secrets masked
 
 
-class TimeScript(Train, ScriptTask):
+class TimeScript(ScriptTask, TimedRun):
     entry = "epochbench.worker.script.run:time_script"
 
 
-class ProfileScript(ProfileSteps, ScriptTask):
+class ProfileScript(ScriptTask, ProfileSteps):
     entry = "epochbench.worker.script.run:profile_script"
 
 

@@ -66,6 +66,7 @@ def main() -> None:
             print("  {:,} steps: saved run {:.1f} kB, result.json {:.1f} kB".format(steps, *sizes))
 
         case = Result.model_validate_json(stored.read_bytes()).case
+        assert isinstance(case, Case)
         ddp = case.strategy.model_copy(update={"name": "ddp"})
         case = case.model_copy(update={"strategy": ddp, "device": "cuda"})
         for ranks in (64, 256, 1024):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from epochbench.expectations.bound import NOT_ASSERTED, Bound
 from epochbench.expectations.limits_file import Limit, LimitsFile
+from epochbench.plan.case import Case
 from epochbench.results.check_result import CheckResult
 from epochbench.results.result import Baseline, NoBaseline, Result
 
@@ -42,7 +43,9 @@ class Expected:
     def agreement(self, result: Result, baseline: Baseline) -> Bound:
         if isinstance(baseline, NoBaseline) or _why_losses_part(result):
             return NOT_ASSERTED
-        case, recipe, target = result.case, result.case.recipe, baseline.final_loss
+        case = result.case
+        assert isinstance(case, Case)
+        recipe, target = case.recipe, baseline.final_loss
         margin = recipe.loss_abs_tolerance + recipe.loss_rel_tolerance * abs(target)
         source = (
             f"the baseline's {target:.4g}, within the workload's loss_rel_tolerance of "
@@ -164,7 +167,7 @@ class Expected:
 
 def _why_losses_part(result: Result) -> str | None:
     """Why a correct run may end at another loss than its baseline."""
-    if result.script:
+    if not isinstance(result.case, Case):
         return "not for a script"
     if result.case.batch_mode != "global":
         return "it needs --batch-mode global"

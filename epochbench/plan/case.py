@@ -1,5 +1,6 @@
 """One benchmark case: all that a rank needs to know to train it."""
 
+from abc import abstractmethod
 from typing import Any, Self
 
 from pydantic import Field
@@ -7,8 +8,8 @@ from pydantic import Field
 from epochbench.plan.layout import Axes, Layout
 from epochbench.plan.precision import NUMERICS, Numerics
 from epochbench.plan.settings import OPTIONAL, BatchMode, Device, Settings
-from epochbench.plan.source import find_strategy
-from epochbench.plan.topology import ONE_DEVICE
+from epochbench.plan.source import Source, find_strategy
+from epochbench.plan.topology import ONE_DEVICE, Topology
 from epochbench.record import Record
 from epochbench.workload import Context, Preset
 
@@ -47,19 +48,61 @@ class Recipe(Record):
         return self.min_batch_size * grad_accum
 
 
-class Case(Settings, Axes):
+class BaseCase(Record):
+    """What a workload's case and a script's have in common."""
+
+    model: Source
+    strategy: Source
+    device: Device
+    topology: Topology
+    threads: int
+    steps: int | None = None
+    memory_limit: int | None = None
+    one_process: bool = False  # a single rank drives all of the devices
+    # Its batch is then the smallest there can be, until a search has replaced it.
+    largest_batch: bool = False
+
+    @property
+    @abstractmethod
+    def id(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def ranks(self) -> int: ...
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.strategy.name == BASELINE_STRATEGY
+
+    @abstractmethod
+    def work(self, data_id: str, dataset_size: int) -> str:
+        """Equal for two cases exactly when their times can be compared, on any hardware."""
+
+    @abstractmethod
+    def baseline(self) -> Self: ...
+
+    def settings(self) -> dict[str, Any]:
+        """As plain values, for storing."""
+        return {
+            "model": self.model.name,
+            "strategy": self.strategy.name,
+            "device": self.device,
+            "topology": str(self.topology),
+            "threads": self.threads,
+            "largest_batch": self.largest_batch,
+        }
+
+
+class Case(Settings, Axes, BaseCase):
+    """A workload under a strategy."""
+
     recipe: Recipe
-    one_process: bool = False
     fewer_blocks: bool = False  # for a check, when the whole model does not fit in memory
     known_fault: str | None = None  # of the engine's installed release
-    # `batch` is then the smallest there can be, until a search has replaced it.
-    largest_batch: bool = False
 
     @property
     def id(self) -> str:
         head = [self.model.name, self.strategy.name, self.device, str(self.topology)]
-        if self.model.script:  # it has epochs and a batch of its own
-            return "-".join([*head, *self.labels("work", "method")])
         return "-".join([*head, f"e{self.epochs}", self.preset, *self.variations])
 
     @property
@@ -76,9 +119,6 @@ class Case(Settings, Axes):
         return [*own, *self.labels("work", "method", "engine")]
 
     def work(self, data_id: str, dataset_size: int) -> str:
-        """Equal for two cases exactly when their times can be compared, on any hardware."""
-        if self.model.script:
-            return f"{self.model.name} script {data_id} steps={self.steps}"
         batch, samples = str(self.batch), str(self.samples_offered(dataset_size))
         if self.largest_batch:  # each case has a batch of its own, which is what is being compared
             batch, samples = "max", f"{self.steps}batches" if self.steps else samples
@@ -88,6 +128,10 @@ class Case(Settings, Axes):
             f"epochs={self.epochs} {self.precision} batch={batch} {self.batch_mode}",
             *others,
         ])  # fmt: skip
+
+    @property
+    def file_digest(self) -> str:
+        return self.recipe.file_digest
 
     @property
     def context(self) -> Context:
@@ -132,28 +176,14 @@ class Case(Settings, Axes):
         """The samples that one rank takes through one forward pass."""
         return self.global_batch // (self.layout.dp_size * self.grad_accum)
 
-    @property
-    def is_baseline(self) -> bool:
-        return self.strategy.name == BASELINE_STRATEGY
-
-    @property
-    def steps_of_script(self) -> int:
-        return WARM_UP_STEPS + (self.steps or 0) + CHECKED_STEPS
-
     def settings(self) -> dict[str, Any]:
-        """As plain values, for storing."""
-        plain = "device", "epochs", "preset", "batch", "batch_mode", "global_batch", "threads"
-        # Only running a script tells these.
-        unknown = "preset", "batch", "batch_mode", "global_batch", "precision"
+        plain = "epochs", "preset", "batch", "batch_mode", "global_batch"
         return {
-            "model": self.model.name,
-            "strategy": self.strategy.name,
-            "topology": str(self.topology),
+            **super().settings(),
             "clip_norm": self.recipe.clip_norm,
             **self.axis_sizes,
             "follows_preset": self.recipe.takes_context,
-            **{name: getattr(self, name) for name in (*plain, "largest_batch", *OPTIONAL)},
-            **dict.fromkeys(unknown if self.model.script else ()),
+            **{name: getattr(self, name) for name in (*plain, *OPTIONAL)},
         }
 
     def baseline(self) -> Self:

@@ -18,6 +18,8 @@ from epochbench.plan.case import (
     Recipe,
 )
 from epochbench.plan.layout import Axes
+from epochbench.plan.script import Script
+from epochbench.plan.script_case import ScriptCase
 from epochbench.plan.settings import DEFAULT_MODELS, DEFAULT_STRATEGIES
 from epochbench.plan.source import Source, find_model, find_strategy
 from epochbench.plan.topology import ONE_DEVICE, Topology, ladder
@@ -27,17 +29,6 @@ from epochbench.workload import Context
 MOST_CASES = 10_000
 
 _SCRIPT_STEPS = 50
-# A case needs these, and a script has no use for them. Its timed steps are its one epoch.
-_SCRIPT_SETTINGS: dict[str, Any] = {
-    "epochs": 1,
-    "batch": 1,
-    "batch_mode": "global",
-    "preset": "full",
-}
-_SCRIPT_RECIPE: dict[str, Any] = {
-    "batch_size": 1, "epochs": 1, "loader_workers": 0, "clip_norm": None, "takes_context": False,
-    "loss_rel_tolerance": 0, "loss_abs_tolerance": 0,
-}  # fmt: skip
 
 Given = Mapping[str, Any]  # the settings on the command line. A list is an axis
 Matrix = dict[Case, str | None]
@@ -97,20 +88,27 @@ def build(given: Given, allocation: Allocation, inspector: Inspector) -> Matrix:
     return matrix
 
 
-def of_scripts(scripts: Sequence[Source], given: Given, allocation: Allocation) -> Matrix:
-    """The same script at 1x1 is each one's baseline."""
-    matrix: Matrix = {}
+def of_scripts(scripts: Sequence[Script], given: Given, allocation: Allocation) -> list[ScriptCase]:
+    """Each script's baseline comes ahead of its other cases."""
+    cases = []
     for device in allocation.devices(given.get("device")):
         topologies = _topologies(given.get("topology", ()), allocation, device)
         cores = min(allocation.cores_per_rank(allocation.place(device, t)) for t in topologies)
-        chosen = {"threads": max(1, cores), "steps": _SCRIPT_STEPS, **given, "device": device}
         for script, topology in itertools.product(scripts, topologies):
-            strategy = Source(name="script", path=script.path)
-            recipe = Recipe(**_SCRIPT_RECIPE, file_digest=files.digest(script.path) or "")
-            own = {"model": script, "strategy": strategy, "topology": topology, "recipe": recipe}
-            case = Case(**_SCRIPT_SETTINGS | chosen | own)
-            matrix |= dict.fromkeys([case.baseline(), *[case] * (topology != ONE_DEVICE)])
-    return matrix
+            case = ScriptCase(
+                model=script,
+                strategy=Source(name="script", path=script.path),
+                device=device,
+                topology=topology,
+                threads=given.get("threads", max(1, cores)),
+                steps=given.get("steps", _SCRIPT_STEPS),
+                memory_limit=given.get("memory_limit"),
+                file_digest=files.digest(script.path) or "",
+            )
+            cases.append(case.baseline())
+            if topology != ONE_DEVICE:
+                cases.append(case)
+    return list(dict.fromkeys(cases))
 
 
 def _topologies(

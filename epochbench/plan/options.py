@@ -10,15 +10,15 @@ from epochbench.errors import InputError
 from epochbench.plan import parsers as parse
 from epochbench.plan.parsers import Option
 from epochbench.plan.profiler import Profiler
+from epochbench.plan.script import Script
 from epochbench.plan.script import parse as parse_scripts
 from epochbench.plan.settings import OPTIONAL, Settings
-from epochbench.plan.source import Source
 from epochbench.record import Record, declared
 
 
 # fmt: off
 class _Scripts(Record):
-    script: Annotated[list[Source] | None, Option(
+    script: Annotated[list[Script] | None, Option(
         "COMMAND", parse_scripts, 'Time and check a script as it is: "train.py --lr 3e-4". '
         "Give it again for another", repeats=True)] = None
     allow_writes: Annotated[list[Path] | None, Option(

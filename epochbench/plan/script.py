@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from pydantic import Field
+
 from epochbench import masking
 from epochbench.errors import InputError
-from epochbench.plan.source import Command, Source
+from epochbench.plan.source import Source
+from epochbench.record import Record
 
 _EXAMPLE = 'Write it like --script "train.py --lr 3e-4".'
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
@@ -19,10 +22,29 @@ _VARIABLE = re.compile(r"[A-Z_][A-Z\d_]*=")
 _LAUNCHERS = "torchrun", "deepspeed", "accelerate", "srun", "mpirun", "fabric"
 
 
-def parse(commands: Sequence[str]) -> list[Source]:
+class Command(Record):
+    """What would follow torchrun's own options."""
+
+    target: str
+    arguments: tuple[str, ...]  # with the secrets masked
+    is_module: bool
+    # These two are never stored or shown. Only the script's own task carries them.
+    real_arguments: tuple[str, ...] = Field((), exclude=True, repr=False)
+    secrets: tuple[str, ...] = Field((), exclude=True, repr=False)
+
+    def __str__(self) -> str:
+        start = ["-m", self.target] if self.is_module else [self.target]
+        return shlex.join([*start, *self.arguments])
+
+
+class Script(Source):
+    script: Command
+
+
+def parse(commands: Sequence[str]) -> list[Script]:
     """Each is named by its file. Those that would share a name get what tells them apart."""
     found = list(dict.fromkeys(map(_parse_one, commands)))
-    suffixes: list[Callable[[Source], str]] = [lambda s: s.path.parent.name, _arguments_digest]
+    suffixes: list[Callable[[Script], str]] = [lambda s: s.path.parent.name, _arguments_digest]
     for suffix in suffixes:
         names = Counter(source.name for source in found)
         longer = Counter((source.name, suffix(source)) for source in found)
@@ -45,8 +67,7 @@ def data_id(arguments: Sequence[str]) -> str:
     return f"arguments={_digest(arguments)}"
 
 
-def _arguments_digest(source: Source) -> str:
-    assert source.script
+def _arguments_digest(source: Script) -> str:
     return _digest(source.script.arguments)
 
 
@@ -54,7 +75,7 @@ def _digest(arguments: Sequence[str]) -> str:
     return hashlib.sha256(repr(tuple(arguments)).encode()).hexdigest()[:6]
 
 
-def _parse_one(command: str) -> Source:
+def _parse_one(command: str) -> Script:
     try:
         words = shlex.split(command.replace("\\\n", ""))
     except ValueError as error:
@@ -66,7 +87,9 @@ def _parse_one(command: str) -> Source:
     if words and words[0] in _LAUNCHERS:
         raise InputError(f"remove {words[0]} and its options, and use --topology. {_EXAMPLE}")
     is_module = words[:1] == ["-m"]
-    if not (words := words[is_module:]):
+    if is_module:
+        words = words[1:]
+    if not words:
         raise InputError(f"name a script or a module. {_EXAMPLE}")
     target, *arguments = words
     if target.startswith("-"):
@@ -81,11 +104,12 @@ def _parse_one(command: str) -> Source:
         secrets=tuple(masked.secrets),
     )
     name = target.rpartition(".")[2] if is_module else Path(target).stem
-    return Source(name=name, path=path, script=script)
+    return Script(name=name, path=path, script=script)
 
 
 def _script_file(target: str) -> Path:
-    if not (path := Path(target).expanduser().resolve()).is_file():
+    path = Path(target).expanduser().resolve()
+    if not path.is_file():
         raise InputError(f"there is no file {path}. Quote a path that has spaces. {_EXAMPLE}")
     if path.suffix in (".sh", ".sbatch", ".ipynb"):
         raise InputError(f"{target} is not a Python script. {_EXAMPLE}")

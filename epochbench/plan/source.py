@@ -4,29 +4,15 @@ import os
 import re
 from pathlib import Path
 
-from pydantic import Field
-
 from epochbench import locations
 from epochbench.errors import InputError, unknown
 from epochbench.record import Record
-
-
-class Command(Record):
-    """What would follow torchrun's own options."""
-
-    target: str
-    arguments: tuple[str, ...]  # with the secrets masked
-    is_module: bool
-    # These two are never stored or shown. Only the script's own task carries them.
-    real_arguments: tuple[str, ...] = Field((), exclude=True, repr=False)
-    secrets: tuple[str, ...] = Field((), exclude=True, repr=False)
 
 
 class Source(Record):
     name: str
     path: Path
     hf_model: str | None = None  # a name on the Hugging Face hub, or a folder's absolute path
-    script: Command | None = None
 
 
 def find_model(text: str) -> Source:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pytest
 
 from epochbench.expectations.expected import Expected
-from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler
+from epochbench.plan.script_case import AnyCase
 from epochbench.plugin.selection import case_of, component_of
 from epochbench.plugin.session import SESSION, Session
 from epochbench.results.check_result import CheckResult, Component
@@ -17,7 +17,7 @@ from epochbench.results.result import Baseline, Result
 class Environment:
     """A case's ranks, each with its Fabric or DeepSpeed engine."""
 
-    case: Case
+    case: AnyCase
     _session: Session
 
     def train(self, profiler: Profiler | None = None) -> Result:
@@ -53,7 +53,7 @@ class Check:
 
 
 @pytest.fixture
-def training_case(request: pytest.FixtureRequest) -> Case:
+def training_case(request: pytest.FixtureRequest) -> AnyCase:
     """One combination of model, strategy, device, topology and epochs. It parametrizes a test."""
     found = case_of(request.node)
     assert found is not None
@@ -61,7 +61,7 @@ def training_case(request: pytest.FixtureRequest) -> Case:
 
 
 @pytest.fixture
-def environment(request: pytest.FixtureRequest, training_case: Case) -> Environment:
+def environment(request: pytest.FixtureRequest, training_case: AnyCase) -> Environment:
     """The case's ranks and engine, ready to train."""
     session = request.config.stash[SESSION]
     if reason := session.training.skip_reason(training_case):
@@ -82,7 +82,9 @@ def expected(request: pytest.FixtureRequest) -> Expected:
 
 
 @pytest.fixture
-def baseline(request: pytest.FixtureRequest, training_case: Case, expected: Expected) -> Baseline:
+def baseline(
+    request: pytest.FixtureRequest, training_case: AnyCase, expected: Expected
+) -> Baseline:
     """The result of `single` at 1x1 on the same work, or the reason that there is none."""
     return request.config.stash[SESSION].training.baseline(training_case, expected)
 

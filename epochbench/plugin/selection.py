@@ -1,11 +1,10 @@
 """Turns cases into pytest's parameters, and keeps each selected case's baseline in the run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pytest
 
-from epochbench.plan.case import Case
-from epochbench.plan.matrix import Matrix
+from epochbench.plan.script_case import AnyCase
 from epochbench.plugin import pytest_private
 from epochbench.results.check_result import Component
 
@@ -16,7 +15,7 @@ COMPONENT_MARK = "benchpart"
 _PARAMETERS = ("model", "strategy", "device", "topology", "epochs", "preset", "batch", "precision")
 
 
-def parametrize(metafunc: pytest.Metafunc, matrix: Matrix) -> None:
+def parametrize(metafunc: pytest.Metafunc, matrix: Mapping[AnyCase, str | None]) -> None:
     parameters = []
     for case, skip_reason in matrix.items():
         marks = [getattr(pytest.mark, MARK)(case=case)]
@@ -28,7 +27,7 @@ def parametrize(metafunc: pytest.Metafunc, matrix: Matrix) -> None:
     metafunc.parametrize(_PARAMETERS, parameters)
 
 
-def case_of(item: pytest.Item) -> Case | None:
+def case_of(item: pytest.Item) -> AnyCase | None:
     mark = item.get_closest_marker(MARK)
     return mark.kwargs["case"] if mark else None
 
@@ -48,7 +47,9 @@ def component_of(item: pytest.Item) -> Component | None:
 
 
 def with_baselines(
-    selected: Sequence[pytest.Item], generated: Sequence[pytest.Item], matrix: Matrix
+    selected: Sequence[pytest.Item],
+    generated: Sequence[pytest.Item],
+    matrix: Mapping[AnyCase, str | None],
 ) -> list[pytest.Item]:
     """The selection, with the baseline of every case that will run put ahead of it."""
     item_of = {(_function(item), case_of(item)): item for item in generated}

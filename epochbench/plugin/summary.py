@@ -12,6 +12,7 @@ import pytest
 
 from epochbench import masking, text
 from epochbench.errors import InputError
+from epochbench.plan.case import Case
 from epochbench.plugin import selection
 from epochbench.plugin.session import Session
 from epochbench.report import checks, summary
@@ -144,7 +145,8 @@ class Summary:
         yield from run.nodes.notes
         for model, error in run.inspector.refused.items():
             yield text.plain(f"ERROR: {model.name} has no cases: {error}")
-        given, cases = run.options.settings, training.selected
+        given = run.options.settings
+        cases = [case for case in training.selected if isinstance(case, Case)]
         if "data" in given and (unused := {c.model.name for c in cases if c.data is None}):
             yield text.plain(f"--data was not used by {', '.join(sorted(unused))}: it has its own.")
         if "tokenizer" in given and "data" not in given:
@@ -155,7 +157,8 @@ class Summary:
         if session.compared:
             yield text.plain(f"Compared with {', '.join(session.compared)}")
         if training.resumed:
-            yield f"Resumed with {len(training.resumed)} of {len(cases)} cases already measured."
+            resumed, selected = len(training.resumed), len(training.selected)
+            yield f"Resumed with {resumed} of {selected} cases already measured."
         yield (
             f"Imports and data took {text.duration(session.setup_seconds)}, once for all cases. "
             f"Logs are in {self._short(run.journal.folder)}"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from epochbench import text
 from epochbench.plan.case import Case
+from epochbench.plan.script_case import AnyCase, ScriptCase
 from epochbench.plan.settings import SCALING
 from epochbench.report import tables
 from epochbench.report.analysis.scaling import Cell, baseline_in_place_of_single
@@ -17,8 +18,8 @@ from epochbench.results.speedup import speedup
 _TRUSTED_EPOCH_SECONDS = 1.0
 
 
-def lines(records: Mapping[Case, CaseRecord]) -> Iterator[str]:
-    by_baseline: defaultdict[Case, list[Cell]] = defaultdict(list)
+def lines(records: Mapping[AnyCase, CaseRecord]) -> Iterator[str]:
+    by_baseline: defaultdict[AnyCase, list[Cell]] = defaultdict(list)
     for case, record in records.items():
         by_baseline[case.baseline()].append(Cell(record))
     for baseline, cells in by_baseline.items():
@@ -31,18 +32,25 @@ def lines(records: Mapping[Case, CaseRecord]) -> Iterator[str]:
     yield from _cautions([record for record in records.values() if record.rounds])
 
 
-def _title(case: Case, cells: Sequence[Cell]) -> str:
+def _title(case: AnyCase, cells: Sequence[Cell]) -> str:
     hardware = dict.fromkeys(filter(None, (cell.record.hardware for cell in cells)))
-    batch = f"{case.batch_mode} batch {'max' if case.largest_batch else case.batch}"
-    settings: list[str] = [case.preset] if case.recipe.takes_context else []
-    settings += [text.count(case.epochs, "epoch"), f"{batch} ({SCALING[case.batch_mode]})"]
-    if case.data is not None:
-        settings.append("real data")
-    settings += case.phrases("work", "method").values()
-    if case.model.script:
-        settings = [f"epochs of {case.steps} steps", *filter(None, [tables.scaling(cells)])]
     where = " / ".join(hardware) or case.device
-    return text.plain(f"{case.model.name} on {where}: {', '.join(settings)}")
+    if isinstance(case, ScriptCase):
+        settings = [f"epochs of {case.steps} steps", tables.scaling(cells)]
+    else:
+        settings = list(_workload_settings(case))
+    return text.plain(f"{case.model.name} on {where}: {', '.join(filter(None, settings))}")
+
+
+def _workload_settings(case: Case) -> Iterator[str]:
+    if case.recipe.takes_context:
+        yield case.preset
+    yield text.count(case.epochs, "epoch")
+    batch = "max" if case.largest_batch else case.batch
+    yield f"{case.batch_mode} batch {batch} ({SCALING[case.batch_mode]})"
+    if case.data is not None:
+        yield "real data"
+    yield from case.phrases("work", "method").values()
 
 
 def _script_comparisons(records: Iterable[CaseRecord]) -> Iterator[str]:

@@ -10,12 +10,14 @@ from epochbench import text
 from epochbench.errors import FailureStatus
 from epochbench.plan.case import Case
 from epochbench.plan.layout import Axes
+from epochbench.plan.script_case import AnyCase, ScriptCase
 from epochbench.plan.settings import WORK_SETTINGS, OptionalSettings
 from epochbench.plan.topology import ONE_DEVICE, Topology
 from epochbench.results import metrics
 from epochbench.results.check_result import Seconds
 from epochbench.results.metrics import Metrics, Positive
 from epochbench.results.result import Baseline, NoBaseline, Result
+from epochbench.results.script import Observation
 from epochbench.results.spread import Spread
 
 NoTime = FailureStatus | Literal["skipped"]
@@ -77,15 +79,13 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
             reasons["speedup"] = reasons["efficiency"] = baseline.reason
         rounds = [epoch.seconds for epoch in result.epochs]
         values |= {"work": result.work, "rounds": rounds, "null_reasons": reasons}
-        if seen := result.script:
-            devices = 1 if seen.batch_mode == "global" else result.case.topology.devices
-            values |= {"batch": seen.global_batch // devices, "global_batch": seen.global_batch}
-            values |= {"batch_mode": seen.batch_mode, "precision": seen.precision}
+        if result.script:
+            values |= _settings_of_script(result.script, result.case.topology)
         return cls._of_case(result.case, "passed", None, _remarks(result), **values)
 
     @classmethod
     def without_time(
-        cls, case: Case, status: NoTime, reason: str, kind: str | None = None
+        cls, case: AnyCase, status: NoTime, reason: str, kind: str | None = None
     ) -> "CaseRecord":
         """`kind` is that of the finding, if a check found it wrong."""
         values: dict[str, Any] = {"verification_kind": kind} if kind else {}
@@ -96,7 +96,7 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
 
     @classmethod
     def _of_case(
-        cls, case: Case, status: str, reason: str | None, remarks: Iterable[str], **values: Any
+        cls, case: AnyCase, status: str, reason: str | None, remarks: Iterable[str], **values: Any
     ) -> "CaseRecord":
         known = {"id": case.id, "status": status, "reason": reason, "remarks": tuple(remarks)}
         fields: Any = case.settings() | known | {"topology": case.topology} | values
@@ -142,12 +142,26 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
         return Spread.of(self.times)
 
 
-def _warnings(case: Case) -> list[str]:
-    return [f"WARNING: {case.known_fault}"] if case.known_fault else []
+def _settings_of_script(observation: Observation, topology: Topology) -> dict[str, object]:
+    """Those that only running it tells."""
+    devices = 1 if observation.batch_mode == "global" else topology.devices
+    return {
+        "batch": observation.global_batch // devices,
+        "global_batch": observation.global_batch,
+        "batch_mode": observation.batch_mode,
+        "precision": observation.precision,
+    }
+
+
+def _warnings(case: AnyCase) -> list[str]:
+    return [f"WARNING: {case.known_fault}"] if isinstance(case, Case) and case.known_fault else []
 
 
 def _more_steps(result: Result) -> str:
-    case, samples = result.case, _TRUSTED_STEPS * result.case.global_batch
+    case = result.case
+    if isinstance(case, ScriptCase):
+        return f"--steps {_TRUSTED_STEPS}"
+    samples = _TRUSTED_STEPS * case.global_batch
     if case.steps and samples <= result.dataset_size:
         return f"--steps {samples // case.batch}"
     ways = {
@@ -167,7 +181,8 @@ def _remarks(result: Result) -> Iterator[str]:
         yield "its loss did not fall. If it should have, check the learning rate"
     if run.evaluation.reason:
         yield f"not evaluated: {run.evaluation.reason}"
-    is_quick = result.case.preset == "quick" and result.case.recipe.takes_context
+    case = result.case
+    is_quick = isinstance(case, Case) and case.preset == "quick" and case.recipe.takes_context
     if result.steps_per_epoch < _TRUSTED_STEPS and not is_quick:  # that has a caution of its own
         yield (
             f"an epoch has only {text.count(result.steps_per_epoch, 'step')}, which is too few to "
@@ -177,21 +192,11 @@ def _remarks(result: Result) -> Iterator[str]:
         yield "a larger batch would fit in memory, but the data set has no more samples"
     for disturbance in result.disturbances:
         yield f"WARNING: {disturbance}, so this time is too long. Repeat it on a quiet machine"
-    if (share := result.data_wait_seconds / result.epoch_seconds) > _NOTABLE_DATA_WAIT:
-        if seen := result.script:
-            yield (
-                f"{seen.data_line}it waited for data for {share:.0%} of its time. Give the "
-                "DataLoader more num_workers"
-            )
-        else:
-            yield f"waited for data for {share:.0%} of each epoch"
-    if (seen := result.script) and (seen.evaluation_seconds or seen.checkpoint_seconds):
-        pauses = {"evaluation": seen.evaluation_seconds, "checkpoints": seen.checkpoint_seconds}
-        listed = " and ".join(f"{text.duration(s)} of {what}" for what, s in pauses.items() if s)
-        yield f"{listed} fell between its steps. That is no part of their time"
+    yield from _remarks_on_waiting(result)
     if run.board_error:
         yield f"no TensorBoard log: {run.board_error}"
-    if throttled := {why for sensor in run.sensors for why in sensor.throttling or ()}:
+    throttled = {why for sensor in run.sensors for why in sensor.throttling or ()}
+    if throttled:
         yield f"a GPU was throttled: {', '.join(sorted(throttled))}"
     if run.sensors and result.short_sensor_window:
         yield "the epochs are too short for the sensors, so utilisation and energy are rough"
@@ -202,3 +207,18 @@ def _remarks(result: Result) -> Iterator[str]:
         )
     if result.profile.unavailable:
         yield f"the breakdown is unavailable: {result.profile.unavailable}"
+
+
+def _remarks_on_waiting(result: Result) -> Iterator[str]:
+    script, share = result.script, result.data_wait_seconds / result.epoch_seconds
+    if share > _NOTABLE_DATA_WAIT and script:
+        yield (
+            f"{script.data_line}it waited for data for {share:.0%} of its time. Give the "
+            "DataLoader more num_workers"
+        )
+    elif share > _NOTABLE_DATA_WAIT:
+        yield f"waited for data for {share:.0%} of each epoch"
+    if script and (script.evaluation_seconds or script.checkpoint_seconds):
+        pauses = {"evaluation": script.evaluation_seconds, "checkpoints": script.checkpoint_seconds}
+        listed = " and ".join(f"{text.duration(s)} of {what}" for what, s in pauses.items() if s)
+        yield f"{listed} fell between its steps. That is no part of their time"

@@ -4,7 +4,6 @@ The saved field, its reason for being null, CSV, the tables' columns and the tab
 all follow from here. `make docs` rewrites that table.
 """
 
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -13,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from epochbench import text
+from epochbench.plan.script_case import ScriptCase
 from epochbench.record import Record, declared
 from epochbench.results import telemetry
 from epochbench.results.breakdown import Breakdown
@@ -59,9 +59,7 @@ def _of_script(name: str) -> Callable[[Result], object]:
 
 
 def _command(result: Result) -> str | None:
-    if not (script := result.case.model.script):
-        return None
-    return shlex.join([*["-m"] * script.is_module, script.target, *script.arguments])
+    return str(result.case.model.script) if isinstance(result.case, ScriptCase) else None
 
 
 def _from_profile(read: Callable[[Breakdown], object]) -> Callable[[Result], object]:

@@ -9,6 +9,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from epochbench.plan.case import ENDLESS, Case
+from epochbench.plan.script_case import AnyCase, ScriptCase
 from epochbench.record import Record
 from epochbench.results import segments
 from epochbench.results.breakdown import Breakdown
@@ -123,7 +124,7 @@ class Profile(Record):
 class Result(Record):
     """Times are over all repeats. As repeats share a seed, the rest is the first one's."""
 
-    case: Case
+    case: AnyCase
     data_id: str
     dataset_size: int
     hosts: tuple[str, ...]
@@ -159,6 +160,8 @@ class Result(Record):
     def projection(self) -> Projection | None:
         """Of the workload's whole recipe, where --steps has cut it short."""
         case = self.case
+        if isinstance(case, ScriptCase):
+            return None
         steps = self.dataset_size // case.global_batch
         if steps == self.steps_per_epoch or self.dataset_size == ENDLESS or not all(self._segments):
             return None
@@ -226,24 +229,27 @@ class Result(Record):
 
     @property
     def steps_per_epoch(self) -> int:
+        if isinstance(self.case, ScriptCase):
+            return self.case.steps
         return self.case.steps_per_epoch(self.dataset_size)
 
     @property
     def samples_per_epoch(self) -> int:
-        if seen := [run.script.samples for run in self.runs if run.script]:
-            return round(fmean(seen))
+        if isinstance(self.case, ScriptCase):
+            return round(fmean(run.script.samples for run in self.runs if run.script))
         return self.steps_per_epoch * self.case.global_batch
 
     @property
     def samples_offered(self) -> int:
-        return (
-            self.samples_per_epoch if self.script else self.case.samples_offered(self.dataset_size)
-        )
+        if isinstance(self.case, ScriptCase):
+            return self.samples_per_epoch
+        return self.case.samples_offered(self.dataset_size)
 
     @property
     def recipe_samples(self) -> int | None:
-        has_end = not self.script and self.dataset_size != ENDLESS
-        return self.dataset_size * self.case.recipe.epochs if has_end else None
+        if isinstance(self.case, ScriptCase) or self.dataset_size == ENDLESS:
+            return None
+        return self.dataset_size * self.case.recipe.epochs
 
     @property
     def script(self) -> Observation | None:
@@ -253,8 +259,10 @@ class Result(Record):
     def batch_bound(self) -> Literal["memory", "data"] | None:
         """What kept the largest batch from being larger."""
         case = self.case
-        room = self.dataset_size - case.global_batch >= case.batch_parts
-        return ("memory" if room else "data") if case.largest_batch else None
+        if not (isinstance(case, Case) and case.largest_batch):
+            return None
+        has_more_data = self.dataset_size - case.global_batch >= case.batch_parts
+        return "memory" if has_more_data else "data"
 
     @property
     def samples_per_second(self) -> float:
@@ -306,8 +314,8 @@ class Result(Record):
 
     @property
     def remarks(self) -> tuple[str, ...]:
-        own = filter(None, [self.case.recipe.remark])
-        return *own, *self.runs[0].remarks, *self.verification.remarks
+        of_recipe = self.case.recipe.remark if isinstance(self.case, Case) else None
+        return *filter(None, [of_recipe]), *self.runs[0].remarks, *self.verification.remarks
 
     @property
     def spread(self) -> Spread:

@@ -13,6 +13,7 @@ from epochbench.launch.launcher import Launcher
 from epochbench.plan import script
 from epochbench.plan.case import ENDLESS, Case
 from epochbench.plan.options import Options
+from epochbench.plan.script_case import AnyCase, ScriptCase
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.storage.journal import Journal
 from epochbench.runner import libraries
@@ -70,8 +71,8 @@ class RunContext:
     def sandboxes(self) -> Sandboxes:
         return Sandboxes(self.nodes, self.journal, self.options.allow_writes or ())
 
-    def data_for(self, case: Case) -> tasks.Data:
-        if case.model.script:
+    def data_for(self, case: AnyCase) -> tasks.Data:
+        if isinstance(case, ScriptCase):
             data_id = script.data_id(case.model.script.arguments)
             return tasks.Data(id=data_id, samples=ENDLESS, file=None)
         key, name = (case.model.path, case.context), case.model.name
@@ -91,8 +92,6 @@ class RunContext:
 
     def fingerprint_of(self, case: Case) -> Fingerprint | None:
         """None if the model cannot be built here. Its cases will say why."""
-        if case.model.script:
-            return None
         key = case.model.path, case.context
         if key not in self._fingerprints:
             self._fingerprints[key] = None

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from epochbench import text
 from epochbench.launch.heartbeat import Progress, Stage
-from epochbench.plan.case import Case
+from epochbench.plan.script_case import AnyCase
 
 _FIRST_LOG_SECONDS = 10
 _LONGEST_LOG_GAP_SECONDS = 300
@@ -61,7 +61,7 @@ class Display:
 
 
 class CaseProgress:
-    def __init__(self, case: Case, display: Display) -> None:
+    def __init__(self, case: AnyCase, display: Display) -> None:
         # Called once, with the seconds before the first timed step and those of the epochs.
         self.on_pace: Callable[[float, float], None] | None = None
         self._began = time.monotonic()
@@ -104,7 +104,7 @@ class CaseProgress:
 
 
 def outlook(
-    baseline: Case, others: Sequence[Case], setup_seconds: float, training_seconds: float
+    baseline: AnyCase, others: Sequence[AnyCase], setup_seconds: float, training_seconds: float
 ) -> str | None:
     """How long a model's cases will take, from the baseline's times. None for a short run."""
     cases = 1 + len(others)

@@ -6,6 +6,7 @@ from pathlib import Path
 from epochbench import files
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
+from epochbench.plan.script_case import AnyCase
 from epochbench.results import fingerprint, inputs
 from epochbench.results.fingerprint import Planned
 from epochbench.results.result import Result
@@ -14,7 +15,7 @@ from epochbench.runner import libraries
 _ADVICE = "Repeat the first command on the same kind of hardware, or save under a new name."
 
 
-def require_same_cases(stored: Sequence[Result], selected: Collection[Case]) -> None:
+def require_same_cases(stored: Sequence[Result], selected: Collection[AnyCase]) -> None:
     ids = {case.id for case in selected}
     for result in stored:
         if result.case.id not in ids:
@@ -24,17 +25,14 @@ def require_same_cases(stored: Sequence[Result], selected: Collection[Case]) -> 
             )
 
 
-def require_same_work(stored: Result, case: Case, planned: Planned, *, repeats: int) -> None:
+def require_same_work(stored: Result, case: AnyCase, planned: Planned, *, repeats: int) -> None:
     then_and_now: dict[str, tuple[object, object]] = {
         "hardware": (stored.hardware, planned.hardware),
         "threads": (stored.case.threads, case.threads),
         "--repeats": (len(stored.runs), repeats),
         "work": (stored.work, planned.work),
-        "workloads": (stored.case.recipe.remark, case.recipe.remark),
-        f"work, as {case.model.path.name} has changed": (
-            stored.case.recipe.file_digest,
-            case.recipe.file_digest,
-        ),
+        "workloads": (_remark(stored.case), _remark(case)),
+        f"work, as {case.model.path.name} has changed": (stored.case.file_digest, case.file_digest),
     }
     for path, digest in stored.files.items():
         current_digest = files.digest(_current_path(path, stored.case, case))
@@ -60,7 +58,7 @@ def require_same_work(stored: Result, case: Case, planned: Planned, *, repeats: 
         )
 
 
-def _current_path(path: Path, stored: Case, current: Case) -> Path:
+def _current_path(path: Path, stored: AnyCase, current: AnyCase) -> Path:
     """Where a stored case's file is now, if it moved with the model's or the strategy's file."""
     moves = (stored.model.path, current.model.path), (stored.strategy.path, current.strategy.path)
     new_paths = dict(moves)
@@ -70,3 +68,7 @@ def _current_path(path: Path, stored: Case, current: Case) -> Path:
         if path.is_relative_to(old.parent):
             return new.parent / path.relative_to(old.parent)
     return path
+
+
+def _remark(case: AnyCase) -> str | None:
+    return case.recipe.remark if isinstance(case, Case) else None

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from epochbench.plan.case import BatchMode, Case
+from epochbench.plan.case import BatchMode
+from epochbench.plan.script_case import ScriptCase
 from epochbench.results import findings
 from epochbench.results.findings import GRADIENTS_DIFFER, NOT_SYNCHRONISED, Cause, Finding, Findings
 from epochbench.results.result import RankReport
@@ -29,7 +30,7 @@ _UNKNOWN_SCALE = Finding.not_verified(
 
 
 def against_baseline(
-    reports: Sequence[RankReport], baseline: Observation | None, case: Case
+    reports: Sequence[RankReport], baseline: Observation | None, case: ScriptCase
 ) -> list[RankReport]:
     """All ranks have the same findings, so rank 0's report gets the judged ones."""
     first, observation = reports[0], reports[0].script
@@ -122,7 +123,7 @@ def _is_same(first: float, second: float, within: float = _ROUNDING) -> bool:
 
 
 def _batch_mode(
-    observation: Observation, baseline: Observation | None, case: Case
+    observation: Observation, baseline: Observation | None, case: ScriptCase
 ) -> BatchMode | None:
     ratio = observation.global_batch / baseline.global_batch if baseline else 0
     if _is_same(ratio, 1):

@@ -13,32 +13,28 @@ from typing import Any
 from epochbench import files, locations, tasks
 from epochbench.errors import CaseFailure
 from epochbench.launch.heartbeat import Progress, Stage
-from epochbench.launch.messages import Task
 from epochbench.launch.watch import Job
 from epochbench.masking import Masker, secrets_in_environment
-from epochbench.plan.case import Case
+from epochbench.plan.script_case import ScriptCase
 from epochbench.results.result import RankReport, Result
 from epochbench.results.script import Reads
 from epochbench.results.telemetry import Measurement
 from epochbench.results.verification import Verification
 from epochbench.runner import script_checks
-from epochbench.runner.case_runner import CaseRunner, R
+from epochbench.runner.base_runner import BaseRunner, MakeTask, R
 from epochbench.runner.context import RunContext
 from epochbench.runner.sandbox import refusals, written
 from epochbench.runner.script_inputs import ScriptInputs
 
 OUT = "{out}"
-_FOR_SCRIPTS = {tasks.Train: tasks.TimeScript, tasks.ProfileSteps: tasks.ProfileScript}
 
 
-class ScriptRunner(CaseRunner):
-    def __init__(self, run: RunContext, case: Case, baseline: Result | None = None) -> None:
+class ScriptRunner(BaseRunner[ScriptCase]):
+    def __init__(self, run: RunContext, case: ScriptCase, baseline: Result | None = None) -> None:
         super().__init__(run, case)
-        assert case.model.script
         self._script = case.model.script
         self._baseline = baseline.script if baseline else None
         self._stage = Stage.STARTING
-        self._on_progress = partial(self._note_stage, self._on_progress)
         self._sandboxes = run.sandboxes
         self._secrets = (*self._script.secrets, *secrets_in_environment())
         self._outputs = [self._folder]
@@ -46,22 +42,33 @@ class ScriptRunner(CaseRunner):
         allowed = run.options.allow_writes or ()
         self._inputs = ScriptInputs(run.journal.folder, run.journal.began_ns, allowed)
 
-    def train(self, repeats: int = 1, *, near: int | None = None) -> Result:
-        result = super().train(repeats, near=near)
-        return result.model_copy(update={"inputs": self._inputs.describe(self._reads)})
+    def train(self, repeats: int = 1) -> Result:
+        try:
+            result = self._check_and_time(repeats)
+        except CaseFailure as failure:
+            raise self._with_cause(failure) from None
+        assert result.script
+        learnt_by_running = {
+            "inputs": self._inputs.describe(self._reads),
+            "fingerprint": result.script.fingerprint,
+            "flops_per_sample": Measurement(reason="they are not counted for a script"),
+        }
+        return result.model_copy(update=learnt_by_running)
 
     def verify(self) -> Verification:
         return Verification(verdict="baseline" if self._case.is_baseline else "verified")
 
-    def count_flops(self) -> Measurement:
-        return Measurement(reason="they are not counted for a script")
-
     def _timed_run(self, repeat: int, repeats: int, *, audits: bool) -> list[RankReport]:
-        reports = super()._timed_run(repeat, repeats, audits=audits)
+        reports = self._run_repeat(self._task(tasks.TimeScript), repeat, repeats)
         self._reads += [report.reads for report in reports]
         return script_checks.against_baseline(reports, self._baseline, self._case)
 
-    def _task(self, kind: type[tasks.RankTask], **fields: Any) -> Callable[..., Task]:
+    def _profile_task(self, **fields: Any) -> MakeTask:
+        if not fields["folder"].is_relative_to(self._folder):
+            self._outputs = [self._folder, fields["folder"]]
+        return self._task(tasks.ProfileScript, **fields)
+
+    def _task(self, kind: type[tasks.ScriptTask], **fields: Any) -> MakeTask:
         """Each run gets a folder of its own, or a script might resume from the last one's."""
         arguments = self._script.real_arguments
         if any(OUT in argument for argument in arguments):
@@ -69,15 +76,13 @@ class ScriptRunner(CaseRunner):
                 self._folder.mkdir(parents=True, exist_ok=True)
                 out = tempfile.mkdtemp(prefix="out-", dir=self._folder)
             arguments = tuple(argument.replace(OUT, out) for argument in arguments)
-        if "folder" in fields and not fields["folder"].is_relative_to(self._folder):
-            self._outputs = [self._folder, fields["folder"]]  # the profile's
-        task = _FOR_SCRIPTS[kind]
-        return partial(task, case=self._case, data=self._data, arguments=arguments, **fields)
+        return partial(kind, case=self._case, arguments=arguments, **fields)
 
     def _launch(
         self, jobs: Sequence[Job], returns: type[R], on_progress: Callable[[Progress], None]
     ) -> list[R]:
         jobs = [self._adjusted(job) for job in jobs]
+        on_progress = partial(self._note_stage, on_progress)
         masker = Masker(self._secrets)
         with ExitStack() as afterwards:
             for out in self._folder.glob("out-*") if self._secrets else ():
@@ -100,11 +105,9 @@ class ScriptRunner(CaseRunner):
         environment = {**job.environment, **own}
         return replace(job, cold=True, environment=environment, secrets=self._secrets)
 
-    def _note_stage(
-        self, show: Callable[[str, Progress], None], label: str, progress: Progress
-    ) -> None:
+    def _note_stage(self, show: Callable[[Progress], None], progress: Progress) -> None:
         self._stage = progress.stage
-        show(label, progress)
+        show(progress)
 
     def _with_cause(self, failure: CaseFailure) -> CaseFailure:
         """One line, with the script's own last frame. The logs have the rest."""

@@ -11,6 +11,7 @@ from epochbench.plan import matrix
 from epochbench.plan.allocation import hardware_name
 from epochbench.plan.case import Case
 from epochbench.plan.profiler import Profiler
+from epochbench.plan.script_case import AnyCase, ScriptCase
 from epochbench.plan.source import Source
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.fingerprint import Planned
@@ -27,31 +28,37 @@ from epochbench.workload import Context
 
 class Training:
     def __init__(self, run: RunContext) -> None:
-        self.selected: Sequence[Case] = ()
-        self.records: dict[Case, CaseRecord] = {}
+        self.selected: Sequence[AnyCase] = ()
+        self.records: dict[AnyCase, CaseRecord] = {}
         self.resumed: dict[str, Result] = {}
-        self.results: dict[Case, Result] = {}
-        self.cut_short: set[Case] = set()  # by a lost agent or a full disk, and so worth resuming
+        self.results: dict[AnyCase, Result] = {}
+        self.cut_short: set[AnyCase] = (
+            set()
+        )  # by a lost agent or a full disk, and so worth resuming
         self._run = run
         self._without_data: dict[Source, InputError] = {}
         self._flops: dict[tuple[Path, Context, int], Measurement] = {}
-        self._ahead: dict[Case, Result | CaseFailure] = {}  # trained early, to serve as a baseline
+        self._ahead: dict[
+            AnyCase, Result | CaseFailure
+        ] = {}  # trained early, to serve as a baseline
         self._files: dict[Path, str | None] = {}
         self._inputs: dict[str, FileState] = {}
         self._peaks: dict[tuple[str, str], Measurement] = {}
 
     @cached_property
-    def matrix(self) -> matrix.Matrix:
+    def matrix(self) -> dict[AnyCase, str | None]:
+        """Every case, with the reason if it cannot run here."""
         run, nodes = self._run, self._run.nodes
         nodes.launcher.require_all()
         if run.options.script:
-            return matrix.of_scripts(run.options.script, run.options.settings, nodes.allocation)
+            scripts = matrix.of_scripts(run.options.script, run.options.settings, nodes.allocation)
+            return dict.fromkeys(scripts)
         with run.display.activity("importing the engines, and reading the models"):
             cases = matrix.build(run.options.settings, nodes.allocation, run.inspector)
             nodes.confirm_fork()
         if not cases:
             raise next(iter(run.inspector.refused.values()))
-        return cases
+        return dict(cases.items())
 
     @property
     def is_complete(self) -> bool:
@@ -72,75 +79,91 @@ class Training:
             data, allocation = run.data_for(case), run.nodes.allocation
             where = allocation.place(case.device, case.topology, one_process=case.one_process)
             work, hardware = case.work(data.id, data.samples), hardware_name(where, case.threads)
-            planned[case.id] = Planned(work, hardware, run.fingerprint_of(case))
+            fingerprint = run.fingerprint_of(case) if isinstance(case, Case) else None
+            planned[case.id] = Planned(work, hardware, fingerprint)
         for result in stored:
             case = runnable[result.case.id]
             resume.require_same_work(result, case, planned[case.id], repeats=run.options.repeats)
             self._inputs |= result.inputs or {}
-            trained = case.with_batch(result.case.batch)
-            self.resumed[case.id] = result.model_copy(update={"case": trained})
+            if isinstance(case, Case) and isinstance(result.case, Case):
+                case = case.with_batch(result.case.batch)  # which a search may have found
+            self.resumed[result.case.id] = result.model_copy(update={"case": case})
         if run.options.script and runnable:
             run.sandboxes.require_protection()
         return planned
 
-    def skip_reason(self, case: Case) -> str | None:
+    def skip_reason(self, case: AnyCase) -> str | None:
         """What only the size of the data can tell."""
-        if self._refusal(case):
+        if isinstance(case, ScriptCase) or self._refusal(case):
             return None
         samples = case.samples_offered(self._run.data_for(case).samples)
         if samples < case.global_batch:
             return f"an epoch's {samples} samples do not fill a global batch of {case.global_batch}"
         return None
 
-    def train(self, case: Case, profiler: Profiler) -> Result:
-        if refusal := self._refusal(case):
+    def train(self, case: AnyCase, profiler: Profiler) -> Result:
+        refusal = self._refusal(case)
+        if refusal:
             raise CaseFailure.of(refusal)
-        if isinstance(ahead := self._ahead.pop(case, None), CaseFailure):
+        ahead = self._ahead.pop(case, None)
+        if isinstance(ahead, CaseFailure):
             raise ahead
-        run, measured = self._run, ahead or self.resumed.get(case.id)
-        if case.model.script:
-            runner: CaseRunner = ScriptRunner(run, case, self.results.get(case.baseline()))
-        else:
-            trained = measured.case if measured else case
-            runner = CaseRunner(run, trained, is_too_large=self._is_too_large(case))
+        measured = ahead or self.resumed.get(case.id)
+        runner = self._runner(case, measured)
         if case.is_baseline:
             runner.progress.on_pace = partial(self._say_how_long, case)
-        with run.display.activity(f"{case.id}: starting"):
+        journal = self._run.journal
+        with self._run.display.activity(f"{case.id}: starting"):
             if not measured:
-                measured = runner.train(run.options.repeats, near=self._last_batch_like(case))
-                found = measured.script.fingerprint if measured.script else run.fingerprint_of(case)
-                measured = measured.model_copy(update={"fingerprint": found})
+                measured = self._measure(case, runner)
                 self._require_same_files(measured)
-                run.journal.store(measured)  # now, so that a signal during the rest cannot lose it
+                journal.store(measured)  # now, so that a signal during the rest cannot lose it
             result = self.results[case] = self._completed(measured, runner, profiler)
         if result != measured:
-            run.journal.store(result)
+            journal.store(result)
         return result
 
-    def baseline(self, case: Case, expected: Expected) -> Baseline:
+    def _runner(self, case: AnyCase, measured: Result | None) -> CaseRunner | ScriptRunner:
+        trained = measured.case if measured else case
+        if isinstance(trained, ScriptCase):
+            return ScriptRunner(self._run, trained, self.results.get(case.baseline()))
+        return CaseRunner(self._run, trained, is_too_large=self._is_too_large(case))
+
+    def _measure(self, case: AnyCase, runner: CaseRunner | ScriptRunner) -> Result:
+        repeats = self._run.options.repeats
+        if isinstance(runner, ScriptRunner):
+            return runner.train(repeats)
+        assert isinstance(case, Case)
+        result = runner.train(repeats, near=self._last_batch_like(case))
+        return result.model_copy(update={"fingerprint": self._run.fingerprint_of(case)})
+
+    def baseline(self, case: AnyCase, expected: Expected) -> Baseline:
         if case.is_baseline:
             return NoBaseline(reason="this case is the baseline")
         wanted = case.baseline()
         if wanted not in self.records:  # xdist gave it to another worker
             self.records[wanted] = self._train_baseline(wanted, expected)
-        if (record := self.records[wanted]).rounds:
+        record = self.records[wanted]
+        if record.rounds:
             return self.results[wanted]
-        if self._is_too_large(case) and (smallest := self._smallest_that_fits(wanted, expected)):
+        smallest = self._smallest_that_fits(wanted, expected) if self._is_too_large(case) else None
+        if smallest:
             return smallest
         return NoBaseline(reason=f"the baseline has no valid time ({record.status})")
 
-    def _say_how_long(self, baseline: Case, before: float, epochs: float) -> None:
+    def _say_how_long(self, baseline: AnyCase, before: float, epochs: float) -> None:
         ahead = (c for c in self.selected if not (self.matrix[c] or c.id in self.resumed))
         others = [case for case in ahead if case != baseline == case.baseline()]
-        if said := outlook(baseline, others, before, epochs * self._run.options.repeats):
-            self._run.display.say(said)
+        message = outlook(baseline, others, before, epochs * self._run.options.repeats)
+        if message:
+            self._run.display.say(message)
 
-    def _is_too_large(self, case: Case) -> bool:
+    def _is_too_large(self, case: AnyCase) -> bool:
         """For one device."""
         single = self.records.get(case.baseline())
-        return bool(single and single.status == "oom" and not case.model.script)
+        return bool(single and single.status == "oom" and isinstance(case, Case))
 
-    def _smallest_that_fits(self, single: Case, expected: Expected) -> Result | None:
+    def _smallest_that_fits(self, single: AnyCase, expected: Expected) -> Result | None:
         """The verified case on the fewest devices. It is trained now if its turn has not come."""
         others = [c for c in self.selected if c.baseline() == single and not c.is_baseline]
         for case in sorted(others, key=lambda case: (case.topology.devices, case.topology.nodes)):
@@ -151,15 +174,15 @@ class Training:
                     self._ahead[case] = self.train(case, Profiler())
                 except CaseFailure as failure:
                     self._ahead[case] = failure
-            found, record = self.results.get(case), self.records.get(case)
-            if not found or (record and not record.rounds):
+            result, record = self.results.get(case), self.records.get(case)
+            if not result or (record and not record.rounds):
                 continue
-            has_learnt = found.final_loss in expected.progress(found)
-            if found.verification.verdict == "verified" and has_learnt:
-                return found
+            has_learnt = result.final_loss in expected.progress(result)
+            if result.verification.verdict == "verified" and has_learnt:
+                return result
         return None
 
-    def _refusal(self, case: Case) -> InputError | None:
+    def _refusal(self, case: AnyCase) -> InputError | None:
         """One model's bad data does not end the others' cases."""
         if case.model not in self._without_data:
             try:
@@ -168,12 +191,13 @@ class Training:
                 self._without_data[case.model] = error
         return self._without_data.get(case.model)
 
-    def _train_baseline(self, case: Case, expected: Expected) -> CaseRecord:
+    def _train_baseline(self, case: AnyCase, expected: Expected) -> CaseRecord:
         try:
             result = self.train(case, Profiler())
         except CaseFailure as failure:
             return CaseRecord.without_time(case, failure.status, failure.reason, failure.kind)
-        if result.final_loss not in (bound := expected.progress(result)):
+        bound = expected.progress(result)
+        if result.final_loss not in bound:
             return CaseRecord.without_time(case, "wrong", bound.explain(result.final_loss))
         return CaseRecord.of(result, self.baseline(case, expected))
 
@@ -194,37 +218,48 @@ class Training:
         self._inputs[name] = state
         return self._run.journal.began_ns < state.modified_ns <= time.time_ns()
 
-    def _last_batch_like(self, case: Case) -> int | None:
+    def _last_batch_like(self, case: AnyCase) -> int | None:
         if not case.largest_batch:
             return None
         baseline, earlier = case.baseline(), reversed(self.records.items())
         return next((r.batch for c, r in earlier if r.rounds and c.baseline() == baseline), None)
 
-    def _completed(self, result: Result, runner: CaseRunner, profiler: Profiler) -> Result:
+    def _completed(
+        self, result: Result, runner: CaseRunner | ScriptRunner, profiler: Profiler
+    ) -> Result:
         """Adds the FLOPs, the peak and the profile, unless a resumed result has them."""
-        case, (peak, source) = result.case, self._peak_tflops(result, runner)
-        found: dict[str, object] = {"peak_tflops": peak, "peak_tflops_source": source}
-        if result.flops_per_sample == NOT_COUNTED:
-            key = case.model.path, case.context, case.batch // case.grad_accum
-            if key not in self._flops:
-                self._flops[key] = runner.count_flops()
-            found["flops_per_sample"] = self._flops[key]
+        case, added = result.case, dict[str, object]()
+        given_peak = self._run.options.peak_tflops
+        if isinstance(case, Case) and isinstance(runner, CaseRunner):
+            added["peak_tflops"], added["peak_tflops_source"] = self._peak_tflops(result, runner)
+            if result.flops_per_sample == NOT_COUNTED:
+                added["flops_per_sample"] = self._flops_per_sample(case, runner)
+        elif given_peak:
+            added |= {"peak_tflops": given_peak, "peak_tflops_source": "given"}
         if profiler.is_on and (not result.profile.folder or result.profile.error):
-            found["profile"] = runner.profile(profiler)
-        return result.model_copy(update=found)
+            added["profile"] = runner.profile(profiler)
+        return result.model_copy(update=added)
+
+    def _flops_per_sample(self, case: Case, runner: CaseRunner) -> Measurement:
+        key = case.model.path, case.context, case.batch // case.grad_accum
+        if key not in self._flops:
+            self._flops[key] = runner.count_flops()
+        return self._flops[key]
 
     def _peak_tflops(
         self, result: Result, runner: CaseRunner
     ) -> tuple[float | None, PeakSource | None]:
+        assert isinstance(result.case, Case)
         key = result.hardware, result.case.number_format
-        if given := self._run.options.peak_tflops:
-            return given, "given"
+        if self._run.options.peak_tflops:
+            return self._run.options.peak_tflops, "given"
         if result.peak_tflops:  # it was resumed
             return result.peak_tflops, result.peak_tflops_source
         # A CPU has no peak, and nor has a mix of cards.
-        if len(runner.gpu_names) != 1 or result.script:
+        if len(runner.gpu_names) != 1:
             return None, None
-        if published := peak_tflops(*key):
+        published = peak_tflops(*key)
+        if published:
             return published, "published"
         if key not in self._peaks:
             self._peaks[key] = measured = runner.measure_peak_tflops()

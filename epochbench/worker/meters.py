@@ -20,7 +20,7 @@ class Meters:
     """Call `end_startup`, then `begin_epoch` for each epoch, `end_epochs`, and `report`."""
 
     def __init__(
-        self, task: tasks.Train, accelerator: Accelerator, group: Group, heartbeat: Heartbeat
+        self, task: tasks.TimedRun, accelerator: Accelerator, group: Group, heartbeat: Heartbeat
     ) -> None:
         self.memory = accelerator.memory_meter()
         self.readings: dict[str, int | float] = {}  # by their metric's name

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from epochbench import files
 from epochbench.errors import InputError
-from epochbench.plan.case import Case
+from epochbench.plan.script_case import AnyCase
 from epochbench.record import Record, first_problem
 from epochbench.results.result import Result
 from epochbench.results.storage import secrets
@@ -81,7 +81,7 @@ class Journal:
         self._manifest = self._manifest.model_copy(update={"saved_as": path})
         self._manifest.write_to(self.folder)
 
-    def case_folder(self, case: Case) -> Path:
+    def case_folder(self, case: AnyCase) -> Path:
         return self.folder / case.id
 
     def store(self, result: Result) -> None:

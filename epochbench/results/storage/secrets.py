@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from epochbench import masking
 from epochbench.plan import script
+from epochbench.plan.script_case import ScriptCase
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.result import Result
 
@@ -24,9 +25,9 @@ def mask_records(records: Sequence[CaseRecord], command: str | None) -> list[Cas
 
 
 def mask_result(result: Result) -> Result:
-    model = result.case.model
-    if model.script is None:
+    if not isinstance(result.case, ScriptCase):
         return result
+    model = result.case.model
     arguments = tuple(masking.mask_arguments(model.script.arguments).arguments)
     command = model.script.model_copy(update={"arguments": arguments})
     case = result.case.model_copy(update={"model": model.model_copy(update={"script": command})})

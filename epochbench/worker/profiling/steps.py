@@ -18,7 +18,7 @@ from epochbench.worker.profiling.tracing import Tracer
 from epochbench.worker.rank import Rank, start
 
 
-def profile(task: tasks.ProfileSteps, heartbeat: Heartbeat) -> Profile:
+def profile(task: tasks.ProfileWorkload, heartbeat: Heartbeat) -> Profile:
     settings = task.profiler
     with start(task, heartbeat) as rank:
         rank.set_up_for_training(rank.build_model())

@@ -38,7 +38,7 @@ def time_script(task: tasks.TimeScript, job: Job) -> NoReturn:
     sandbox = job.sandbox.plan if job.sandbox else None
     arguments = [_as_seen(argument, job) for argument in task.arguments]
     read_log = ReadLog(arguments, sandbox, for_node=task.rank_info.local_rank == 0)
-    _run(task, job, partial(timed.plan, read_log=read_log), task.case.steps_of_script)
+    _run(task, job, partial(timed.plan, read_log=read_log), task.case.steps_needed)
 
 
 def profile_script(task: tasks.ProfileScript, job: Job) -> NoReturn:
@@ -67,7 +67,7 @@ def _run(task: T, job: Job, plan: Callable[[T, Watcher], Plan], steps: int) -> N
     raise InputError(f"{task.case.model.path.name} {_why_it_ended(watcher, steps)}")
 
 
-def _export(task: tasks.RankTask) -> None:
+def _export(task: tasks.ScriptTask) -> None:
     """The rest of torchrun's variables. Our store stands where its agent's would."""
     info, topology = task.rank_info, task.case.topology
     variables = {
@@ -88,7 +88,6 @@ def _export(task: tasks.RankTask) -> None:
 
 def _execute(task: tasks.ScriptTask, job: Job) -> None:
     script = task.case.model.script
-    assert script
     sys.argv = [_as_seen(word, job) for word in (script.target, *task.arguments)]
     if script.is_module:
         sys.path.insert(0, str(Path.cwd()))

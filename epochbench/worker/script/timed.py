@@ -27,7 +27,7 @@ def plan(
 ) -> Generator[None, None, RankReport]:
     """Each `yield` lets the script run to the end of its next step."""
     group, heartbeat = watcher.group, watcher.heartbeat
-    timed_steps = task.case.steps or 0
+    timed_steps = task.case.steps
     meters = Meters(task, watcher.accelerator, group, heartbeat)
     counter = Counter(watcher)
     discovery = Discovery(watcher)

@@ -61,7 +61,7 @@ class Watcher(Source):
 
     def __init__(
         self,
-        task: tasks.RankTask,
+        task: tasks.ScriptTask,
         accelerator: Accelerator,
         group: Group,
         heartbeat: Heartbeat,

@@ -14,7 +14,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from epochbench import files
 from epochbench.errors import InputError
-from epochbench.plan.case import Case
+from epochbench.plan.case import BaseCase, Case
 from epochbench.worker.group import Group
 from epochbench.worker.stopwatch import Steps
 
@@ -26,7 +26,7 @@ class StepRecord(NamedTuple):
     learning_rate: float
 
 
-def write_epochs(folder: Path, case: Case, epochs: Sequence[Steps], group: Group) -> str | None:
+def write_epochs(folder: Path, case: BaseCase, epochs: Sequence[Steps], group: Group) -> str | None:
     """All ranks call this. Returns a write error's message, as that must not fail the case."""
     records: list[StepRecord] = []
     total_seconds = 0.0
@@ -44,12 +44,12 @@ def write_epochs(folder: Path, case: Case, epochs: Sequence[Steps], group: Group
     return None
 
 
-def write(folder: Path, case: Case, steps: list[StepRecord], totals: dict[str, float]) -> None:
+def write(folder: Path, case: BaseCase, steps: list[StepRecord], totals: dict[str, float]) -> None:
     """In one piece, where SummaryWriter would need a thread and lose the error of a full disk."""
     began = steps[0].wall_time
     ended = steps[-1].wall_time
     settings = {name: value for name, value in case.settings().items() if value is not None}
-    if not case.model.script:
+    if isinstance(case, Case):
         totals = {"batch_size": case.global_batch, "epochs": case.epochs, **totals}
     totals = {f"run/{name}": value for name, value in totals.items()}
     events = [Event(wall_time=began, file_version="brain.Event:2")]

@@ -7,11 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 from support.machine import ROOT
-from support.scripts import PREAMBLE, TRAINING
+from support.scripts import DISTRIBUTED_TRAINING, PREAMBLE, TRAINING
 
 from epochbench.results import inputs
-
-DDP = "torch.nn.parallel.DistributedDataParallel"
 
 
 @pytest.fixture
@@ -118,10 +116,8 @@ def test_a_terabyte_is_only_sampled(rig, working):
 
 def test_a_file_that_changes_after_the_baseline_stops_the_run(project):
     (project.path / "config.json").write_text("1")
-    code = "torch.distributed.init_process_group('gloo'); open('config.json').read()"
-    training = TRAINING.replace("torch.nn.Linear(4, 1)", f"{DDP}(torch.nn.Linear(4, 1))")
-    seed = "torch.manual_seed(torch.distributed.get_rank())"
-    (project.path / "own.py").write_text(f"{PREAMBLE}\n{code}\n{seed}\n{training}")
+    code = "open('config.json').read()"
+    (project.path / "own.py").write_text(f"{PREAMBLE}\n{code}\n{DISTRIBUTED_TRAINING}")
     edit = "def pytest_runtest_teardown(): open('config.json', 'w').write('50')"
     (project.path / "bench/conftest.py").write_text(edit)
     run = project.bench("--script=own.py", "--topology=1x2", "--steps=3", "--min-speedup=0")

@@ -25,6 +25,18 @@ while True:
     model(torch.randn(8, 4)).square().mean().backward()
     optimizer.step()
 """
+DISTRIBUTED_TRAINING = """
+from torch.utils.data import DataLoader, DistributedSampler
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+data = torch.randn(640, 4)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in DataLoader(data, 8, sampler=DistributedSampler(data)):
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+"""
 
 
 def alone(rig, command):

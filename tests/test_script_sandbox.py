@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 from support.belongings import needs_root, restricted
 from support.project import finish, wait_until
+from support.scripts import PREAMBLE, TRAINING
 
 from epochbench.errors import CaseFailure, InputError
 from epochbench.plan.options import Options
@@ -61,6 +62,22 @@ def test_a_node_that_cannot_protect_files_is_refused_before_the_launch(cold_proj
 
     cold_project.run(*command, "--topology=1x1", "--allow-writes", "/")
     assert (cold_project.path / "ran").exists()
+
+
+@needs_root
+def test_a_script_runs_in_a_new_home_folder_with_a_mount_below_it(project):
+    code = "assert Path('data/samples').exists(); Path('.cache/torch/download').touch()"
+    (project.path / "own.py").write_text(f"{PREAMBLE}\n{code}\n{TRAINING}")
+    project.env = {k: v for k, v in project.env.items() if not k.startswith(("XDG_", "TORCH_HO"))}
+    (data := project.path / "data").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "none", data], check=True)
+    try:
+        (data / "samples").touch()
+        run = project.bench("--script=own.py", "--topology=1x1", HOME=str(project.path))
+    finally:
+        subprocess.run(["umount", data], check=True)
+    assert run.returncode == 0
+    assert (project.path / ".cache/torch/download").exists()
 
 
 @pytest.fixture

@@ -75,10 +75,12 @@ def build(plan: Plan, temporary: Mapping[Path, Path], writable: Collection[Path]
     if plan.in_place:
         _mount_link_targets(plan, covers[SHARED_MEMORY], replacements)
     for path in sorted([*covers, *replacements], key=lambda path: len(path.parts)):
-        if path in replacements:
-            _bind(replacements[path], path)
-        else:
+        if path not in replacements:
             _cover(path, covers[path], hidden=temporary.values())
+        elif path.exists():
+            _bind(replacements[path], path)
+        else:  # a cache in the working folder, which this node made after the copy was taken
+            _bind_at_new(replacements[path], path)
 
 
 def current() -> dict[Path, Mount]:

@@ -43,23 +43,23 @@ class Script(Source):
 
 def parse(commands: Sequence[str]) -> list[Script]:
     """Each is named by its file. Those that would share a name get what tells them apart."""
-    found = list(dict.fromkeys(map(_parse_one, commands)))
+    scripts = list(dict.fromkeys(map(_parse_one, commands)))
     suffixes: list[Callable[[Script], str]] = [lambda s: s.path.parent.name, _arguments_digest]
     for suffix in suffixes:
-        names = Counter(source.name for source in found)
-        longer = Counter((source.name, suffix(source)) for source in found)
-        found = [
+        names = Counter(source.name for source in scripts)
+        longer = Counter((source.name, suffix(source)) for source in scripts)
+        scripts = [
             source.model_copy(update={"name": f"{source.name}_{suffix(source)}"})
             if longer[source.name, suffix(source)] < names[source.name]
             else source
-            for source in found
+            for source in scripts
         ]
-    if len({source.name for source in found}) < len(found):
+    if len({source.name for source in scripts}) < len(scripts):
         raise InputError(
             "two scripts have the same name, folder name and arguments, apart from their secrets. "
             "Rename one."
         )
-    return found
+    return scripts
 
 
 def data_id(arguments: Sequence[str]) -> str:

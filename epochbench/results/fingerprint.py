@@ -25,9 +25,9 @@ class Planned(NamedTuple):
     fingerprint: Fingerprint | None = None
 
 
-def differences(one: Fingerprint | None, other: Fingerprint | None) -> str:
+def differences(first: Fingerprint | None, second: Fingerprint | None) -> str:
     """Empty if they agree. A run that has none agrees with any."""
-    parts = (
-        [name for name, digest in one if digest != getattr(other, name)] if one and other else []
-    )
-    return f"the workloads differ in their {' and '.join(parts).replace('_', ' ')}" * bool(parts)
+    if first is None or second is None:
+        return ""
+    parts = [name.replace("_", " ") for name, digest in first if digest != getattr(second, name)]
+    return f"the workloads differ in their {' and '.join(parts)}" if parts else ""

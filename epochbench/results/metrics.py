@@ -93,6 +93,10 @@ def _energy(result: Result) -> Measurement:
     return telemetry.total(gpus, "energy_wh", "") if gpus else _cpu_energy(result)
 
 
+def _largest_batch(bound: str, batch: int) -> str:
+    return f"{batch} (all data)" if bound == "data" else str(batch)
+
+
 def _tokens_per_device(result: Result) -> float | None:
     return (tokens := result.tokens_per_second) and tokens / result.case.topology.devices
 
@@ -227,7 +231,7 @@ class Metrics(Record):
         "what was left of that at the peak", "bytes", "higher", why_null=_NO_MEMORY)] = None
     batch_bound: Annotated[str | None, Metric(
         "under `--batch max`, what limited `batch`: `memory` or `data`", column=Column(
-            "largest batch", lambda bound, batch: f"{batch}" + " (all data)" * (bound == "data"),
+            "largest batch", _largest_batch,
             ("batch",), "on request"))] = None
 
     gpu_utilisation_percent: Annotated[float | None, Metric(

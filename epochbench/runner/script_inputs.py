@@ -48,12 +48,12 @@ class ScriptInputs:
     def _users_own(self, paths: Iterable[Path]) -> dict[Path, int]:
         """With their sizes. What the script made itself is not among the user's files."""
         others = [*self._foreign_folders(), self._run_folder]
-        found: dict[Path, tuple[Path, int]] = {}
+        by_real_path: dict[Path, tuple[Path, int]] = {}
         for path in dict.fromkeys(map(_source_of, paths)):
             if any(map(path.is_relative_to, others)) or not self._counts(path):
                 continue
-            found.setdefault(path.resolve(), (path, path.stat().st_size))
-        return dict(found.values())
+            by_real_path.setdefault(path.resolve(), (path, path.stat().st_size))
+        return dict(by_real_path.values())
 
     def _foreign_folders(self) -> Iterator[Path]:
         """The system's, Python's and the libraries' caches. The user may work below one of them."""

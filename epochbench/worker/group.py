@@ -41,7 +41,8 @@ class Group:
         self._gloo.barrier().wait()
 
     def sum(self, tensor: Tensor) -> Tensor:
-        self._gloo.allreduce(total := tensor.clone()).wait()
+        total = tensor.clone()
+        self._gloo.allreduce(total).wait()
         return total
 
     def mean(self, tensor: Tensor) -> Tensor:
@@ -53,7 +54,8 @@ class Group:
         return tensor.item()
 
     def of_rank_zero(self, tensor: Tensor) -> Tensor:
-        self._gloo.broadcast(copy := tensor.clone(), 0).wait()
+        copy = tensor.clone()
+        self._gloo.broadcast(copy, 0).wait()
         return copy
 
     def gather(self, value: T, kind: Any) -> list[T]:
@@ -100,7 +102,8 @@ def joined(accelerator: Accelerator) -> Iterator[Group]:
     torch_private.set_default_timeout(_NEVER)
     store = _store(info) if info.ranks > 1 else dist.HashStore()
     _init(accelerator, store, info)
-    yield (group := Group(store, info))
+    group = Group(store, info)
+    yield group
     # Not after an exception: the peers are elsewhere, and this would wait for them.
     group.barrier()
     dist.destroy_process_group()
@@ -108,7 +111,8 @@ def joined(accelerator: Accelerator) -> Iterator[Group]:
 
 def beside_a_script(accelerator: Accelerator) -> Group:
     """The script makes the default group itself, through the same store."""
-    export(info := accelerator.rank_info, accelerator.device)
+    info = accelerator.rank_info
+    export(info, accelerator.device)
     return Group(_store(info), info)
 
 

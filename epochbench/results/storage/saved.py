@@ -174,8 +174,10 @@ def _versions(document: dict[str, Any], nodes: Sequence[Node]) -> dict[str, str]
     for name in dict.fromkeys(name for node in nodes for name in node.software):
         each = sorted({node.software.get(name) or "not installed" for node in nodes})
         found[name] = " and ".join(each)
-    if (commit := document.get("commit_info") or {}).get("id"):
-        found["commit"] = str(commit["id"])[:12] + " with changes" * bool(commit.get("dirty"))
+    commit = document.get("commit_info") or {}
+    if commit.get("id"):
+        short_id = str(commit["id"])[:12]
+        found["commit"] = f"{short_id} with changes" if commit.get("dirty") else short_id
     return found
 
 

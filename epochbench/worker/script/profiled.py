@@ -39,6 +39,6 @@ def plan(task: tasks.ProfileSteps, watcher: Watcher) -> Generator[None, None, Pr
                 profiler.step()
     accelerator.synchronize()
     log.write()
-    found = tracer.finish() if tracer else Profile()
+    profile = tracer.finish() if tracer else Profile()
     watcher.group.barrier()  # a peer may still need this rank for its last step
-    return found
+    return profile

@@ -57,10 +57,13 @@ class Writes:
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
-            if arguments[2] & _WRITING and (path := _as_path(arguments[0])):
-                self._before_writing(path, keeps_content=not arguments[2] & os.O_TRUNC)
+            target, _, flags = arguments
+            path = _as_path(target) if flags & _WRITING else None
+            if path:
+                self._before_writing(path, keeps_content=not flags & os.O_TRUNC)
         elif event == "os.truncate":
-            if path := _as_path(arguments[0]):
+            path = _as_path(arguments[0])
+            if path:
                 self._before_writing(path, keeps_content=True)
         elif event == "sqlite3.connect":
             self._databases += filter(None, [_as_path(arguments[0])])
@@ -90,11 +93,14 @@ class Writes:
 
     def _cover_for_landlock(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Landlock does not guard a file's mode, owner and times, and must leave /dev/shm open."""
-        if event == "os.mkdir" and (path := _as_path(arguments[0], arguments[2])):
-            if self._entrance.shared_memory_list:
+        if event == "os.mkdir":
+            path = _as_path(arguments[0], arguments[2])
+            if path and self._entrance.shared_memory_list:
                 shared_memory.note(self._entrance.shared_memory_list, [path])
-        elif event in _REMOVING and (path := _as_path(arguments[0], arguments[_REMOVING[event]])):
-            self._refuse_if_users_shared_memory(path)
+        elif event in _REMOVING:
+            path = _as_path(arguments[0], arguments[_REMOVING[event]])
+            if path:
+                self._refuse_if_users_shared_memory(path)
         elif event == "os.rename":
             source, target = map(_as_path, arguments[:2], arguments[2:])
             if source and target:

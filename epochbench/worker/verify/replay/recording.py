@@ -163,7 +163,7 @@ class Recorder(Observer):
             activation_bytes = max(0, host_memory.anonymous_bytes() - bytes_before)
             del loss
         recording.steps.append(first)
-        recording.communicates = watch.seen
+        recording.communicates = watch.saw_collective
         self._budget.take_sizes(model)
 
         def has_changed(name: str, tensor: Tensor) -> bool:
@@ -175,7 +175,7 @@ class Recorder(Observer):
             activation_bytes=0 if rank.accelerator.has_own_memory else activation_bytes,
             pass_bytes=sum(map(size_bytes, [*every_tensor(batch), *buffers])),
             changed_weights=frozenset(weights),
-            has_eval_step=watch.seen or random_state(rank.accelerator) != self._seeded,
+            has_eval_step=watch.saw_collective or random_state(rank.accelerator) != self._seeded,
         )
 
     def _set_up(self, model: Objective) -> WorkloadTraining:
@@ -311,8 +311,8 @@ def _has_moved(step: Step) -> bool:
 class _WatchForCollectives(TorchDispatchMode):
     """Sees a model's own, such as those of a contrastive loss over all ranks."""
 
-    seen = False
+    saw_collective = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= "c10d" in func.namespace
+        self.saw_collective |= "c10d" in func.namespace
         return func(*args, **(kwargs or {}))

@@ -80,13 +80,13 @@ class _Probe:
         first, second = self._order[torch.arange(2 * samples) % len(self._order)].chunk(2)
 
         def measure() -> list[float]:
-            one, two, four = (
+            once, twice, four_times = (
                 (self._loss(first.repeat(copies)) + self._loss(second.repeat(copies))) / 2
                 for copies in (1, 2, 4)
             )
             # Pairs of samples, as in a contrastive loss, grow too. But they do not simply add.
             mixed = self._loss(torch.cat([first, second]))
-            return [four - one, four - 3 * two + 2 * one, mixed - two, one]
+            return [four_times - once, four_times - 3 * twice + 2 * once, mixed - twice, once]
 
         (growth, bend, pairing, loss), errors = self._significant(measure)
         slack = 4 * errors + self._rounding * abs(loss) / 10

@@ -114,22 +114,23 @@ class Reference:
     def _count_tokens(self, passes: Sequence[Pass], shares: int) -> None:
         if self.workload.tokens:
             device = self.accelerator.device
-            batches = (to_device(copy.deepcopy(one.batch), device) for one in passes)
+            batches = (to_device(copy.deepcopy(recorded.batch), device) for recorded in passes)
             own = sum(int(self.model.tokens(batch)) for batch in batches), len(passes) * shares
             tokens, count = self.group.sum(torch.tensor(own))
             self.model.tokens_per_pass = (tokens / count).to(device)
 
     def _losses(self, passes: Sequence[Pass], reseed: int = 0, shares: int = 1) -> Iterator[Tensor]:
-        for one in passes:
+        for recorded in passes:
             for share in range(shares):
-                self._restore(one.buffers or {})
-                batch = copy.deepcopy(one.batch)
+                self._restore(recorded.buffers or {})
+                batch = copy.deepcopy(recorded.batch)
                 batch = batch if shares == 1 else _chunk(batch, shares, share)
                 batch = to_device(batch, self.accelerator.device)
-                loading.seed_everything(one.seed + reseed * 2**24)
+                loading.seed_everything(recorded.seed + reseed * 2**24)
                 seeded = random_state(self.accelerator)
                 loss = self.model.alone(batch)
-                if (state := random_state(self.accelerator)) != seeded:
+                state = random_state(self.accelerator)
+                if state != seeded:
                     self._drew = state
                 self.heartbeat.tick()
                 yield loss
@@ -138,7 +139,8 @@ class Reference:
     @torch.no_grad()
     def _restore(self, buffers: Tensors) -> None:
         for name, buffer in self.model.named_buffers():
-            if (kept := buffers.get(plain_name(name))) is not None:
+            kept = buffers.get(plain_name(name))
+            if kept is not None:
                 buffer.data = kept.to(buffer.device, copy=True)  # its shape may have changed
 
 

@@ -5,10 +5,11 @@ import shlex
 from urllib.parse import quote
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epochbench.masking import Masker, mask_arguments, mask_command
+from epochbench.masking import Masker, mask_arguments, mask_command, secrets_in_environment
 
 NAMES = """--token --hf-token --hf_token --hfToken -token --hftoken --push_to_hub_token --token-hf
 --api-key --apikey --wandb-key --key --secret-key --aws_secret_access_key --password --dbpassword
@@ -47,6 +48,12 @@ def test_a_secret_is_known_by_its_name(name):
         ("--opts SOLVER.LR 1 DATA.API_KEY §", "dummy"),
         ("--password § --epochs 16", "16"),
         ("--password §", "-1x"),
+        ("--secret-key § --lr 1", "-Dummy0000"),
+        ("--use_auth_token §", "dummy0000"),
+        ("--wandb_login §", "dummy"),
+        ("https://§@git.invalid/a.git", "dummy0000"),
+        ("-u me:§", "dummypw"),
+        ("'pipe:curl -s -u me:§ -o -'", "dummypw"),
         ("--extra '--lr 1 --token §'", "dummy"),
         ("--wandb §", "0123456789abcdef" * 2),
         ("--tracker-key §", "0123456789abcdef"),
@@ -62,7 +69,7 @@ def test_a_secret_is_known_by_its_name(name):
 def test_a_secret_is_found_however_it_is_spelt(template, secret):
     masked = mask_arguments(shlex.split(template.replace("§", secret)))
     expected = shlex.split(template.replace("§", "***"))
-    assert [word.replace("'***'", "***") for word in masked.arguments] == expected
+    assert [word.replace("'", "") for word in masked.arguments] == expected
     assert masked.secrets == [secret]
     assert mask_arguments(masked.arguments).arguments == masked.arguments
 
@@ -76,6 +83,7 @@ def test_a_secret_is_found_however_it_is_spelt(template, secret):
         "--label-key target --sort-key length data.text_key=body --metric-key val/loss",
         "--use-auth-token data/ --hf-token --lr 1 --use_auth_token=True",
         "--token-file ~/token --password-file pw.txt --credentials account.json",
+        "--sig 0.5 --s3_key data/a.tar --use-auth-token train --hf-token -v",
         "--passes 50 --forward-pass fused --monkey 3 --author me --bypass all",
         "--revision 0123456789abcdef0123456789abcdef01234567",
         "hf_datasets --out hf_checkpoints/2 --model hf_gpt2_small --backend sk-learn",
@@ -90,6 +98,37 @@ def test_what_is_no_secret_stays_readable(command):
 def test_a_value_from_a_secret_variable_is_masked_under_any_name(monkeypatch):
     monkeypatch.setenv("TRACKER_API_KEY", "made-up-value")
     assert mask_arguments(["-k", "made-up-value"]).arguments == ["-k", "***"]
+
+
+def test_each_of_several_values_is_masked():
+    assert mask_command("--api-keys first second --lr 1") == "--api-keys '***' '***' --lr 1"
+
+
+def test_a_password_in_a_variables_url_is_a_secret(monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgres://me:made-up-value@db.invalid")
+    assert "made-up-value" in secrets_in_environment()
+
+
+@pytest.mark.parametrize(
+    ("template", "is_other_work"),
+    [
+        ("--key {}", True),
+        ("--pass={}", True),
+        ("model.reduce_token={}", True),
+        ("--token {}", False),
+        ("--api-key={}", False),
+        ("db.password={}", False),
+    ],
+)
+def test_a_masked_value_that_may_be_a_setting_still_counts_as_work(template, is_other_work):
+    first, second = (mask_arguments(template.format(word).split()) for word in ("mean", "max"))
+    assert first.arguments == second.arguments
+    assert (first.work != second.work) == is_other_work
+
+
+def test_a_secret_is_masked_as_yaml_escapes_it():
+    secret = 'caf\xe9\\x41"\u20ac-made-up'
+    assert Masker([secret]).text(yaml.dump(secret)) == '"***"\n'
 
 
 SECRETS = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1).map(

@@ -84,6 +84,43 @@ def test_a_file_counts_however_it_is_read(rig, working, method):
     assert users_own(result.inputs) == below | set(elsewhere)
 
 
+ELSEWHERE = """
+import json, safetensors.torch
+paths = json.loads(Path("paths.json").read_text())
+safetensors.torch.load_file(paths["weights"])
+folder = Path.cwd().parent / "elsewhere" / "model"
+(folder / "config.json").read_text()
+safetensors.torch.load_file(folder / "model.safetensors")
+open("metrics.csv", "a+").close()
+"""
+
+
+def test_weights_elsewhere_count_if_a_config_names_them_or_lies_beside_them(rig, working):
+    (model := working.parent / "elsewhere/model").mkdir()
+    weights = [model / "model.safetensors", model.parent / "named.safetensors"]
+    for path in weights:
+        safetensors.torch.save_file({"w": torch.ones(1)}, path)
+    (model / "config.json").write_text("{}")
+    Path("paths.json").write_text('{"weights": "../elsewhere/named.safetensors"}')
+    Path("metrics.csv").touch()
+    expected = {"own.py", "paths.json", *map(str, [*weights, model / "config.json"])}
+    assert users_own(rig.own_script(ELSEWHERE).train().inputs) == expected
+
+
+def test_a_config_that_only_one_run_read_makes_other_work():
+    state = inputs.describe(__file__, whole=True)
+    old = dict.fromkeys(["own.py", "data/1.json"], state)
+    new = dict.fromkeys(["own.py", "extra.py", "data/2.json", "override.yaml"], state)
+    assert inputs.other_data(old, new) == ["override.yaml"]
+
+
+def test_a_script_may_back_up_its_working_folder(project):
+    code = "import shutil; shutil.copytree('.', f'{sys.argv[1]}/{os.getpid()}', symlinks=True)"
+    (project.path / "own.py").write_text(f"{PREAMBLE}\n{code}\n{DISTRIBUTED_TRAINING}")
+    options = "--topology=1x2", "--steps=3", "--min-speedup=0", "--benchmark-save=a"
+    assert "2 passed" in project.bench("--script=own.py /dev/shm", *options).stdout
+
+
 def test_a_folder_of_many_samples_is_described_as_a_whole(rig, working):
     Path("data").mkdir()
     for number in range(300):

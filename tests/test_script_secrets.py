@@ -24,6 +24,8 @@ assert sys.argv[3][:9] == "hf_madeup" and ":madeuppw@" in sys.argv[5]
 print(sys.argv, os.environ["WANDB_API_KEY"])
 os.system(f"echo {sys.argv[3]} >&2")
 Path("settings.json").write_text(json.dumps(sys.argv))
+Path(f"runs/token={sys.argv[3]}").mkdir(parents=True)
+Path(f"runs/token={sys.argv[3]}/loss.csv").write_text("1")
 torch.save(sys.argv, Path(sys.argv[1], "arguments.pt"))
 """
 
@@ -71,7 +73,7 @@ def test_a_report_masks_a_run_that_was_saved_with_them(name):
 
 def test_such_a_run_is_the_same_work_as_todays(tmp_path):
     (source,) = script.parse([f"{__file__} {ARGUMENTS.format(token='hf_another11')}"])
-    work = f"own script {script.data_id(source.script.arguments)} steps=3"
+    work = f"own script {script.data_id(source.script.work)} steps=3"
     assert work not in (STORED / "0001_run.json").read_text()
     assert saved.read(STORED / "0001_run.json").records[0].work == work
 

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from epochbench.masking.names import is_secret, is_switch
-from epochbench.masking.output import MASK, secrets_in_environment
+from epochbench.masking.names import could_be_a_credential, is_doubtful, is_secret, is_switch
+from epochbench.masking.output import MASK, URL_PASSWORD, secrets_in_environment
 
 _TOKENS = (
     r"hf_(?=[A-Za-z]*\d|[a-z]*[A-Z]|[a-z]{24})[A-Za-z\d]{8,}",  # but not hf_datasets
@@ -29,9 +29,10 @@ _PATTERNS = tuple(
     re.compile(pattern, re.DOTALL)
     for pattern in (
         r"(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*KEY-----|\Z))",
-        # A URL's password may hold an unescaped / or @. Digits and a slash are a port.
-        r"://[^/\s:]*:(?!\d+/)(?P<secret>[^\s@\"]+(?:@[^\s@/\"]*)*)@",
+        URL_PASSWORD,
         r"://(?P<secret>[\w-]{20,})@",  # a token in place of a user's name
+        r"https?://(?P<secret>[\w-]{8,})@",
+        r"\s(?:-u|--user)[ =]?[\w.@-]+:(?P<secret>[^\s'\"]+)",  # as curl takes it
         r"(?:^|=)[\w.-]+:(?P<secret>[^\s/]+)@[\w-]+(?:\.[a-z]|\.\d+\.\d+\.|:\d|\()",  # no scheme
         r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks)/(?P<secret>[\w/-]+)",
         r"\b(?:Bearer|Authorization: *\w+) +(?P<secret>[\w.~+/=-]+)",
@@ -53,6 +54,18 @@ _UNQUOTED = re.compile(
 class Masked:
     arguments: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
+    doubtful: list[str] = field(default_factory=list)  # those of them that may be settings
+
+    @property
+    def work(self) -> tuple[str, ...]:
+        """What tells one run from another. It is for a digest, and never shown."""
+        return *self.arguments, *self.doubtful
+
+    def note(self, secret: str, name: str | None = None) -> None:
+        if secret != MASK:
+            self.secrets.append(secret)
+        if name and is_doubtful(name, secret):
+            self.doubtful.append(secret)
 
 
 def mask_arguments(arguments: Sequence[str]) -> Masked:
@@ -60,16 +73,22 @@ def mask_arguments(arguments: Sequence[str]) -> Masked:
     from_environment = secrets_in_environment()
     for argument in arguments:
         flag, equals, value = argument.partition("=")
-        if _FLAG.fullmatch(flag) and equals and is_secret(flag, value):
-            masked.secrets.append(value)
-            masked.arguments.append(f"{flag}={MASK}")
-        elif not _FLAG.fullmatch(flag) and is_secret(name, argument):
-            masked.secrets.append(argument)
+        user, colon, password = argument.partition(":")
+        is_value = _is_value_of(name, argument)
+        if is_value and is_secret(name, argument):
+            masked.note(argument, name)
             masked.arguments.append(MASK)
+            if name.endswith("s"):  # such as --api-keys, which takes several
+                continue
+        elif _FLAG.fullmatch(flag) and equals and is_secret(flag, value):
+            masked.note(value, flag)
+            masked.arguments.append(f"{flag}={MASK}")
+        elif is_value and name in ("-u", "--user") and colon and not password.startswith("//"):
+            masked.note(password)
+            masked.arguments.append(f"{user}:{MASK}")
         else:
-            masked.arguments.append(_mask_within(argument, from_environment, masked.secrets))
-        name = argument if _names_the_next(argument) else ""
-    masked.secrets = [secret for secret in masked.secrets if secret != MASK]
+            masked.arguments.append(_mask_within(argument, from_environment, masked))
+        name = argument if _is_name(argument) else ""
     return masked
 
 
@@ -83,9 +102,14 @@ def secrets_in_command(command: str) -> list[str]:
     return mask_arguments(_split(command)).secrets
 
 
-def _names_the_next(argument: str) -> bool:
-    is_name = _FLAG.fullmatch(argument) or _SETTING.fullmatch(argument)
-    return bool(is_name) and not is_switch(argument)
+def _is_name(argument: str) -> bool:
+    return bool(_FLAG.fullmatch(argument) or _SETTING.fullmatch(argument))
+
+
+def _is_value_of(name: str, argument: str) -> bool:
+    if is_switch(name) or _FLAG.fullmatch(argument.partition("=")[0]):
+        return could_be_a_credential(argument)
+    return True
 
 
 def _split(command: str) -> list[str]:
@@ -95,22 +119,24 @@ def _split(command: str) -> list[str]:
         return command.split()
 
 
-def _mask_within(argument: str, known: Sequence[str], secrets: list[str]) -> str:
-    """Masks parts of an argument, and adds those parts to `secrets`."""
+def _mask_within(argument: str, known: Sequence[str], masked: Masked) -> str:
+    """Masks parts of an argument, and notes those parts in `masked`."""
     command = re.sub(r"^--[\w-]+=", "", argument)
     words = _split(command)
-    if len(words) > 1 and any(map(_names_the_next, words)):  # a command, as after --script
+    if len(words) > 1 and any(map(_is_name, words)):  # a command, as after --script
         inner = mask_arguments(words)
         if inner.secrets:
-            secrets += inner.secrets
+            masked.secrets += inner.secrets
+            masked.doubtful += inner.doubtful
             return argument.removesuffix(command) + shlex.join(inner.arguments)
     for secret in known:
         if secret in argument:
-            secrets.append(secret)
+            masked.note(secret)
             argument = argument.replace(secret, MASK)
     for pattern in _PATTERNS:
         for match in reversed(list(pattern.finditer(argument))):
-            argument = _cut(argument, match, secrets)
+            masked.note(match["secret"])
+            argument = _cut(argument, match)
     position = 0
     while assignment := _ASSIGNMENT.search(argument, position):
         position = assignment.end()
@@ -118,10 +144,10 @@ def _mask_within(argument: str, known: Sequence[str], secrets: list[str]) -> str
         assert value
         is_masked = value["secret"].startswith(MASK) or value["secret"].endswith(f" {MASK}")
         if not is_masked and is_secret(assignment["name"], value["secret"]):
-            argument = _cut(argument, value, secrets)
+            masked.note(value["secret"], assignment["name"])
+            argument = _cut(argument, value)
     return argument
 
 
-def _cut(argument: str, match: re.Match[str], secrets: list[str]) -> str:
-    secrets.append(match["secret"])
+def _cut(argument: str, match: re.Match[str]) -> str:
     return argument[: match.start("secret")] + MASK + argument[match.end("secret") :]

@@ -1,7 +1,7 @@
 """Decides from a setting's name and value whether it is a secret.
 
 Both mistakes cost something. A missed secret leaks, and a masked `--label-key` would make two
-different runs look like the same work.
+different runs look like the same work. So a doubtful one is masked, and still counts as work.
 """
 
 import re
@@ -40,6 +40,8 @@ _ABOUT_A_SECRET = _set(
 _SWITCHES = _set("ask disable enable no prompt require skip use with without")
 _NO_VALUE = _set("true false yes no on off none null")
 _FILE = re.compile(r".+\.(json|ya?ml|toml|txt|pem|key|ini|cfg|env)")
+_PATH_OR_FRACTION = re.compile(r"[\w./-]+/[\w.-]+\.[a-z]\w{0,6}|\d?\.\d+")
+_PLAIN_WORDS = re.compile(r"[a-z]{1,12}([_-][a-z]{1,12})*")
 _VOCABULARY = re.compile(r"<.*>|\[.*\]|-?\d{1,5}")  # a token of a tokenizer, or its number
 _RUN_TOGETHER = re.compile(r"(.+?)(password|passwd|pass|secret|token|key|pwd)")
 
@@ -51,9 +53,11 @@ def is_secret(name: str, value: str) -> bool:
     last, before = words[-1], words[-2] if len(words) > 1 else None
     if _PASSWORDS.intersection(words):
         return last not in _ABOUT_A_SECRET
-    if _FILE.fullmatch(value):
+    if _FILE.fullmatch(value) or _PATH_OR_FRACTION.fullmatch(value):
         return False
-    if last in _CREDENTIALS or words[-3:] == ["access", "key", "id"]:
+    if last in _CREDENTIALS or (last == "login" and before in _ISSUERS):
+        return True
+    if words[-3:] == ["access", "key", "id"]:
         return True
     if before in _OF_TRAINING or (before in _OF_DATA and last == "key"):
         return False
@@ -66,6 +70,20 @@ def is_secret(name: str, value: str) -> bool:
     if "token" in words or "key" in words:  # as in --token-hf
         return bool(_ISSUERS.intersection(words)) and last not in _ABOUT_A_SECRET
     return last in _ISSUERS and _looks_random(value)
+
+
+def is_doubtful(name: str, value: str) -> bool:
+    """Of a secret: whether it may be a setting, as in `--key text` or `--pass forward`."""
+    words = _words(name)
+    if words == ["token"] or (_PASSWORDS | _ISSUERS).intersection(words):
+        return False
+    return bool(_PLAIN_WORDS.fullmatch(value))
+
+
+def could_be_a_credential(value: str) -> bool:
+    """For a value that follows what may be a switch, or that begins like an option."""
+    is_one_word = re.fullmatch(r"-?\w[\w+=-]{7,}", value)
+    return bool(is_one_word and re.search(r"\d|[a-z][A-Z]", value))
 
 
 def is_secret_file(name: str) -> bool:

@@ -11,6 +11,8 @@ from urllib.parse import quote, unquote
 from epochbench.masking.names import is_secret
 
 MASK = "***"
+# It may hold an unescaped / or @. Digits and a slash are a port.
+URL_PASSWORD = r"://[^/\s:]*:(?!\d+/)(?P<secret>[^\s@\"]+(?:@[^\s@/\"]*)*)@"
 # A shorter secret could be part of an ordinary word, so it is masked only where it stands alone.
 _DISTINCTIVE_LENGTH = 8
 _LARGEST_TEXT_BYTES = 64 * 2**20
@@ -50,14 +52,14 @@ class Masker:
 
 
 def secrets_in_environment() -> list[str]:
-    """The values of variables such as HF_TOKEN and WANDB_API_KEY."""
-    return [
-        value
-        for name, value in os.environ.items()
-        if len(value) >= _DISTINCTIVE_LENGTH
-        and not value.startswith("/")  # PWD, and GOOGLE_APPLICATION_CREDENTIALS
-        and is_secret(name, value)
-    ]
+    """The values of variables such as HF_TOKEN, and the password in one such as DATABASE_URL."""
+    secrets = []
+    for name, value in os.environ.items():
+        is_path = value.startswith("/")  # PWD, and GOOGLE_APPLICATION_CREDENTIALS
+        if is_secret(name, value) and not is_path:
+            secrets.append(value)
+        secrets += [url["secret"] for url in re.finditer(URL_PASSWORD, value)]
+    return [secret for secret in secrets if len(secret) >= _DISTINCTIVE_LENGTH]
 
 
 def _spellings(secret: str) -> Iterator[str]:
@@ -65,11 +67,18 @@ def _spellings(secret: str) -> Iterator[str]:
     yield secret
     yield repr(secret)[1:-1]
     yield json.dumps(secret)[1:-1]
+    yield _in_double_quoted_yaml(secret)
     yield secret.replace("'", "''")
     yield secret.replace("'", "'\"'\"'")
     yield quote(secret, safe="", errors="surrogateescape")
     yield unquote(secret)
     yield from (line for line in secret.splitlines() if len(line) >= _DISTINCTIVE_LENGTH)
+
+
+def _in_double_quoted_yaml(secret: str) -> str:
+    escaped = secret.encode("unicode_escape").decode().replace('"', '\\"')
+    code = r"\\(\\|x\w{2}|u\w{4}|U\w{8})"
+    return re.sub(code, lambda match: match[0][:2] + match[0][2:].upper(), escaped)
 
 
 def _pattern(spelling: str) -> str:

@@ -28,7 +28,8 @@ class Command(Record):
     target: str
     arguments: tuple[str, ...]  # with the secrets masked
     is_module: bool
-    # These two are never stored or shown. Only the script's own task carries them.
+    # These are never stored or shown. Only the script's own task carries the arguments.
+    work: tuple[str, ...] = Field((), exclude=True, repr=False)
     real_arguments: tuple[str, ...] = Field((), exclude=True, repr=False)
     secrets: tuple[str, ...] = Field((), exclude=True, repr=False)
 
@@ -63,12 +64,12 @@ def parse(commands: Sequence[str]) -> list[Script]:
 
 
 def data_id(arguments: Sequence[str]) -> str:
-    """A script's arguments choose its data. Masked ones, so that a new token is the same work."""
+    """A script's arguments choose its data. Give `Masked.work`, as a new token is no new work."""
     return f"arguments={_digest(arguments)}"
 
 
 def _arguments_digest(source: Script) -> str:
-    return _digest(source.script.arguments)
+    return _digest(source.script.work)
 
 
 def _digest(arguments: Sequence[str]) -> str:
@@ -100,6 +101,7 @@ def _parse_one(command: str) -> Script:
         target=target,
         arguments=tuple(masked.arguments),
         is_module=is_module,
+        work=masked.work,
         real_arguments=tuple(arguments),
         secrets=tuple(masked.secrets),
     )

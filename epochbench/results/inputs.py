@@ -12,6 +12,7 @@ from pathlib import Path
 from epochbench.record import Record
 
 LOG_SUFFIXES = ".log", ".out", ".err", ".lock"
+CONFIG_SUFFIXES = ".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin"
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
@@ -56,9 +57,17 @@ def first_changed(inputs: Inputs) -> str | None:
 
 def other_data(old: Inputs | None, new: Inputs | None) -> list[str]:
     """The files that make it other work. Changed code does not: that is what people compare."""
-    old, new = old or {}, new or {}
+    if not (old and new):
+        return []
     shared = (name for name in old if name in new and not name.endswith(".py"))
-    return [name for name in shared if old[name].differs_from(new[name])]
+    changed = [name for name in shared if old[name].differs_from(new[name])]
+    # Shuffling may give two runs other samples to read, but not other configs.
+    return changed + sorted(name for name in old.keys() ^ new.keys() if _is_config(name))
+
+
+def _is_config(name: str) -> bool:
+    """In a folder, a JSON file may be one of many samples."""
+    return name.endswith(CONFIG_SUFFIXES) and not (name.endswith(".json") and "/" in name)
 
 
 def differences(old: Inputs | None, new: Inputs | None) -> list[str]:

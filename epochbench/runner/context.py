@@ -73,7 +73,7 @@ class RunContext:
 
     def data_for(self, case: AnyCase) -> tasks.Data:
         if isinstance(case, ScriptCase):
-            data_id = script.data_id(case.model.script.arguments)
+            data_id = script.data_id(case.model.script.work)
             return tasks.Data(id=data_id, samples=ENDLESS, file=None)
         key, name = (case.model.path, case.context), case.model.name
         if key not in self._data:

@@ -13,18 +13,21 @@ from epochbench.launch.sandbox import caches
 from epochbench.results import inputs
 from epochbench.results.inputs import FileState
 from epochbench.results.script import Reads
+from epochbench.results.storage.journal import Journal
 
 _MOST_FILES, _MOST_FILES_A_FOLDER, _MOST_FOLDERS = 1000, 100, 100
 _WHOLLY_READ_BYTES = 1024 * MIB  # over all files, the smallest first
 _SYSTEM = "/bin /etc /lib /lib64 /proc /run /sbin /sys /usr /var/cache /var/lib"
-_TOOLS = frozenset({".git", "site-packages", "dist-packages"})
+_LIBRARIES = frozenset({"site-packages", "dist-packages"})
+_TOOLS = frozenset({".git", ".benchmarks", ".pytest_cache"})  # a backup of the code reads these
 
 
 class ScriptInputs:
-    def __init__(self, run_folder: Path, began_ns: int, allowed: Sequence[Path]) -> None:
+    def __init__(self, journal: Journal, allowed: Sequence[Path]) -> None:
         self._working = Path.cwd()
-        self._run_folder = run_folder
-        self._began_ns = began_ns
+        self._run_folder = journal.folder
+        self._saved_runs = [journal.saved_as] if journal.saved_as else []
+        self._began_ns = journal.began_ns
         self._allowed = allowed
 
     def describe(self, reads: Sequence[Reads]) -> dict[str, FileState]:
@@ -47,7 +50,8 @@ class ScriptInputs:
 
     def _users_own(self, paths: Iterable[Path]) -> dict[Path, int]:
         """With their sizes. What the script made itself is not among the user's files."""
-        others = [*self._foreign_folders(), self._run_folder]
+        runs = [manifest.parent for manifest in self._run_folder.parent.glob("*/run.json")]
+        others = [*self._foreign_folders(), *runs, *self._saved_runs]
         by_real_path: dict[Path, tuple[Path, int]] = {}
         for path in dict.fromkeys(map(_source_of, paths)):
             if any(map(path.is_relative_to, others)) or not self._counts(path):
@@ -63,9 +67,11 @@ class ScriptInputs:
         yield from (folder for folder in folders if not self._working.is_relative_to(folder))
 
     def _counts(self, path: Path) -> bool:
-        is_library = _TOOLS.intersection(path.parts) or ".so" in path.suffixes
+        is_library = _LIBRARIES.intersection(path.parts) or ".so" in path.suffixes
         is_outside = not path.is_relative_to(self._working)
-        if (is_library and is_outside) or ".git" in path.parts or not os.path.isfile(path):  # noqa: PTH113
+        if (is_library and is_outside) or _TOOLS.intersection(path.parts):
+            return False
+        if not os.path.isfile(path):  # noqa: PTH113, which takes any text
             return False
         if path.suffix != ".py" and masking.is_secret_file(path.name):
             return False  # a new token makes no other work, and a digest could betray a password

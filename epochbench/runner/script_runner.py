@@ -40,7 +40,7 @@ class ScriptRunner(BaseRunner[ScriptCase]):
         self._outputs = [self._folder]
         self._reads: list[Reads] = []
         allowed = run.options.allow_writes or ()
-        self._inputs = ScriptInputs(run.journal.folder, run.journal.began_ns, allowed)
+        self._inputs = ScriptInputs(run.journal, allowed)
 
     def train(self, repeats: int = 1) -> Result:
         try:

@@ -14,6 +14,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub.constants
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -38,7 +39,7 @@ def check_the_users_files():
     assert names_in("checkpoints") == ["step15.pt", "step20.pt"]
     assert not Path("new").exists()
     assert Path("../elsewhere/notes.txt").read_text() == Path("linked/notes.txt").read_text()
-    assert len(list(Path("data").rglob("*.bin"))) == 5100
+    assert len(list(Path().glob("**/[0-9]*.bin"))) == 5100
 
 
 def write_below():
@@ -110,6 +111,10 @@ def leave_things_behind():
     hub = Path(torch.hub.get_dir())
     hub.mkdir(exist_ok=True)
     (hub / "download").touch()
+    if dist.get_rank() == 0:  # as a login does
+        token = Path(huggingface_hub.constants.HF_TOKEN_PATH)
+        assert token.read_text() == "mine"
+        token.write_text("another")
     return multiprocessing.Lock()
 
 

@@ -53,6 +53,8 @@ class Belongings:
         assert not list((self._top / "home/.cache").glob(".epochbench*"))
         assert (self._top / "home/.cache/torch/hub/download").exists()
 
+        assert (self._top / "home/.cache/huggingface/token").read_text() == "mine"
+
         results = self._project.path / "results"
         assert sum(path.stat().st_size for path in results.rglob("*")) < 2 * 2**20
         for case in (log.parent for log in results.glob("*/*/rank0.log")):
@@ -64,6 +66,7 @@ class Belongings:
         texts = {
             self._top / "elsewhere/notes.txt": "mine",
             self._top / "home/.cache/project/model.pt": "mine",
+            self._top / "home/.cache/huggingface/token": "mine",
             self.staged: "mine",
             project / "train.csv": "first\n",
             project / "runs.db": "",

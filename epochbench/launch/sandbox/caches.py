@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -81,6 +82,17 @@ def variables_for_missing(temporary: Path) -> dict[str, str]:
     folders = {name: _folder(name) for name in _MINOR}
     missing = [name for name, folder in folders.items() if folder and not folder.is_dir()]
     return {name: str(temporary / f".{name.lower()}") for name in missing}
+
+
+def with_private_login(private: Path, as_seen: Path) -> dict[str, str]:
+    """Hugging Face keeps its token among its caches, and a script's `login` would replace it."""
+    home = _folder("HF_HOME")
+    token = os.environ.get("HF_TOKEN_PATH") or (home and home / "token")
+    (private / ".huggingface").mkdir(mode=0o700, exist_ok=True)
+    if token:
+        with suppress(OSError):  # the user is not logged in
+            shutil.copyfile(Path(token).expanduser(), private / ".huggingface/token")
+    return {"HF_TOKEN_PATH": str(as_seen / ".huggingface/token")}
 
 
 def _folders() -> Iterator[Path]:

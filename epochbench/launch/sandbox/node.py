@@ -58,13 +58,17 @@ class Sandbox:
         }
         if plan.method == "copy" and not plan.in_place:
             writable.append(plan.scratch / "copy")
+        temporary = Path(tempfile.gettempdir()).resolve()
+        environment = caches.variables_for_missing(temporary)
+        if temporary in private:
+            environment |= caches.with_private_login(private[temporary], as_seen=temporary)
         with _namespace(partial(mounts.build, plan, private, writable)) as holder:
             namespaces = tuple(self._hold_namespaces(holder))
         return Entrance(
             plan=plan,
             namespaces=namespaces,
             writable=(plan.script_folder, *writable, *private, *plan.outputs),
-            environment=caches.variables_for_missing(Path(tempfile.gettempdir())),
+            environment=environment,
         )
 
     def _open_for_landlock(self, plan: Plan, writable: list[Path]) -> Entrance:
@@ -77,6 +81,8 @@ class Sandbox:
         }
         environment = {name: str(folder) for name, folder in private.items()}
         environment |= caches.variables_for_missing(private.get("TMPDIR", usual["TMPDIR"]))
+        if "TMPDIR" in private:
+            environment |= caches.with_private_login(private["TMPDIR"], as_seen=private["TMPDIR"])
         if plan.method == "copy":
             writable.append(plan.scratch / "copy")
         listing, before = None, frozenset[Path]()

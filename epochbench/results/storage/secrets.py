@@ -28,10 +28,12 @@ def mask_result(result: Result) -> Result:
     if not isinstance(result.case, ScriptCase):
         return result
     model = result.case.model
-    arguments = tuple(masking.mask_arguments(model.script.arguments).arguments)
-    command = model.script.model_copy(update={"arguments": arguments})
+    masked = masking.mask_arguments(model.script.arguments)
+    if not masked.secrets:
+        return result
+    command = model.script.model_copy(update={"arguments": tuple(masked.arguments)})
     case = result.case.model_copy(update={"model": model.model_copy(update={"script": command})})
-    return result.model_copy(update={"case": case, "data_id": script.data_id(arguments)})
+    return result.model_copy(update={"case": case, "data_id": script.data_id(masked.work)})
 
 
 def _mask_messages(record: CaseRecord, masker: masking.Masker) -> CaseRecord:
@@ -48,8 +50,12 @@ def _mask_messages(record: CaseRecord, masker: masking.Masker) -> CaseRecord:
 def _mask_script(record: CaseRecord) -> CaseRecord:
     if not (record.script and record.work and record.data):
         return record
-    command = masking.mask_command(record.script)
-    words = shlex.split(command)
-    data = script.data_id(words[2:] if words[0] == "-m" else words[1:])
+    words = shlex.split(record.script)
+    start = 2 if words[:1] == ["-m"] else 1
+    masked = masking.mask_arguments(words[start:])
+    if not masked.secrets:
+        return record
+    command = shlex.join([*words[:start], *masked.arguments])
+    data = script.data_id(masked.work)
     work = record.work.replace(record.data, data)
     return record.model_copy(update={"script": command, "data": data, "work": work})

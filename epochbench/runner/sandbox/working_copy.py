@@ -1,7 +1,7 @@
 """Copies the working folder for one launch of a script, where an overlay cannot be had.
 
 What is too large to copy stays readable: a file through a link, and a folder through a read-only
-mount, or a link where nothing can be mounted.
+mount. Where nothing can be mounted, such a folder gets a link for each file, or else is a link.
 """
 
 import itertools
@@ -17,6 +17,7 @@ from epochbench.launch.sandbox.records import Plan
 MOST_ENTRIES, MOST_BYTES = 5000, 512 * files.MIB
 # A larger folder at the top is still made writable, if it has no more entries of its own.
 _MOST_ENTRIES_AT_THE_TOP = 1000
+_MOST_LINKS = 100_000
 
 
 def make(plan: Plan, *, shared: Collection[Path], left_out: Collection[Path]) -> tuple[Path, ...]:
@@ -37,6 +38,7 @@ class _Copier:
         self._left_out = left_out
         self._on_the_way = {folder for path in (*shared, *left_out) for folder in path.parents}
         self._entries_left = MOST_ENTRIES
+        self._links_left = 0 if plan.in_place else _MOST_LINKS
         self._files: list[tuple[int, Path]] = []
 
     def copy_folder(self, folder: Path, *, is_top: bool = False) -> None:
@@ -58,7 +60,7 @@ class _Copier:
         for entries, subfolder in sorted((self._count(path), path) for path in subfolders):
             if self._is_copied(subfolder, entries, is_top):
                 self.copy_folder(subfolder)
-            else:
+            elif not self._link_each_file(subfolder):
                 self._leave(subfolder)
 
     def copy_files(self) -> None:
@@ -100,6 +102,23 @@ class _Copier:
             self.uncopied.append(self._relative(path))
         else:
             self._copy_of(path).symlink_to(self._plan.originals / self._relative(path))
+
+    def _link_each_file(self, folder: Path) -> bool:
+        """If they are few enough. `find` and Path.rglob pass over a folder that is a link."""
+        if files.is_tools_folder(folder):
+            return False
+        entries = list(itertools.islice(files.walk(folder), self._links_left + 1))
+        if len(entries) > self._links_left:
+            return False
+        self._links_left -= len(entries)
+        self._copy_of(folder).mkdir()
+        for entry in entries:
+            path = Path(entry)
+            if entry.is_dir(follow_symlinks=False) and not files.is_tools_folder(path):
+                self._copy_of(path).mkdir()
+            else:
+                self._leave(path)
+        return True
 
     def _copy_of(self, path: Path) -> Path:
         return self._plan.written / self._relative(path)

@@ -33,6 +33,11 @@ def mask(folder: Path, masker: Masker) -> None:
         with suppress(OSError):
             path.chmod(path.stat().st_mode | 0o600)
             masker.file(path)
+    for entry in reversed(list(files.walk(folder))):  # the deepest first
+        name = masker.text(entry.name)
+        if name != entry.name:
+            with suppress(OSError):
+                Path(entry).rename(Path(entry).with_name(name))
 
 
 def _small_and_changed(plan: Plan) -> Iterator[Path]:

@@ -23,10 +23,14 @@ class ReadFiles:
         self._watched: dict[int, Path] = {}
         # All are listed first, as listing a watched folder would fill the queue.
         for path in [path for folder in folders for path in _to_watch(folder)]:
-            with suppress(FileNotFoundError, PermissionError):
-                events = _READ | _CLOSED_UNWRITTEN
-                watch = syscalls.call("inotify_add_watch", self._fd, os.fsencode(path), events)
-                self._watched.setdefault(watch, path)
+            self.watch(path)
+
+    def watch(self, path: Path) -> None:
+        """A file, or the files that a folder itself holds."""
+        with suppress(FileNotFoundError, PermissionError):
+            events = _READ | _CLOSED_UNWRITTEN
+            watch = syscalls.call("inotify_add_watch", self._fd, os.fsencode(path), events)
+            self._watched.setdefault(watch, path)
 
     def paths(self) -> Iterator[Path]:
         with suppress(BlockingIOError):

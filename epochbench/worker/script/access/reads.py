@@ -1,8 +1,9 @@
 """Notes the files that a script reads, as they are part of its work.
 
 Python's audit events tell what Python opens, anywhere, also in a loader's forked workers.
-inotify adds what compiled libraries and child processes read in the working folder, and in the
-folders that the arguments name. What is open or mapped at the end adds some of the rest.
+inotify adds what compiled libraries and child processes read: in the working folder, at the paths
+that the arguments, the code or a config name, and beside a config. What is open or mapped at the
+end adds some of the rest.
 """
 
 import os
@@ -15,13 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from epochbench import locations
-from epochbench.launch.sandbox import shared_memory
-from epochbench.launch.sandbox.records import Plan
+from epochbench.launch.sandbox import caches, shared_memory
+from epochbench.launch.sandbox.records import SHARED_MEMORY, Plan
+from epochbench.results.inputs import CONFIG_SUFFIXES
 from epochbench.results.script import Reads
 from epochbench.worker import loading
 from epochbench.worker.script.access.inotify import ReadFiles
 
 _MOST_PATHS = 20_000  # for each process
+_MOST_CONFIGS, _LARGEST_CONFIG_BYTES = 200, 2**18  # that are searched for paths
+_PATH_IN_TEXT = re.compile(r"(?<![\w/:}])(?:~|\.\.)?/[\w@+.-][\w@+./-]*")
 
 
 class ReadLog:
@@ -32,6 +36,10 @@ class ReadLog:
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115, workers share it
         self._kernel: ReadFiles | None = None
         self._problem: str | None = None
+        self._configs_left = _MOST_CONFIGS
+        os.register_at_fork(
+            after_in_child=self._stop_searching
+        )  # only this process has the watches
         if for_node:
             try:
                 self._kernel = ReadFiles([Path.cwd(), *_folders_named_in(arguments)])
@@ -55,7 +63,7 @@ class ReadLog:
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             path, _, flags = arguments
-            if not flags & (os.O_WRONLY | os.O_TRUNC):
+            if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND):
                 self._note(path)
         elif event in ("os.scandir", "os.listdir"):
             self._note(arguments[0] or ".", suffix="/")
@@ -70,6 +78,23 @@ class ReadLog:
             if name not in self._noted and locations.is_users(name):
                 self._noted.add(name)
                 self._log.write(os.fsencode(name) + b"\0")
+                if name.endswith((".py", *CONFIG_SUFFIXES)):
+                    self._watch_what_it_names(Path(name))
+
+    def _watch_what_it_names(self, config: Path) -> None:
+        """Weights and tokenizers are read by compiled code, from a path that a config gives."""
+        if not (self._kernel and self._configs_left and config.is_file()):
+            return
+        self._configs_left -= 1
+        if config.suffix != ".py" and _is_apart(config.parent):
+            self._kernel.watch(config.parent)
+        with config.open("rb") as file:
+            names = _PATH_IN_TEXT.findall(os.fsdecode(file.read(_LARGEST_CONFIG_BYTES)))
+        for path in _folders_named_in(list(map(os.path.expanduser, names))):
+            self._kernel.watch(path)
+
+    def _stop_searching(self) -> None:
+        self._configs_left = 0
 
     def _as_the_user_knows_them(self, paths: Iterable[Path]) -> tuple[Path, ...]:
         # A name that is not UTF-8 cannot be stored. Its folder's listing still covers it.
@@ -81,9 +106,14 @@ def _folders_named_in(arguments: Sequence[str]) -> Iterator[Path]:
     """Those outside the working folder. For a file, inotify watches that alone."""
     for name in (part for argument in arguments for part in re.split("[=,]", argument)):
         path = Path(os.path.abspath(name))  # noqa: PTH100, it must drop each ..
-        is_apart = not (path.is_relative_to(Path.cwd()) or path in Path.cwd().parents)
-        if is_apart and os.path.exists(path):  # noqa: PTH110, which takes any text
+        if _is_apart(path) and os.path.exists(path):  # noqa: PTH110, which takes any text
             yield path
+
+
+def _is_apart(path: Path) -> bool:
+    """From the working folder, and from the folders that every program uses."""
+    is_shared = path in (Path.home(), *caches.temporary_folders(), SHARED_MEMORY)
+    return not (is_shared or path.is_relative_to(Path.cwd()) or path in Path.cwd().parents)
 
 
 def _is_text(path: Path) -> bool:

@@ -15,7 +15,13 @@ from perf.common import BIN, scratch
 def main() -> None:
     with scratch() as folder:
         report = folder / "verdicts.xml"
-        command = [str(BIN / "pytest"), "tests/test_verdicts.py", "--all-verdicts", "-n2", "-q"]
+        command = [
+            str(BIN / "pytest"),
+            "tests/worker/test_verdicts.py",
+            "--all-verdicts",
+            "-n2",
+            "-q",
+        ]
         command += ["--tb=line", "-o", "junit_family=xunit1", f"--junitxml={report}"]
         done = subprocess.run(command, cwd=locations.ROOT, capture_output=True, text=True)
         tests = ElementTree.parse(report).iter("testcase")

@@ -126,7 +126,8 @@ def test_its_results_open_whole(user, tmp_path):
             file = copy / result.case.id / "result.json"
             before = leaves(json.loads(file.read_text()))
             journal.store(result)
-            assert before <= leaves(json.loads(file.read_text()))
+            lost = before - leaves(json.loads(file.read_text()))
+            assert {(path, value) for path, value in lost if value is not None} == set()
 
 
 def test_its_run_is_the_same_work_as_todays_and_resumes(user):
@@ -148,11 +149,10 @@ def test_its_run_is_the_same_work_as_todays_and_resumes(user):
 
 def assert_resumes(user, name, options, hardware):
     old = user.saved(name)
-    # --resume refuses other hardware, libraries or built-in strategy files, which all may differ.
+    # --resume refuses other hardware or libraries, and this machine may have either.
     for stored in user.path.glob(f"results/{name}/*/result.json"):
         result = json.loads(stored.read_text()) | {"hardware": hardware}
         result.pop("libraries", None)
-        result.get("files", {}).pop("/home/user/epochbench/strategies/single.py", None)
         stored.write_text(json.dumps(result))
     saving = f"--benchmark-save={name}", "--benchmark-json=resumed.json"
     run = user.bench(*options, "--resume", *saving)

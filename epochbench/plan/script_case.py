@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AliasChoices, AliasPath, Discriminator, Field, Tag
+from pydantic import AliasChoices, AliasPath, ConfigDict, Discriminator, Field, Tag
 
 from epochbench.plan.case import BASELINE_STRATEGY, CHECKED_STEPS, WARM_UP_STEPS, BaseCase, Case
 from epochbench.plan.layout import Axes
@@ -13,6 +13,8 @@ from epochbench.plan.topology import ONE_DEVICE
 
 
 class ScriptCase(BaseCase):
+    model_config = ConfigDict(extra="allow")  # format 1 allows a workload's settings here too
+
     epochs: ClassVar[int] = 1  # its timed steps
 
     model: Script

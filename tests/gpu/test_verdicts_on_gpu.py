@@ -1,4 +1,4 @@
-"""The verdicts of tests/test_verdicts.py, with the ranks on GPUs."""
+"""The verdicts of tests/worker/test_verdicts.py, with the ranks on GPUs."""
 
 import pytest
 from verdicts.judging import assert_verdict

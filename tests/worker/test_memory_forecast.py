@@ -1,4 +1,4 @@
-"""`epochbench memory`. tests/test_large_models.py sets it against real runs."""
+"""`epochbench memory`. tests/engines/test_large_models.py sets it against real runs."""
 
 import json
 import math

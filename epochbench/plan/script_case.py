@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AliasChoices, AliasPath, ConfigDict, Discriminator, Field, Tag
+from pydantic import ConfigDict, Discriminator, Tag, model_validator
 
 from epochbench.plan.case import BASELINE_STRATEGY, CHECKED_STEPS, WARM_UP_STEPS, BaseCase, Case
 from epochbench.plan.layout import Axes
@@ -19,10 +19,16 @@ class ScriptCase(BaseCase):
 
     model: Script
     steps: int
-    # Format 1 also allows it inside a recipe.
-    file_digest: str = Field(
-        validation_alias=AliasChoices("file_digest", AliasPath("recipe", "file_digest"))
-    )
+    file_digest: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_digest_from_recipe(cls, stored: Any) -> Any:
+        """Format 1 allows it there."""
+        recipe = stored.get("recipe") if isinstance(stored, dict) else None
+        if isinstance(recipe, dict):
+            return {"file_digest": recipe.get("file_digest"), **stored}
+        return stored
 
     @property
     def id(self) -> str:

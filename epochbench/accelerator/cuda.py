@@ -50,7 +50,7 @@ class Cuda(Accelerator):
     def imitated(*, is_elsewhere: bool) -> Iterator[None]:
         """The CPU's fused attention has no dropout, and its dropout keeps a mask of floats."""
         is_fused = is_elsewhere or torch.backends.cuda.flash_sdp_enabled()
-        kernels = [SDPBackend.FLASH_ATTENTION] * is_fused + [SDPBackend.MATH]
+        kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH] if is_fused else [SDPBackend.MATH]
         attention = functional.scaled_dot_product_attention
 
         def attend(

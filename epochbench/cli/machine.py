@@ -60,7 +60,8 @@ def fetch(
                 f"{source.name} has nothing to download: its workload sets no `fetch`."
             )
     uses_data = data.exists() and not source.hf_model
-    print(f"{source.name} has all that it needs" + f" for --data {data}" * uses_data)
+    for_data = f" for --data {data}" if uses_data else ""
+    print(f"{source.name} has all that it needs{for_data}")
 
 
 def doctor(

@@ -82,7 +82,8 @@ def _lines(rows: Sequence["Row"]) -> Iterator[str]:
     for row in rows:
         case = row.case
         settings = [f"{case.batch_mode} batch", *case.phrases("work", "method").values()]
-        settings[:0] = [case.preset] * case.recipe.takes_context
+        if case.recipe.takes_context:
+            settings.insert(0, case.preset)
         tables[f"{case.model.name} on {row.hardware}: {', '.join(settings)}"].append(row)
     for title, found in tables.items():
         yield text.plain(title)

@@ -33,7 +33,7 @@ def add_options(parser: pytest.Parser) -> None:
             group = usual if flags[0] in _USUAL else parser.getgroup(f"epochbench: {title}")
             takes: Any = {"metavar": option.metavar} if option.metavar else {"action": "store_true"}
             takes |= {"action": "append", "nargs": "?"} if option.repeats else {}
-            advice = f"{option.help}." + f" Default: {default}." * bool(default)
+            advice = f"{option.help}. Default: {default}." if default else f"{option.help}."
             group.addoption(
                 *flags, dest=f"epochbench{flags[0]}", default=None, help=advice, **takes
             )

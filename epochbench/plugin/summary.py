@@ -183,7 +183,9 @@ class Summary:
             run = self._session.run.name if storage == Path(".benchmarks") else None
             wanted = run or str(self._short(self._saved))
             return shlex.join(["epochbench", "report", wanted, "--output", "report.html"])
-        more = ["--preset=standard"] * is_quick + ["--benchmark-save=mine"] * (not self._saved)
+        more = ["--preset=standard"] if is_quick else []
+        if not self._saved:
+            more.append("--benchmark-save=mine")
         return self._command(*more)
 
     def _command(self, *more: str) -> str:

@@ -1,4 +1,4 @@
-"""The checks' own workings. tests/worker/test_verdicts.py has the usual mistakes and correct runs."""
+"""The checks' own workings. test_verdicts.py has the usual mistakes and correct runs."""
 
 import pytest
 from support.user_files import write_model, write_strategy

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from epochbench.plan.precision import NUMERICS
 from epochbench.results.findings import SourceLine
 from epochbench.worker.events import Listener
 from epochbench.worker.script.events import script_line
@@ -32,7 +33,12 @@ _WRAPPERS = {
     "FullyShardedDataParallel": "FSDP",
     "DistributedDataParallel": "DDP",
 }
-_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
+# A script may also compute in fp64, which --precision does not offer.
+_PRECISIONS = {torch.float64: "fp64"} | {
+    getattr(torch, numerics.dtype_name): numerics.number_format
+    for numerics in NUMERICS.values()
+    if numerics.dtype_name
+}
 
 
 class Discovery(Listener):

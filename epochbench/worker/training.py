@@ -42,7 +42,7 @@ class WorkloadTraining(Source):
         self._schedule = Schedule(self.optimizer, rank.workload, rank.case.epochs)
         self._counting = ExitStack()
         self._counting.enter_context(self.counters.counting(self.passes))
-        self.passes.observers.append(_PassEvents(self))
+        self._counting.enter_context(self.passes.observed_by(_PassEvents(self)))
 
     @property
     def optimizer(self) -> Optimizer:
@@ -88,6 +88,7 @@ class WorkloadTraining(Source):
         self._audited.append(gradients)
 
     def stop_counting(self) -> Findings:
+        """Passes after this, such as the evaluation's, are no events either."""
         self._counting.close()
         return self.counters.judge(in_fp16=self.rank.case.numerics.scales_loss)
 

@@ -33,16 +33,16 @@ class Passes:
 
     def __init__(self, objective: Objective) -> None:
         self.loss_scale = 1.0
-        self.observers: list[Observer] = []
+        self._observers: list[Observer] = []
 
         # Closures, as a copy of the objective would take a method's whole object along.
         def before(module: Objective, inputs: tuple[Any]) -> None:
-            for observer in self.observers:
+            for observer in self._observers:
                 observer.before_forward(module, inputs[0])
 
         def after(_: Objective, inputs: tuple[Any], loss: Tensor) -> Tensor:
             loss = loss if self.loss_scale == 1 else loss * self.loss_scale
-            for observer in self.observers:
+            for observer in self._observers:
                 observer.after_forward(inputs[0], loss)
             return loss
 
@@ -51,7 +51,7 @@ class Passes:
 
     def follow_sharding(self, objective: Objective) -> None:
         def gathered(*_: object) -> None:
-            for observer in self.observers:
+            for observer in self._observers:
                 observer.after_gathering()
 
         for module in objective.modules():
@@ -60,8 +60,8 @@ class Passes:
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
-        self.observers.append(observer)
+        self._observers.append(observer)
         try:
             yield
         finally:
-            self.observers.remove(observer)
+            self._observers.remove(observer)

@@ -95,7 +95,23 @@ def _stored(name: str, file: str | None = None) -> dict[str, tensors.Stored] | N
         return None  # `fetch --no-weights` gets a sharded model's index too
     how_to_get = _how_to_get(name)
     paths = shards.find(folder(name), how_to_get, named=file)
-    return tensors.listed(paths, how_to_get) if paths else None
+    if not paths:
+        return None
+    stored = tensors.listed(paths, how_to_get)
+    if Path(name).is_absolute() and not file and paths[0].suffix == ".safetensors":
+        _refuse_another_bin(Path(name), paths[0], stored)
+    return stored
+
+
+def _refuse_another_bin(files: Path, used: Path, stored: dict[str, tensors.Stored]) -> None:
+    """A published model often has both formats. If they differ, either may be the stale one."""
+    try:
+        paths = shards.in_second_format(files)
+        others = tensors.listed(paths, "")
+    except InputError:  # such as a git-lfs pointer, which holds no other weights
+        return
+    if not tensors.agree(stored, others):
+        raise shards.ambiguous(files, used.name, paths[0].name)
 
 
 def _how_to_get(name: str) -> str:

@@ -34,7 +34,8 @@ _PATTERNS = tuple(
         r"https?://(?P<secret>[\w-]{8,})@",
         r"\s(?:-u|--user)[ =]?[\w.@-]+:(?P<secret>[^\s'\"]+)",  # as curl takes it
         r"(?:^|=)[\w.-]+:(?P<secret>[^\s/]+)@[\w-]+(?:\.[a-z]|\.\d+\.\d+\.|:\d|\()",  # no scheme
-        r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks)/(?P<secret>[\w/-]+)",
+        r"jdbc:oracle:\w+:\w+/(?P<secret>[^\s@]+)@",
+        r"(?:hooks\.slack\.com/\w+|/api/webhooks)/(?P<secret>[\w/-]+)",
         r"\b(?:Bearer|Authorization: *\w+) +(?P<secret>[\w.~+/=-]+)",
         rf"(?<![A-Za-z\d_-])(?P<secret>{'|'.join(_TOKENS)})(?![\w/-]|\.\w)",
     )

@@ -41,6 +41,7 @@ _SWITCHES = _set("ask disable enable no prompt require skip use with without")
 _NO_VALUE = _set("true false yes no on off none null")
 _FILE = re.compile(r".+\.(json|ya?ml|toml|txt|pem|key|ini|cfg|env)")
 _PATH_OR_FRACTION = re.compile(r"[\w./-]+/[\w.-]+\.[a-z]\w{0,6}|\d?\.\d+")
+_PATH = re.compile(r"[~.]?(/[a-z\d_.-]+){2,}")
 _PLAIN_WORDS = re.compile(r"[a-z]{1,12}([_-][a-z]{1,12})*")
 _VOCABULARY = re.compile(r"<.*>|\[.*\]|-?\d{1,5}")  # a token of a tokenizer, or its number
 _RUN_TOGETHER = re.compile(r"(.+?)(password|passwd|pass|secret|token|key|pwd)")
@@ -75,6 +76,8 @@ def is_secret(name: str, value: str) -> bool:
 def is_doubtful(name: str, value: str) -> bool:
     """Of a secret: whether it may be a setting, as in `--key text` or `--pass forward`."""
     words = _words(name)
+    if _PATH.fullmatch(value):
+        return True  # as in --ssh-key ~/.ssh/id_rsa
     if words == ["token"] or (_PASSWORDS | _ISSUERS).intersection(words):
         return False
     return bool(_PLAIN_WORDS.fullmatch(value))

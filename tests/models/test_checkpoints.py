@@ -139,6 +139,16 @@ def fused(folder):
     return folder.changed({gate: None, UP: None, UP.replace("up_", "gate_up_"): both})
 
 
+def with_a_bin(folder, tensors):
+    torch.save(tensors, folder.path / BIN)
+    return folder
+
+
+def in_a_subfolder(folder):
+    (folder.path / "checkpoint-500").mkdir()
+    (folder.path / WHOLE).rename(folder.path / "checkpoint-500" / WHOLE)
+
+
 SCALE = {f"{UP}_scale": torch.tensor(0.01)}
 RIGHT = {
     "as saved": lambda f: f,
@@ -157,6 +167,7 @@ RIGHT = {
     "a stale index": lambda f: beside_its_shards(f).without(FIRST, SECOND),
     "the other format's index": lambda f: f.sharded().without(FIRST, SECOND).changed({}, BIN),
     "an unused pointer": lambda f: f.write(BIN, POINTER),
+    "both formats": lambda f: with_a_bin(f, {name: t.half() for name, t in f.tensors.items()}),
     "a variant": lambda f: f.changed({}, "model.fp32.safetensors"),
     "a file that the config names": lambda f: f.changed({}, "a.safetensors").configured(
         transformers_weights="a.safetensors"
@@ -209,6 +220,11 @@ WRONG = {
     "a shard of another save": (lambda f: f.sharded().copied(FIRST, SECOND), "stored twice"),
     "a damaged index": (lambda f: f.sharded().cut(INDEX), "index.json is damaged"),
     "whole and in shards": (beside_its_shards, "two sets of weights"),
+    "a bin with other values": (
+        lambda f: with_a_bin(f, {name: 2 * tensor for name, tensor in f.tensors.items()}),
+        f"two sets of weights, in {WHOLE} and in {BIN}",
+    ),
+    "weights in a subfolder": (in_a_subfolder, f"checkpoint-500 in it has {WHOLE}"),
     "two sets of shards": (
         lambda f: f.sharded(index=None).copied(FIRST, FIRST.replace("2", "3")),
         "two sets of weights",

@@ -1,5 +1,6 @@
 """Finds the files of a folder that hold its weights, and requires all of them."""
 
+import os
 import re
 from pathlib import Path
 
@@ -77,7 +78,26 @@ def _usual(folder: Path) -> list[Path]:
             f"{folder} has {present[0]}, and no model.safetensors or pytorch_model.bin. Save the "
             "model with save_pretrained. For random weights, give a folder with only its config."
         )
+    if not expected:
+        _refuse_weights_below(folder)
     return expected
+
+
+def in_second_format(folder: Path) -> list[Path]:
+    """The files of pytorch_model.bin, which transformers passes over if there are safetensors."""
+    return _of_format(folder, _weight_like(folder), *_FORMATS[1])
+
+
+def _refuse_weights_below(folder: Path) -> None:
+    """Trainer, DeepSpeed and FSDP save into a folder of their own, beside the config."""
+    subfolders = (path for path in sorted(folder.iterdir()) if path.is_dir())
+    for subfolder in subfolders:
+        names = _weight_like(subfolder) if os.access(subfolder, os.R_OK) else []
+        if names:
+            raise InputError(
+                f"{folder} has no weights of its own, but {subfolder.name} in it has {names[0]}. "
+                "Name that folder, or gather its weights and save the model with save_pretrained."
+            )
 
 
 def _of_format(folder: Path, present: list[str], stem: str, suffix: str) -> list[Path]:
@@ -87,10 +107,10 @@ def _of_format(folder: Path, present: list[str], stem: str, suffix: str) -> list
     if whole.name in present:
         # Saving in one layout leaves the other's files behind, so either may be the stale one.
         if shards and whole not in shards and all(shard.exists() for shard in shards):
-            raise _ambiguous(folder, whole.name, shards[0].name)
+            raise ambiguous(folder, whole.name, shards[0].name)
         return [whole]
     if not shards and len(own) > 1:
-        raise _ambiguous(folder, *own[:2])
+        raise ambiguous(folder, *own[:2])
     return shards or [folder / name for name in own]
 
 
@@ -110,7 +130,7 @@ def _numbered(folder: Path, names: list[str]) -> list[Path]:
     matches = filter(None, (re.fullmatch(r"(.*-)(\d+)-of-(\d{1,6})(\.\w+)", n) for n in names))
     sets = {match.group(1, 3, 4): match for match in matches}
     if len(sets) > 1:
-        raise _ambiguous(folder, *[match[0] for match in sets.values()][:2])
+        raise ambiguous(folder, *[match[0] for match in sets.values()][:2])
     return [
         folder / f"{start}{number:0{len(match[2])}}-of-{total}{suffix}"
         for (start, total, suffix), match in sets.items()
@@ -118,7 +138,7 @@ def _numbered(folder: Path, names: list[str]) -> list[Path]:
     ]
 
 
-def _ambiguous(folder: Path, one: str, other: str) -> InputError:
+def ambiguous(folder: Path, one: str, other: str) -> InputError:
     return InputError(
         f"{folder} has two sets of weights, in {one} and in {other}. Move the stale one away."
     )

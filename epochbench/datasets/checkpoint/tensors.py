@@ -21,6 +21,7 @@ _WRAPPERS = re.compile(
     r"(?:^|(?<=\.))_(?:orig_mod|(?:forward|fsdp_wrapped|checkpoint_wrapped)_module)\."
 )
 _DDP = re.compile(r"^(?:module\.)+")
+_TENSORS_COMPARED = 16
 _PLAIN_FLOATS = {"F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64"}
 
 
@@ -71,6 +72,22 @@ def read_all(tensors: Mapping[str, Stored]) -> dict[str, Tensor]:
         content = load_file(path) if _is_safetensors(path) else _unpickled(path)
         state |= {name: content[tensors[name].key] for name in names}
     return state
+
+
+def agree(first: Mapping[str, Stored], second: Mapping[str, Stored]) -> bool:
+    """Whether two sets have the same values, by a sample of the tensors that both hold."""
+    shared = sorted(first.keys() & second.keys())
+    sample = shared[:: max(1, len(shared) // _TENSORS_COMPARED)]
+    others = read_all({name: second[name] for name in sample})
+    return all(_are_same(first[name].read(), others[name]) for name in sample)
+
+
+def _are_same(first: Tensor, second: Tensor) -> bool:
+    """One may have been saved in half precision."""
+    if first.shape != second.shape:
+        return False
+    narrower = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+    return first.to(narrower).equal(second.to(narrower))
 
 
 def _in_file(path: Path, how_to_get: str) -> Iterator[Stored]:

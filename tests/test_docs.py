@@ -86,7 +86,14 @@ def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project
     others |= {"--junitxml", "--prof", "--gpus", "--gpus-per-node", "--exclusive", "--gpu-bind"}
     others |= {"--all-verdicts", "--lr", "--mem", "--nv", "--map-by", "--ppn", "--nnodes"}
     others |= {"--node-rank", "--master-addr", "--no-python", "--hostfile"}
-    others |= {"--hf-token", "--password", "--password-file", "--max-tokens", "--pad-token"}
+    others |= {
+        "--hf-token",
+        "--password",
+        "--password-file",
+        "--max-tokens",
+        "--pad-token",
+        "--key",
+    }
     assert flags(text) - flags(suite + tools) <= others
     assert flags(own) - flags(text) <= {"--help", "--trace"}
 

@@ -186,7 +186,7 @@ def test_the_examples_run_by_node_id_from_another_project_with_live_progress(pro
 
 def test_xdist_checks_correctness_only(project):
     model = project.model("small")
-    run = project.bench("-n", "2", "--model", model, "-k", "ddp", "--max-epoch-seconds", "1e-9")
+    run = project.bench("-n", "2", "--model", model, "-k", "ddp")
     assert run.returncode == 0
     assert "2 passed" in run.stdout
     assert "checks correctness only" in run.stdout

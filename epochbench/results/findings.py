@@ -1,13 +1,20 @@
 """What a check finds, as data. It becomes a sentence only when the verdict is given."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from epochbench.record import Record
 from epochbench.results.verification import Verdict, Verification
 
-Figure = int | float | str
+
+def _non_finite_as_number(value: object) -> object:
+    """JSON has them as text, which a figure may also be."""
+    is_non_finite = value in ("Infinity", "-Infinity", "NaN")
+    return float(str(value)) if is_non_finite else value
+
+
+Figure = Annotated[int | float | str, BeforeValidator(_non_finite_as_number)]
 
 
 class SourceLine(Record):
@@ -24,8 +31,6 @@ def prefix(line: SourceLine | None) -> str:
 
 
 class _Statement(Record):
-    model_config = ConfigDict(ser_json_inf_nan="constants")  # or infinity would arrive as text
-
     kind: str  # a stable name, for code to branch on
     template: str  # for `str.format`, with the figures
     figures: dict[str, Figure] = Field(default_factory=dict)

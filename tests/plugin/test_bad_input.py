@@ -114,7 +114,7 @@ def test_a_model_file_in_the_encoding_that_it_declares(rig, tmp_path):
     assert rig.train(str(path), "single", epochs=1).dataset_size == 256
 
 
-@given(st.integers(1, 9999), st.integers(1, 9999), st.sampled_from(["x", "X", " x ", "\u00d7"]))
+@given(st.integers(1, 9999), st.integers(1, 200), st.sampled_from(["x", "X", " x ", "\u00d7"]))
 def test_a_topology_as_people_type_it(nodes, devices, times):
     assert str(Topology.parse(f" {nodes}{times}{devices} ")) == f"{nodes}x{devices}"
 

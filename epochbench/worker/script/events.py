@@ -90,6 +90,7 @@ class ScriptListener(Listener):
     """A script has any number of loaders and optimizers, and does more than train.
 
     Its `before_forward` comes from the second step on, with the arguments and keywords as `inputs`.
+    It comes for a wrapper such as DDP, and again for the module inside.
     """
 
     def before_fetch(self, loader: Loader) -> None: ...

@@ -80,6 +80,7 @@ class Watcher(Source):
         self._update_depth = self._passes_at_step = 0
         self._unscaled: Tensor | None = None
         self._has_deepspeed = False
+        self._still_to_be_called: set[nn.Module] = set()  # by the wrapper whose pass has begun
 
     @property
     def first_update(self) -> Update:
@@ -130,8 +131,9 @@ class Watcher(Source):
     def watch_models(self, outermost: list[nn.Module]) -> None:
         self.models = outermost
         # Scripts often evaluate the module inside the wrapper.
-        inner = (m for model in outermost for m in _with_wrapped(model))
-        for module in dict.fromkeys(inner):
+        modules = (module for model in outermost for module in _with_wrapped(model))
+        self._inside = {module: set(_with_wrapped(module)) - {module} for module in modules}
+        for module in self._inside:
             module.register_forward_pre_hook(self._forward, with_kwargs=True)
 
     @property
@@ -150,10 +152,13 @@ class Watcher(Source):
         self._hooks.enter_context(patch.object(owner, name, wrapper))
 
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not (torch.compiler.is_compiling() or self.in_backward):
-            self._tick()
-            for listener in self.listeners:
-                listener.before_forward(module, (args, kwargs))
+        if torch.compiler.is_compiling() or self.in_backward:
+            return
+        self._tick()
+        is_same_pass = module in self._still_to_be_called
+        self._still_to_be_called = self._inside.get(module, set())
+        for listener in self._script_listeners if is_same_pass else self.listeners:
+            listener.before_forward(module, (args, kwargs))
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kw: Any) -> None:
         if self.in_backward:  # checkpointing has passes of its own

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import socket
 import subprocess
@@ -42,6 +43,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: spends most of its time on imports or real data")
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "slurm: starts a Slurm cluster on this machine")
+    config.addinivalue_line("markers", "alone: no other Slurm test may load the cores meanwhile")
     if config.getoption("require_all") and not (HAS_SLURM and find_spec("horovod")):
         raise pytest.UsageError("--require-all needs root, Slurm and Horovod")
 
@@ -50,6 +52,20 @@ def pytest_collection_modifyitems(items):
     """The longest files first, so that xdist's workers finish together."""
     longest = "failures", "verdicts", "strategies", "assertions", "main_job", "language_models"
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
+
+
+@pytest.fixture(autouse=True)
+def turn_at_the_cores(request, tmp_path_factory):
+    if not request.node.get_closest_marker("slurm"):
+        yield
+        return
+    is_alone = request.node.get_closest_marker("alone")
+    folder = tmp_path_factory.getbasetemp().parent  # xdist's workers share it
+    with (folder / "queue.lock").open("w") as queue, (folder / "cores.lock").open("w") as cores:
+        fcntl.flock(queue, fcntl.LOCK_EX)  # so that no later test overtakes one that waits
+        fcntl.flock(cores, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        yield
 
 
 @pytest.fixture

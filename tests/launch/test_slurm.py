@@ -287,6 +287,7 @@ def test_the_breakdown_blames_a_capped_link(tmp_path):
     assert cluster.saved("cap")["net-ddp"]["breakdown"]["bottleneck"] == "communication"
 
 
+@pytest.mark.alone
 def test_accepting_a_cluster_names_the_slow_rank_the_capped_node_and_the_lost_one(tmp_path):
     cluster = SlurmProject(tmp_path)
     faults = """
@@ -297,7 +298,7 @@ def test_accepting_a_cluster_names_the_slow_rank_the_capped_node_and_the_lost_on
                 os.kill(os.getppid(), signal.SIGKILL)
     """
     options = "--model", cluster.model("net", faults), "--device=cpu", "--benchmark-save=accept"
-    # The other tests' load must not pass for a fault.
+    # Eight ranks share two cores, and that must not pass for a fault.
     options += "--device-seconds=1", "--device-tolerance=60", "--link-tolerance=300"
     lab = {"SLURM_LAB_NODES": "4", "SLURM_LAB_RATE": "200mbit", "SLURM_LAB_SLOW": "node3"}
     with running_lab(**lab) as cluster.env["SLURM_LAB_DIR"]:

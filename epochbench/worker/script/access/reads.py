@@ -37,9 +37,8 @@ class ReadLog:
         self._kernel: ReadFiles | None = None
         self._problem: str | None = None
         self._configs_left = _MOST_CONFIGS
-        os.register_at_fork(
-            after_in_child=self._stop_searching
-        )  # only this process has the watches
+        # A forked worker could not tell this process of the watches that it added.
+        os.register_at_fork(after_in_child=self._stop_searching)
         if for_node:
             try:
                 self._kernel = ReadFiles([Path.cwd(), *_folders_named_in(arguments)])
@@ -106,14 +105,16 @@ def _folders_named_in(arguments: Sequence[str]) -> Iterator[Path]:
     """Those outside the working folder. For a file, inotify watches that alone."""
     for name in (part for argument in arguments for part in re.split("[=,]", argument)):
         path = Path(os.path.abspath(name))  # noqa: PTH100, it must drop each ..
-        if _is_apart(path) and os.path.exists(path):  # noqa: PTH110, which takes any text
+        if os.path.exists(path) and _is_apart(path):  # noqa: PTH110, which takes any text
             yield path
 
 
 def _is_apart(path: Path) -> bool:
     """From the working folder, and from the folders that every program uses."""
-    is_shared = path in (Path.home(), *caches.temporary_folders(), SHARED_MEMORY)
-    return not (is_shared or path.is_relative_to(Path.cwd()) or path in Path.cwd().parents)
+    working = Path.cwd()
+    if path.is_relative_to(working) or path in working.parents:
+        return False
+    return path not in (Path.home(), *caches.temporary_folders(), SHARED_MEMORY)
 
 
 def _is_text(path: Path) -> bool:

@@ -27,7 +27,6 @@ from torch.utils.data import DataLoader
 
 from epochbench import tasks
 from epochbench.accelerator import Accelerator, torch_private
-from epochbench.accelerator.torch_private import WRAPPERS, whole
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.record import Record
@@ -35,23 +34,11 @@ from epochbench.results.findings import Finding
 from epochbench.worker.events import NO_FINITE_GRADIENT, Source
 from epochbench.worker.group import Group
 from epochbench.worker.script.events import Loader, ScriptListener, Update, script_line
+from epochbench.worker.script.named_weights import Names, replicated_weights
 
 _MOST_PASSES_A_STEP = 1024
 _CLIPPING = "clip_grad_norm_", "clip_grad_value_"
 _WRAPPED = "module", "_orig_mod"  # where DDP and the engines, and torch.compile, keep the model
-
-
-class Names(dict[int, str]):
-    """By a weight's id. With several models, each name ends with its model's number."""
-
-    def __init__(self, models: list[nn.Module]) -> None:
-        for number, model in enumerate(models, start=1):
-            for name, weight in model.named_parameters():
-                plain = ".".join(part for part in name.split(".") if part not in WRAPPERS)
-                self.setdefault(id(weight), plain if number == 1 else f"{plain} of model {number}")
-
-    def __missing__(self, key: int) -> str:
-        return self.setdefault(key, f"parameter {len(self) + 1}")
 
 
 class Watcher(Source):
@@ -338,12 +325,6 @@ class Watcher(Source):
 
     def _refuse(self, what: str) -> NoReturn:
         self.end(InputError(f"{self.case.model.path.name} {what}"))
-
-
-def replicated_weights(update: Update, names: Names) -> Iterator[tuple[str, Tensor]]:
-    for weight in update.weights:
-        if not update.is_partitioned(weight):
-            yield names[id(weight)], whole(weight)
 
 
 def _with_wrapped(module: nn.Module) -> Iterator[nn.Module]:

@@ -8,7 +8,8 @@ from epochbench.worker import fingerprint
 from epochbench.worker.checks import replicas
 from epochbench.worker.events import Listener
 from epochbench.worker.script.events import Update
-from epochbench.worker.script.watcher import Names, Watcher, replicated_weights
+from epochbench.worker.script.named_weights import Names, replicated_weights
+from epochbench.worker.script.watcher import Watcher
 
 _DIFFERENT_START = Cause.of(
     "different start",

@@ -1,4 +1,4 @@
-"""Workloads, right and wrong. A run's model file is this text and a line `workload = ...`."""
+"""Workloads, right and wrong. A run's model file imports them all, and picks one."""
 
 import os
 import random

@@ -2,7 +2,7 @@
 
 import pytest
 from support.user_files import write_model, write_strategy
-from verdicts.runs import right
+from verdicts.run import right
 
 from epochbench.errors import CaseFailure
 

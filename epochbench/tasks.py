@@ -7,6 +7,7 @@ from pydantic import Field
 
 from epochbench.launch.messages import Task
 from epochbench.plan.case import BaseCase, Case, Recipe
+from epochbench.plan.hazard import Hazard
 from epochbench.plan.layout import RankInfo
 from epochbench.plan.matrix import Review
 from epochbench.plan.profiler import Profiler
@@ -86,6 +87,7 @@ class RankTask(CaseTask):
 
     case: Case
     data: Data
+    hazards: tuple[Hazard, ...] | None = None  # for the engine. None: there has been no survey
 
 
 class TimedRun(CaseTask):
@@ -139,12 +141,17 @@ class CountFlops(RankTask):
     on_fake_tensors: bool = False
 
 
-class FindBranches(RankTask):
-    entry = "epochbench.worker.probing:find_branches"
+SURVEY_NEEDED = "the ranks' passes may differ"  # how a check ends that asks for one
 
 
-class Branches(Record):
-    modules: tuple[str, ...]
+class SurveyPasses(RankTask):
+    entry = "epochbench.worker.survey:survey"
+    is_thorough: bool = False  # it looks for a difference for as long as the case would train
+
+
+class Survey(Record):
+    hazards: tuple[Hazard, ...] = ()  # those that the case's engine can allow for
+    obstacle: str | None = None  # why it cannot run the model, and what to do
 
 
 class MeasurePeak(RankTask):

@@ -4,8 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 from lightning.fabric.strategies import DDPStrategy
 
-from epochbench.engines import setup_code
+from epochbench.engines import hazards, setup_code
 from epochbench.engines.footprint import Footprint, Parts, Phase
+from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import Strategy
 from epochbench.plan.traffic import ALL_REDUCE, Traffic
 
@@ -24,6 +25,14 @@ class DDP(Strategy):
 
     def fabric_strategy(self) -> DDPStrategy:
         return DDPStrategy(find_unused_parameters=self.workload.find_unused_parameters)
+
+    def needs_like_passes(self) -> bool:
+        return not self.workload.find_unused_parameters
+
+    def obstacle(self, use: hazards.WeightUse, objective: Objective) -> str | None:
+        if self.workload.find_unused_parameters or not use.unused:
+            return None
+        return hazards.missing_setting(use.uneven or use.unused, is_uneven=bool(use.uneven))
 
     def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self.fabric.no_backward_sync(self.model)

@@ -3,8 +3,8 @@
 Fabric's "fsdp" is the older FSDP and refuses CPUs. Its ModelParallelStrategy does neither.
 """
 
-import traceback
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
 from epochbench.accelerator import ACCELERATORS
-from epochbench.engines import setup_code, unused_weights, versions
+from epochbench.engines import explanations, hazards, setup_code, unused_weights, versions
 from epochbench.engines.footprint import Traced
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
 from epochbench.plan.case import Case
+from epochbench.plan.hazard import Hazard
 
 
 class FSDP(Strategy):
@@ -48,6 +49,31 @@ class FSDP(Strategy):
             tensor_parallel_size=self.rank_info.ranks // replicas,
         )
 
+    @cached_property
+    def _blocks(self) -> list[nn.Module]:
+        """Those that are sharded on their own. The root has the weights of the others."""
+        return hazards.safe_blocks(self.objective, self.hazards)
+
+    def needs_like_passes(self) -> bool:
+        return True
+
+    def must_allow_for(self, hazard: Hazard, objective: Objective) -> bool:
+        return hazards.affects_blocks(hazard, objective)
+
+    def obstacle(self, use: hazards.WeightUse, objective: Objective) -> str | None:
+        if self.workload.find_unused_parameters or not use.uneven:
+            return None
+        return hazards.missing_setting(use.uneven, is_uneven=True)
+
+    def remarks(self) -> list[str]:
+        if not self.hazards:
+            return []
+        total = len(self.objective.blocks)
+        return [
+            f"{self.hazards[0].describe()}. So {total - len(self._blocks)} of its {total} "
+            "blocks stay gathered for the whole pass, which takes more memory"
+        ]
+
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
         objective.leave_weights_in_place()
         self._scalars = {name for name, weight in objective.named_parameters() if not weight.ndim}
@@ -56,7 +82,7 @@ class FSDP(Strategy):
         # fully_shard moves one block at a time, so a model larger than the device still fits.
         model = self.fabric.setup_module(objective, move_to_device=False)
         if self.workload.find_unused_parameters:
-            unused_weights.give_zero_gradients(objective)
+            unused_weights.give_zero_gradients(objective, self._blocks)
             self._usage = unused_weights.Usage(objective)
         return model, make_optimizer(objective.trainable())
 
@@ -74,15 +100,17 @@ class FSDP(Strategy):
             yield name, weight.reshape(()) if name in self._scalars else weight
 
     def explain(self, error: Exception) -> str | None:
+        known = super().explain(error)
+        if known:
+            return known
+        if "uniform original parameter dtype" in str(error):
+            dtypes = [weight.dtype for weight in self.objective.trainable()]
+            return (
+                f"it trains weights in {explanations.names_of(dtypes)}, and FSDP "
+                "needs one type in each block. Give them one type, or use ddp."
+            )
         if "mixed torch.Tensor and DTensor" not in str(error):
             return None
-        frames = traceback.extract_tb(error.__traceback__)
-        if any("/torch/optim/" in frame.filename for frame in frames):
-            name = getattr(self.optimizer_class, "__name__", "")
-            return (
-                f"the optimizer {name} cannot take sharded weights, as it mixes them with plain "
-                "tensors. Use an optimizer from torch.optim, or ddp."
-            )
         return (
             "a sharded weight was used outside its block's forward pass, with a plain tensor. "
             "Leave that module out of the workload's `blocks`, and keep an EMA inside the model."
@@ -96,7 +124,7 @@ class FSDP(Strategy):
         return objective
 
     def shard_module(self, module: nn.Module, mesh: DeviceMesh) -> None:
-        if module is self.objective or module in self.objective.blocks:
+        if module is self.objective or module in self._blocks:
             # The objective casts the batch. A block's other inputs stay as the model made them.
             dtype = torch.bfloat16 if self.objective.in_bf16 else None
             policy = MixedPrecisionPolicy(dtype, cast_forward_inputs=False)
@@ -129,8 +157,13 @@ class FSDP(Strategy):
                 "for weight in network.parameters():",
                 "    weight.data = torch.atleast_1d(weight.data)  # FSDP takes no scalars",
             ]
+        blocks = "BLOCKS"
+        if self.hazards:
+            names_of = {block: name for name, block in self.objective.network.named_modules()}
+            blocks = repr([names_of[block] for block in self._blocks])
+            body.append(f"# Not all blocks, as {self.hazards[0].describe()}.")
         body += [
-            "for module in (*map(network.get_submodule, BLOCKS), network):",
+            f"for module in (*map(network.get_submodule, {blocks}), network):",
             f"    fully_shard(module, {options})",
         ]
         return imports, body

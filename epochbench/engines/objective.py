@@ -41,6 +41,7 @@ class Objective(nn.Module):
         super().__init__()
         self.network, weights = meta.build(workload)
         self._initialiser = meta.Initialiser(self.network, weights)
+        self.zero_grad()  # building it may have taken a backward pass, as pruning does
         self.train()  # from_pretrained leaves a model in eval mode
         self.blocks = list((workload.blocks or default_blocks)(self.network))
         self.all_blocks = len(self.blocks)
@@ -68,7 +69,8 @@ class Objective(nn.Module):
                     setattr(module, name, _in_bf16(buffer))
             yield module
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Any, *_: Tensor) -> Any:
+        """Further inputs are for an engine's hooks."""
         if self.in_bf16:
             batch = map_tensors(_in_bf16, batch)
         with torch.autocast(self._device_type, self._dtype) if self._dtype else nullcontext():

@@ -165,6 +165,8 @@ def _loop(engine: Strategy, owner: str, step: Iterable[str]) -> Iterator[str]:
             yield f"# Add your workload's {name} here."
     if workload.find_unused_parameters and case.strategy.name != "ddp" and case.ranks > 1:
         yield "# Your ranks use different weights: see epochbench/engines/unused_weights.py."
+    if engine.hazards and engine.takes_deepspeed_config:
+        yield f"# Here {engine.remarks()[0]}: see epochbench/engines/zero.py."
     # Not Fabric's setup_dataloaders, which gives all ranks of a sharded model the same samples.
     group = f" // {case.ranks_per_batch}" if case.ranks_per_batch > 1 else ""
     place = f"{owner}.world_size{group}, {owner}.global_rank{group}"

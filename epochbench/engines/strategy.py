@@ -14,11 +14,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from epochbench.accelerator import accelerator_for
 from epochbench.accelerator.torch_private import whole
-from epochbench.engines import fabric_private
+from epochbench.engines import explanations, fabric_private
 from epochbench.engines.building import optimizers
 from epochbench.engines.footprint import Footprint
+from epochbench.engines.hazards import WeightUse
 from epochbench.engines.objective import Objective
 from epochbench.plan.case import Case
+from epochbench.plan.hazard import Hazard
 from epochbench.plan.layout import Axes, RankInfo
 from epochbench.workload import Workload
 
@@ -52,6 +54,7 @@ class Strategy:
     clip_norm: float | None
     optimizer_class: type | None = None  # the workload's, before any engine has wrapped it
     optimizer_is_elementwise = False
+    hazards: tuple[Hazard, ...] = ()  # what `wrap` must allow for
 
     def __init__(
         self, case: Case, workload: Workload, rank_info: RankInfo, device: torch.device
@@ -86,6 +89,22 @@ class Strategy:
     @classmethod
     def in_bf16(cls, case: Case) -> bool:
         return cls.has_bf16_mode and case.numerics.is_native
+
+    def needs_like_passes(self) -> bool:
+        """Whether ranks that call different modules could wait for each other in the engine."""
+        return False
+
+    def must_allow_for(self, hazard: Hazard, objective: Objective) -> bool:
+        """Whether `wrap` would set the engine up otherwise with this among its `hazards`."""
+        return False
+
+    def obstacle(self, use: WeightUse, objective: Objective) -> str | None:
+        """Why the engine cannot train a model that uses its weights so, and what to do."""
+        return None
+
+    def remarks(self) -> list[str]:
+        """For the user, on how the engine was set up."""
+        return []
 
     def fabric_strategy(self) -> FabricStrategy:
         raise NotImplementedError(f"{type(self).__name__} must define fabric_strategy()")
@@ -175,7 +194,12 @@ class Strategy:
 
     def explain(self, error: Exception) -> str | None:
         """The cause and the fix, if this is a known way for a workload to trip the engine up."""
-        return None
+        if not hasattr(self, "objective"):
+            return None
+        name = getattr(self.optimizer_class, "__name__", "")
+        return explanations.of_optimizer(error, name, self.workload, self.objective) or (
+            explanations.of_sparse_gradients(error, self.case, self.objective)
+        )
 
     def synchronize(self) -> None:
         """Wait for work of the engine's own that a device synchronisation would not wait for."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from epochbench.engines.objective import Objective
 
 
-def give_zero_gradients(objective: Objective) -> None:
+def give_zero_gradients(objective: Objective, blocks: list[nn.Module]) -> None:
     """Adds to the loss a 0 that depends on every weight, as each block begins."""
     zeros: list[Tensor] = []
 
@@ -20,14 +20,14 @@ def give_zero_gradients(objective: Objective) -> None:
         weights = set(module.parameters())
         if module is objective:
             zeros.clear()
-            weights -= {weight for block in objective.blocks for weight in block.parameters()}
+            weights -= {weight for block in blocks for weight in block.parameters()}
         trained = [
             weight for weight in module.parameters() if weight in weights and weight.requires_grad
         ]
         if trained:
             zeros.append(_Zero.apply(*trained))
 
-    for module in (objective, *objective.blocks):
+    for module in (objective, *blocks):
         module.register_forward_pre_hook(torch.compiler.disable(add_zero))
     objective.register_forward_hook(
         lambda _, __, loss: sum(zeros, loss) if torch.is_grad_enabled() else loss, prepend=True

@@ -12,30 +12,37 @@ from unittest.mock import patch
 import deepspeed
 import torch
 from deepspeed.profiling.flops_profiler import FlopsProfiler
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, set_z3_leaf_module
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 from lightning.fabric.strategies import DeepSpeedStrategy
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from epochbench.accelerator import ACCELERATORS
 from epochbench.accelerator.torch_private import builtin_linear, version_of
 from epochbench.engines import (
     deepspeed_private,
+    explanations,
+    hazards,
     setup_code,
     unused_weights,
     versions,
     zero_config,
     zero_footprint,
+    zero_leaves,
 )
+from epochbench.engines.building import optimizer_trials
 from epochbench.engines.deepspeed_private import LossScale, get_zero_config, see_memory_usage
 from epochbench.engines.fabric_private import DeepSpeedOnAnyDevice, KeepingWeightTypes
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, ShowGradient, Strategy
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
+from epochbench.plan.hazard import Hazard, shown
 
 # What operators say of the empty tensor that stands for a partitioned weight.
 _EMPTY_WEIGHT = re.compile(r"\(0\)|\[0\]|size 0|'weight' must be 2-D|must be a matrix, got 1-D")
+_ABOUT_TYPES = re.compile(r"dtype|(data|scalar|same) type|complex", re.IGNORECASE)
+_TYPES = {torch.float32, torch.bfloat16, torch.float16}
 
 
 class Zero(Strategy):
@@ -87,12 +94,62 @@ class Zero(Strategy):
         )
         return self._fabric_strategy
 
+    def needs_like_passes(self) -> bool:
+        return True
+
+    def must_allow_for(self, hazard: Hazard, objective: Objective) -> bool:
+        if self.workload.find_unused_parameters and hazards.is_inside_a_block(hazard, objective):
+            return False
+        if self.stage == 3:
+            return True
+        is_ordered = self.workload.find_unused_parameters  # outside the blocks too
+        return hazard.is_about_order and (
+            hazards.affects_blocks(hazard, objective) or not is_ordered
+        )
+
+    def obstacle(self, use: hazards.WeightUse, objective: Objective) -> str | None:
+        if use.uneven and not self.workload.find_unused_parameters:
+            return hazards.missing_setting(use.uneven, is_uneven=True)
+        skips_blocks = any(
+            hazard.kind == "varies" and hazards.affects_blocks(hazard, objective)
+            for hazard in self.hazards
+        )
+        if not (skips_blocks and use.idle):
+            return None
+        return (
+            f"the ranks call different blocks, and in some steps none uses "
+            f"{shown(use.idle)}. ZeRO then gives it a gradient of 0, so the optimizer "
+            "moves it, where the baseline's does not. Use ddp or fsdp."
+        )
+
+    def remarks(self) -> list[str]:
+        if not self.hazards:
+            return []
+        if self.stage < 3:
+            outcome = "gradients are reduced later, in one order on all ranks"
+        elif self._gathers_whole_model():
+            outcome = "the whole model is gathered for each pass, which takes more memory"
+        else:
+            outcome = "each block is gathered as one, as with find_unused_parameters"
+        hazard = next(iter(self._outside_blocks()), self.hazards[0])
+        return [f"{hazard.describe()}. So {outcome}"]
+
+    def _outside_blocks(self) -> list[Hazard]:
+        return [h for h in self.hazards if not hazards.is_inside_a_block(h, self.objective)]
+
+    def _gathers_whole_model(self) -> bool:
+        return self.stage == 3 and bool(self._outside_blocks())
+
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
         objective.leave_weights_in_place()
-        if self.workload.find_unused_parameters and self.stage == 3:
-            _gather_as_one(objective.blocks)
-        elif self.workload.find_unused_parameters:
-            unused_weights.give_zero_gradients(objective)
+        is_irregular = self.workload.find_unused_parameters or self.hazards
+        if self._gathers_whole_model():
+            zero_leaves.gather_whole(objective, self.device)
+        elif is_irregular and self.stage == 3:
+            zero_leaves.gather_blocks(objective.blocks)
+        elif is_irregular:
+            blocks = hazards.safe_blocks(objective, self.hazards)
+            unused_weights.give_zero_gradients(objective, blocks)
         parameters = sum(weight.numel() for weight in objective.parameters())
         self._fabric_strategy.config = self.config(self.case, self.clip_norm, parameters)
         self._config_code = pprint.pformat(self._fabric_strategy.config, sort_dicts=False)
@@ -101,6 +158,7 @@ class Zero(Strategy):
             id(weight) for group in optimizer.param_groups for weight in group["params"]
         }
         self._dtypes = [weight.dtype for weight in objective.parameters()]
+        self._trained_dtypes = {weight.dtype for weight in objective.trainable()}
         if objective.is_on_meta():
             self._partition_as_built(objective)
         model, _ = self.fabric.setup(objective, optimizer, move_to_device=False)
@@ -159,12 +217,32 @@ class Zero(Strategy):
                 deepspeed_private.refresh_master_copy(weight)
 
     def explain(self, error: Exception) -> str | None:
-        if self.stage < 3 or not _EMPTY_WEIGHT.search(str(error)):
+        if not hasattr(self, "_dtypes"):  # before `wrap` gave the engine anything
             return None
+        if explanations.is_from_optimizer(error) and optimizer_trials.needs_whole_weights(
+            self.workload, self.objective.network
+        ):
+            name = getattr(self.optimizer_class, "__name__", "")
+            return (
+                f"the optimizer {name} needs each weight whole, and ZeRO flattens the matrices "
+                "into one vector. Use ddp."
+            )
+        if self._is_about_types(error):
+            return (
+                f"it has weights in {explanations.names_of(self._dtypes)}, and ZeRO joins weights "
+                "into vectors of one type: float32, bfloat16 or float16. Give them one such type, "
+                "make a table of integers a buffer, or use ddp."
+            )
+        if self.stage < 3 or not _EMPTY_WEIGHT.search(str(error)):
+            return super().explain(error)
         return (
             "a partitioned weight was read outside its module's forward pass, where ZeRO-3 leaves "
             "it empty. Move that code to the workload's after_step, or use deepspeed_zero2."
         )
+
+    def _is_about_types(self, error: Exception) -> bool:
+        is_usual = len(self._trained_dtypes) <= 1 and set(self._dtypes) <= _TYPES
+        return not is_usual and bool(_ABOUT_TYPES.search(str(error)))
 
     def host_bytes(self, model_bytes: int, trained_bytes: int) -> float:
         return zero_footprint.host_bytes(
@@ -230,21 +308,3 @@ class Zero(Strategy):
             profiler.end_profile()
             see_memory_usage("Memory after the step", force=True)
         return {"profiler_ds.txt": output.getvalue()}
-
-
-def _gather_as_one(blocks: list[nn.Module]) -> None:
-    """Stage 3 would gather each module as it runs, so all ranks would have to run the same."""
-
-    def require_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        # DeepSpeed takes a block's gradients when that of its input is ready.
-        return tuple(
-            x.detach().requires_grad_()
-            if isinstance(x, Tensor) and x.is_floating_point() and not x.requires_grad
-            else x
-            for x in inputs
-        )
-
-    for block in blocks:
-        if list(block.children()):
-            set_z3_leaf_module(block, True)
-            block.register_forward_pre_hook(require_gradient)

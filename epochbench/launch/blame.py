@@ -37,12 +37,16 @@ def advice(fault: Fault) -> str | None:
     return None
 
 
+def waits_for_peers(stack: str) -> bool:
+    innermost = next(iter(re.findall(r"File .*", stack)), "")
+    return bool(_WAITS_FOR_PEERS.search(innermost))
+
+
 def first_to_hang(progress: Mapping[int, Progress], stacks: Mapping[int, str]) -> int:
     """A rank that is not waiting inside a collective; among equals, the one furthest behind."""
 
     def rank_as_cause(rank: int) -> tuple[bool, int]:
-        innermost = next(iter(re.findall(r"File .*", stacks[rank])), "")
         ticks = progress[rank].ticks if rank in progress else -1
-        return bool(_WAITS_FOR_PEERS.search(innermost)), ticks
+        return waits_for_peers(stacks[rank]), ticks
 
     return min(stacks, key=rank_as_cause)

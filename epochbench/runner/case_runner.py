@@ -1,16 +1,20 @@
 """Takes a workload's case through its check, its timed runs and its profile."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from epochbench import tasks, text
+from epochbench import locations, tasks, text
 from epochbench.errors import CaseFailure, InputError
+from epochbench.launch import blame
 from epochbench.plan.allocation import memory_per_device
 from epochbench.plan.case import Case
+from epochbench.plan.hazard import Hazard
+from epochbench.plan.profiler import Profiler
 from epochbench.record import Record
 from epochbench.results.findings import Finding
-from epochbench.results.result import RankReport, Result
+from epochbench.results.result import Profile, RankReport, Result
 from epochbench.results.telemetry import Measurement
 from epochbench.results.verification import Verification
 from epochbench.runner import largest_batch
@@ -25,7 +29,11 @@ class CaseRunner(BaseRunner[Case]):
     def __init__(self, run: RunContext, case: Case, *, is_too_large: bool = False) -> None:
         """A model that `is_too_large` for one device is never built whole."""
         super().__init__(run, case)
+        self._planned = case
         self._is_too_large = is_too_large
+        self._has_trained = False
+        self._survey: tasks.Survey | None = None
+        self._hazards: tuple[Hazard, ...] | None = None
         if case.largest_batch and case.device == "cpu" and not case.memory_limit:
             self._memory_limit = int(_HOST_MEMORY_SHARE * memory_per_device(self._placements))
 
@@ -35,16 +43,40 @@ class CaseRunner(BaseRunner[Case]):
 
     def train(self, repeats: int = 1, *, near: int | None = None) -> Result:
         """Each repeat has fresh processes. A search for the largest batch starts `near`."""
-        timed = partial(self._train, repeats=repeats)
+        if self._case.largest_batch and self._case.ranks > 1:  # the search comes before the check
+            self._survey_ahead()
         try:
-            if not self._case.largest_batch:
-                return timed(self._case)
-            near = self._forecast_batch() or near
-            return largest_batch.train(
-                self._case, self._data.samples, near=near, attempt=self._try, timed=timed
-            )
+            return self._train_at_batch(repeats, near)
         except CaseFailure as failure:
-            raise self._with_cause(failure) from None
+            if not self._can_allow_for_more(failure):
+                raise
+        try:
+            return self._train_at_batch(repeats, near)
+        except CaseFailure as failure:
+            if failure.status != "oom" or not self._hazards:
+                raise
+            cause = f"{self._hazards[0].describe()}, so more weights stay gathered at once."
+            raise CaseFailure("oom", f"{cause} {failure.reason}") from None
+
+    def _train_at_batch(self, repeats: int, near: int | None) -> Result:
+        timed = partial(self._train, repeats=repeats)
+        if not self._planned.largest_batch:
+            return timed(self._planned)
+        self._case = self._planned
+        near = self._forecast_batch() or near
+        return largest_batch.train(
+            self._case, self._data.samples, near=near, attempt=self._try, timed=timed
+        )
+
+    def profile(self, profiler: Profiler) -> Profile:
+        if self._has_trained:
+            return super().profile(profiler)
+        with suppress(CaseFailure):  # a resumed case has its time, and so had no obstacle
+            self._survey_ahead()
+        profile = super().profile(profiler)
+        if profile.error and self._survey and self._allow_for(self._survey.hazards):
+            return super().profile(profiler)
+        return profile
 
     def _forecast_batch(self) -> int | None:
         """Only a place to start from, so a model that cannot be forecast does without."""
@@ -58,26 +90,54 @@ class CaseRunner(BaseRunner[Case]):
             return None
         return next((forecast.largest_batch for forecast in answer.forecasts), None)
 
-    def _with_cause(self, failure: CaseFailure) -> CaseFailure:
-        """Engines abort, hang or mix gradients up when ranks skip modules, and do not say why."""
-        case, branches = self._case, None
-        if case.ranks > 1 and not case.recipe.find_unused_parameters and failure.status != "oom":
-            with suppress(CaseFailure, InputError):
-                branches = self._on_one_device(self._small(tasks.FindBranches), tasks.Branches)
-        if not (branches and branches.modules):
-            return failure
-        return CaseFailure(
-            failure.status,
-            f"the ranks use different modules, such as {branches.modules[0]}. Set the workload's "
-            f"find_unused_parameters=True. It ended with: {failure.reason.splitlines()[0]}",
-        )
+    def _survey_ahead(self) -> None:
+        """Ranks that call different modules would wait for each other, so that cannot be tried."""
+        survey = self._take_survey()
+        # A user's strategy may deal with it in a way of its own.
+        if survey.obstacle and self._is_built_in():
+            raise CaseFailure("crashed", survey.obstacle)
+        self._allow_for(hazard for hazard in survey.hazards if hazard.is_about_order)
+
+    def _can_allow_for_more(self, failure: CaseFailure) -> bool:
+        """Engines abort, hang or mix gradients up, and do not say why. Raises a known obstacle."""
+        survey = self._survey
+        if failure.status == "oom" or (survey and failure.reason == survey.obstacle):
+            return False
+        if failure.status == "timeout":
+            if not blame.waits_for_peers(failure.reason):
+                return False  # the model itself is stuck, and would be again
+            survey = self._take_survey(is_thorough=True)
+        survey = survey or self._take_survey()
+        if survey.obstacle and self._is_built_in():
+            raise CaseFailure("crashed", survey.obstacle) from None
+        if survey.obstacle:
+            reason = f"{survey.obstacle} It ended with: {failure.reason.splitlines()[0]}"
+            raise CaseFailure(failure.status, reason) from None
+        return self._allow_for(survey.hazards)
+
+    def _take_survey(self, *, is_thorough: bool = False) -> tasks.Survey:
+        self._survey = tasks.Survey()
+        if not (self._case.is_baseline or self._case.one_process):
+            with suppress(CaseFailure):  # then the case itself will say what is wrong
+                task = self._small(tasks.SurveyPasses, is_thorough=is_thorough)
+                self._survey, *_ = self._run(task, tasks.Survey, "survey")
+        return self._survey
+
+    def _allow_for(self, hazards: Iterable[Hazard]) -> bool:
+        """Returns whether any of them is new to the engine."""
+        before, self._hazards = self._hazards or (), tuple(hazards)
+        return not set(self._hazards) <= set(before)
+
+    def _is_built_in(self) -> bool:
+        return self._case.strategy.path.parent == locations.STRATEGIES
 
     def _try(self, case: Case) -> None:
-        task = partial(tasks.TryBatch, case=case, data=self._data)
+        task = partial(tasks.TryBatch, case=case, data=self._data, hazards=self._hazards)
         self._run(task, Record, "search", label=f"trying batch {case.batch}", limited=True)
 
     def _train(self, case: Case, repeats: int) -> Result:
         self._case = case  # with its batch, for the passes that follow
+        self._has_trained = True
         return self._check_and_time(repeats)
 
     def count_flops(self) -> Measurement:
@@ -88,12 +148,12 @@ class CaseRunner(BaseRunner[Case]):
         return self._measure(self._task(tasks.MeasurePeak), "measuring the GPU's peak")
 
     def _task(self, kind: type[tasks.RankTask], **fields: Any) -> MakeTask:
-        return partial(kind, case=self._case, data=self._data, **fields)
+        return partial(kind, case=self._case, data=self._data, hazards=self._hazards, **fields)
 
-    def _small(self, kind: type[tasks.RankTask]) -> MakeTask:
+    def _small(self, kind: type[tasks.RankTask], **fields: Any) -> MakeTask:
         """For a task that holds the whole model on one device."""
         case = self._case.model_copy(update={"fewer_blocks": self._is_too_large})
-        return partial(kind, case=case, data=self._data)
+        return partial(kind, case=case, data=self._data, hazards=self._hazards, **fields)
 
     def _on_one_device(self, task: MakeTask, returns: type[R]) -> R:
         case, first = self._case, self._placements[:1]
@@ -119,6 +179,9 @@ class CaseRunner(BaseRunner[Case]):
         try:
             of_ranks = self._run(self._small(tasks.CheckEquivalence), Verification, "check")
         except CaseFailure as failure:
+            if failure.reason == tasks.SURVEY_NEEDED:
+                self._survey_ahead()
+                return self.verify()
             # The check asks more of a model than training does. If training is at fault too,
             # the timed run will say so.
             detail, _, traceback = failure.reason.partition("\n")

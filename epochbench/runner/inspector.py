@@ -20,6 +20,7 @@ TRAINING_LIBRARIES = (
     "epochbench.worker.memory.forecast",
     "epochbench.worker.probing",
     "epochbench.worker.profiling.steps",
+    "epochbench.worker.survey",
     "epochbench.worker.telemetry.flops",
     "epochbench.worker.telemetry.peak_flops",
     "epochbench.worker.verify.equivalence",

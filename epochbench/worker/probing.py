@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from epochbench import tasks
 from epochbench.accelerator import accelerator_for
 from epochbench.engines.objective import Objective
@@ -15,7 +13,6 @@ from epochbench.worker import group, loading
 from epochbench.worker.data.batches import open_batches
 from epochbench.worker.data.sampling import Sampler
 from epochbench.worker.memory.fake import Faked
-from epochbench.worker.verify.passes import plain_name
 
 _BATCHES = 8
 
@@ -47,17 +44,3 @@ def model_and_batches(
     real_batches = list(batches())
     with faked.running(case):
         yield Objective(faked.workload, case), map(faked.batch, real_batches)
-
-
-def find_branches(task: tasks.FindBranches, heartbeat: Heartbeat) -> tasks.Branches:
-    """The modules with weights that run for some batches and not for others."""
-    ran: list[set[str]] = []  # the modules' names, for each batch
-    with model_and_batches(task, task.case, heartbeat) as (model, batches), torch.no_grad():
-        for name, module in model.named_modules():
-            if any(weight.requires_grad for weight in module.parameters(recurse=False)):
-                module.register_forward_pre_hook(lambda *_, name=name: ran[-1].add(name))
-        for batch in batches:
-            ran.append(set())
-            model(batch)
-    sometimes = set.union(*ran) - set.intersection(*ran)
-    return tasks.Branches(modules=tuple(sorted(map(plain_name, sometimes))))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from epochbench import tasks
 from epochbench.accelerator import Accelerator, accelerator_for
+from epochbench.engines.explanations import names_of
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MarkPhase, Strategy
 from epochbench.errors import InputError
@@ -39,6 +40,7 @@ class Rank:
     sampler: Sampler
     tokens: TokenCounter
     remarks: list[str]  # for the user, on how the case ran
+    is_surveyed: bool
 
     def build_model(self, *, on_meta: bool = False) -> Objective:
         """Every rank gets the same weights. After that, each `dp_rank` has its own seed.
@@ -57,6 +59,7 @@ class Rank:
     def set_up_for_training(self, model: Objective) -> None:
         self.remarks.extend(_remarks_on(model, self.case, self.info))
         self.strategy.setup(model, model.make_optimizer, self.workload.clip_norm)
+        self.remarks.extend(self.strategy.remarks())
         self.restore_precision()
         if self.case.compile:
             model.network.compile()
@@ -120,8 +123,7 @@ def _remarks_on(model: Objective, case: Case, info: RankInfo) -> Iterator[str]:
         yield "its engine has no bf16 mode of its own, so it ran under autocast, as with bf16"
     dtypes = {weight.dtype for weight in model.trainable()} - {torch.float32}
     if dtypes:
-        names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
-        yield f"it trains weights in {names}, which --precision does not change"
+        yield f"it trains weights in {names_of(dtypes)}, which --precision does not change"
     if len(info.gpus) > 1 and model.has_convolutions():
         yield (
             "cuDNN is not tuned here, but it is for the baseline, so the speedup may be too low. "
@@ -148,6 +150,7 @@ def start(task: tasks.RankTask, heartbeat: Heartbeat) -> Iterator[Rank]:
         heartbeat.enter(Stage.SETTING_UP)
         engine = loading.load_strategy(case.strategy.path)
         strategy = engine(case, workload, info, accelerator.device)
+        strategy.hazards = task.hazards or ()
         # Fabric reads the precision as it starts, and raises if a file has set only part of it.
         remarks = _restore_precision(accelerator, case)
         strategy.start()
@@ -166,6 +169,7 @@ def start(task: tasks.RankTask, heartbeat: Heartbeat) -> Iterator[Rank]:
                 sampler=sampler,
                 tokens=TokenCounter(case, accelerator.device),
                 remarks=remarks,
+                is_surveyed=task.hazards is not None,
             )
         strategy.close()
 
@@ -174,7 +178,9 @@ def start(task: tasks.RankTask, heartbeat: Heartbeat) -> Iterator[Rank]:
 def _explained_by(strategy: Strategy) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, IndexError) as error:
+    except InputError:
+        raise
+    except Exception as error:
         cause = strategy.explain(error)
         if not cause:
             raise

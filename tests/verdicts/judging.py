@@ -14,6 +14,8 @@ def assert_verdict(run, rig, folder, note):
     note("expected", run.verdict)
     verdict, said = _outcome(run, rig, folder)
     note("found", verdict)
+    if run.verdict == "crashed":
+        assert "\n" not in said, said  # a message, and no traceback
     assert verdict.replace("baseline", "verified") == run.verdict, said
     assert not said if run.says is None else re.search(run.says, said), said
 

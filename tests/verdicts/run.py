@@ -49,3 +49,4 @@ def _of(verdict):
 
 
 wrong, right, approximate, unsure = map(_of, ["wrong", "verified", "approximate", "not verified"])
+refused = _of("crashed")  # the engine cannot run it, and one line says why

@@ -78,23 +78,18 @@ def test_without_the_setting_for_that_the_failure_names_it(rig, tmp_path, strate
 
 READS_AHEAD = "def loss(model, batch): return model(batch[0] + model[0].weight[0]).mean()"
 FACTORED = "optimizer=lambda w: __import__('transformers').Adafactor(w)"
-EMPTY = """
-def network(): return nn.Sequential(nn.Linear(16, 8192), nn.Linear(8192, 4))
-def loss(model, batch): return (next(model.parameters()) + torch.ones(16)).mean()
-"""
 
 
-@pytest.mark.parametrize(
-    ("extra", "fields", "strategy", "message"),
-    [
-        ("", FACTORED, "fsdp", "the optimizer Adafactor cannot take sharded weights"),
-        (READS_AHEAD, "", "fsdp", r"net.py, line \d+: a sharded weight was used outside its block"),
-        (EMPTY, "", "deepspeed_zero3", r"net.py, line \d+: a partitioned weight was read outside"),
-    ],
-)
-def test_what_an_engine_cannot_do_gets_one_line(rig, tmp_path, extra, fields, strategy, message):
-    with pytest.raises(CaseFailure, match=f"^crashed: {message}.*$"):
-        rig.train(write_model(tmp_path, "net", extra, fields), strategy)
+def test_what_an_engine_cannot_do_gets_one_line(rig, tmp_path):
+    message = "^crashed: the optimizer Adafactor cannot take sharded weights.*$"
+    with pytest.raises(CaseFailure, match=message):
+        rig.train(write_model(tmp_path, "net", "", FACTORED), "fsdp")
+
+
+def test_a_weight_may_be_read_before_its_block_runs(rig, tmp_path):
+    result = rig.train(write_model(tmp_path, "net", READS_AHEAD), "fsdp", steps=4)
+    assert result.verification.verdict == "verified"
+    assert "1 of its 2 blocks stay gathered" in result.remarks[0]
 
 
 def test_a_refused_model_does_not_end_the_others(project):

@@ -24,7 +24,12 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 
 def make(workload: Workload, network: nn.Module, weights: list[nn.Parameter]) -> Optimizer:
-    optimizer = workload.optimizer(_groups(workload, network, weights))
+    names = {weight: name for name, weight in network.named_parameters()}
+    return make_named(workload, {weight: names.get(weight, "") for weight in weights})
+
+
+def make_named(workload: Workload, names: Mapping[nn.Parameter, str]) -> Optimizer:
+    optimizer = workload.optimizer(_groups(workload, names))
     kind = type(optimizer).__name__
     if isinstance(optimizer, list | tuple):
         raise InputError(
@@ -36,13 +41,12 @@ def make(workload: Workload, network: nn.Module, weights: list[nn.Parameter]) ->
     return optimizer
 
 
-def _groups(workload: Workload, network: nn.Module, weights: list[nn.Parameter]) -> list[Any]:
+def _groups(workload: Workload, names: Mapping[nn.Parameter, str]) -> list[Any]:
     if not workload.parameter_group:
-        return weights
-    names = {weight: unwrapped(name) for name, weight in network.named_parameters()}
+        return list(names)
     groups: dict[str, dict[str, Any]] = {}
-    for weight in weights:
-        settings = workload.parameter_group(names[weight]) or {}
+    for weight, name in names.items():
+        settings = workload.parameter_group(unwrapped(name)) or {}
         if not isinstance(settings, Mapping):
             raise InputError(
                 f"parameter_group() returned a {type(settings).__name__}. It must return the "

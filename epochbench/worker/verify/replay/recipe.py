@@ -1,10 +1,14 @@
 """Holds the engine to the workload's recipe: its parameters, its settings and its updates."""
 
 import math
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from epochbench.engines.building import optimizer_trials
+from epochbench.engines.building.optimizers import is_elementwise
 from epochbench.results.findings import Cause, Finding, Findings
 from epochbench.worker import fingerprint
 from epochbench.worker.schedule import Schedule, rates_of
@@ -13,6 +17,7 @@ from epochbench.worker.verify.counters import SETTINGS
 from epochbench.worker.verify.replay.recording import Recording, Step, random_state
 from epochbench.worker.verify.replay.reference import Reference
 from epochbench.worker.verify.replay.snapshot import Snapshot
+from epochbench.worker.verify.replay.update_noise import UpdateNoise
 from epochbench.worker.verify.step_gradients import UNREADABLE
 
 
@@ -119,23 +124,17 @@ class Recipe:
         The optimizer is given the engine's gradient, because Adam would magnify rounding.
         """
         reference = self._reference
-        held = {id(weight) for group in self._optimizer.param_groups for weight in group["params"]}
-        weights = {name: w for name, w in reference.weights.items() if id(w) in held}
+        weights = self._optimized_weights()
         unread = [n for n, w in weights.items() if n not in step.gradient and w.grad is not None]
         if any(step.after[name] is not step.before[name] for name in unread):
             findings.add(UNREADABLE)
             return
         for name, weight in weights.items():
-            if name in step.gradient:
-                gradient = step.gradient[name]
-                if gradient is not None and weight.grad is None and not step.has_gradient(name):
-                    self._check_unused(step, name, findings)
-                weight.grad = None if gradient is None else _gradient_for(weight, gradient)
+            is_given = step.gradient.get(name) is not None
+            if is_given and weight.grad is None and not step.has_gradient(name):
+                self._check_unused(step, name, findings)
         self._schedule.follow(self._optimizer, step.epochs_done)
-        if self._has_same_groups:  # they have been checked, and may be scaled by the devices
-            for group, rate in zip(self._optimizer.param_groups, step.rates, strict=True):
-                if group.get("lr") is not None:
-                    group["lr"] = rate
+        self._prepare(self._optimizer, step)
         drawn = random_state(reference.accelerator)
         self._optimizer.step()
         if random_state(reference.accelerator) != drawn:
@@ -148,6 +147,35 @@ class Recipe:
         compared = weights if self._recording.communicates else reference.weights
         for name, weight in compared.items():
             self._compare(step, name, weight, findings, is_unread=name in unread)
+
+    def _optimized_weights(self) -> dict[str, Tensor]:
+        held = {id(weight) for group in self._optimizer.param_groups for weight in group["params"]}
+        return {name: w for name, w in self._reference.weights.items() if id(w) in held}
+
+    def _prepare(self, optimizer: Optimizer, step: Step) -> None:
+        """Gives it the engine's gradient and rates."""
+        for name, weight in self._optimized_weights().items():
+            if name in step.gradient:
+                gradient = step.gradient[name]
+                weight.grad = None if gradient is None else _gradient_for(weight, gradient)
+        if self._has_same_groups:  # they have been checked, and may be scaled by the devices
+            for group, rate in zip(optimizer.param_groups, step.rates, strict=True):
+                if group.get("lr") is not None:
+                    group["lr"] = rate
+
+    @cached_property
+    def _noise(self) -> UpdateNoise:
+        model = self._reference.model
+        steps = [step for step in self._recording.steps if step.gradient]
+        new_optimizer = partial(model.make_optimizer, model.trainable())
+        return UpdateNoise(self._optimized_weights(), steps, new_optimizer, self._prepare)
+
+    def _is_rounding(self, step: Step, name: str, expected: Tensor) -> bool:
+        if is_elementwise(self._optimizer) or name not in self._optimized_weights():
+            return False
+        if step.after[name].stride > 1:  # the engine's own optimizer is elementwise
+            return False
+        return self._noise.explains(step, name, expected, self._reference.tolerance.update)
 
     def _check_unused(self, step: Step, name: str, findings: Findings) -> None:
         """One that is never used has no part in the loss, however it decays."""
@@ -179,6 +207,8 @@ class Recipe:
             template = "at step {step}, the optimizer did not update {name}."
             findings.add(Finding.wrong("no update", template, step=step.number, name=name))
         elif gap > self._reference.tolerance.update * update + rounding:
+            if self._is_rounding(step, name, expected.clone()):
+                return
             how_much = "by {difference:.2g} of its norm " if update else ""
             fault = Finding.wrong(
                 "update differs",
@@ -194,15 +224,15 @@ class Recipe:
     def _cause(self, is_unchanged: bool) -> Cause | None:
         if is_unchanged:
             return Cause.of("no step", "the optimizer does not step")
-        factors_matrices = any(
-            isinstance(value, Tensor) and value.ndim and value.shape != weight.shape
-            for weight, state in self._optimizer.state.items()
-            for value in state.values()
-        )
-        if self._recording.flattens and factors_matrices:
-            template = "the engine flattens the matrices that this optimizer factors"
+        if self._recording.flattens and self._needs_whole_weights:
+            template = "the engine flattens the matrices that this optimizer needs whole. Use ddp"
             return Cause.of("flattened", template)
         return None
+
+    @cached_property
+    def _needs_whole_weights(self) -> bool:
+        reference = self._reference
+        return optimizer_trials.needs_whole_weights(reference.workload, reference.model.network)
 
 
 def _gradient_for(weight: Tensor, snapshot: Snapshot) -> Tensor:

@@ -22,6 +22,7 @@ from epochbench.worker.checks.gradient_audit import AuditResult, GradientAudit
 from epochbench.worker.data.batches import every_tensor
 from epochbench.worker.rank import Rank
 from epochbench.worker.schedule import rates_of
+from epochbench.worker.survey.guard import Guard
 from epochbench.worker.training import WorkloadTraining
 from epochbench.worker.verify.passes import Observer, plain_name
 from epochbench.worker.verify.replay.budget import STEPS, Budget, Demands, replayed_type, size_bytes
@@ -109,8 +110,11 @@ class Recorder(Observer):
     def record(self) -> Recording:
         rank, findings, recording = self._rank, self._findings, self._recording
         model = self._build()
-        demands = self._first_pass(model)
+        guard = Guard(rank, model)
+        with guard.first_pass():
+            demands = self._first_pass(model)
         self._training = training = self._set_up(model)
+        guard.enforce()
         # `after_step` may read whole weights, and so needs the whole update.
         self._sampled = rank.strategy.optimizer_is_elementwise and not rank.workload.after_step
         steps, shortage = self._budget.steps_that_fit(replace(demands, sampled=self._sampled))

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -10,9 +10,6 @@ from epochbench import files, text
 from epochbench.cli.runs import STORAGE, Storage, warn
 from epochbench.errors import InputError
 from epochbench.plan.parsers import one_of
-
-if TYPE_CHECKING:
-    from epochbench.importing.columns import Table
 
 _IF_NONE = "If the file has none."
 _Text = Annotated[str | None, Option(help=_IF_NONE)]
@@ -42,7 +39,7 @@ def import_timings(
     storage: Storage = STORAGE,
 ) -> None:
     """Turn tables of timings from elsewhere into a saved run, marked as imported."""
-    from epochbench.importing import document, keys, timings
+    from epochbench.importing import document, keys, tables, timings
     from epochbench.results.storage import saved
     from epochbench.results.storage.benchmark_private import folder_in
     from epochbench.results.storage.writer import save_as_next, strict_json
@@ -51,10 +48,12 @@ def import_timings(
         raise InputError(r"--name needs 1 to 100 characters, and none of \ / : * ? < > |")
     if decimal not in (None, ".", ","):
         raise InputError("--decimal is either . or ,")
-    tables = _tables(paths, column or [], has_batch=bool(batch))
-    told = {"model": model, "hardware": hardware, "strategy": strategy, "epochs": epochs}
-    for role, value in (told | {"devices_per_node": devices_per_node, "batch": batch}).items():
-        if value and all(role in table.columns for table in tables):
+    options = {"model": model, "hardware": hardware, "strategy": strategy, "epochs": epochs}
+    options |= {"devices_per_node": devices_per_node, "batch": batch}
+    stated = [role for role, value in options.items() if value]
+    found = tables.read(paths, column or [], set(stated))
+    for role in stated:
+        if all(role in table.columns for table in found):
             raise InputError(f"{paths[0]} has a {role} column. Remove --{role.replace('_', '-')}.")
     given = keys.Given(
         model=model or name,
@@ -66,37 +65,20 @@ def import_timings(
         batch_mode=batch_mode and one_of(["global", "per-device"])(batch_mode),
         decimal=decimal,
     )
-    cases = timings.read(tables, given)
+    cases = timings.read(found, given)
     content = strict_json(document.build(cases, includes_startup=includes_startup))
     if len(content) > saved.LARGEST_MIB * files.MIB:
         raise InputError(f"the run would be over the limit of {saved.LARGEST_MIB} MiB. Split it.")
     path = save_as_next(folder_in(storage), name, content)
 
-    for reading, table in {tuple(table.reading()): table for table in reversed(tables)}.items():
+    for reading, table in {tuple(table.reading()): table for table in reversed(found)}.items():
         print(text.plain(f"The columns of {table.path}:"))
         print("\n".join(f"  {text.plain(line)}" for line in reading))
-    for table in (table for table in tables if table.commented):
-        lines = ", ".join(map(str, table.commented[:20]))
-        warn(f"{table.path}: these rows begin with #, and were left out as comments: {lines}")
-    for assumed in dict.fromkeys(filter(None, (keys.assumed_topology(t, given) for t in tables))):
+    for table in found:
+        for kind, lines in table.left_out.items():
+            if lines:
+                listed = ", ".join(map(str, list(dict.fromkeys(lines))[:20]))
+                warn(f"{table.path}: these rows were left out as {kind}: {listed}")
+    for assumed in dict.fromkeys(filter(None, (keys.assumed_topology(t, given) for t in found))):
         warn(f"assumed {assumed}. If that is wrong, import again with --devices-per-node.")
     print(f"Imported {len(cases)} cases as {path}")
-
-
-def _tables(paths: list[Path], options: list[str], *, has_batch: bool) -> list["Table"]:
-    from epochbench.importing import columns, sheet, titles
-
-    overrides = titles.parse_overrides(options)
-    sheets = []
-    for path in dict.fromkeys(paths):
-        sheets += sheet.read(path, overrides)
-    header = list(dict.fromkeys(title for source in sheets for title in source.header))
-    for title in titles.not_among(overrides, header):
-        raise InputError(f"--column: there is no column {title!r}, only {', '.join(header)}.")
-    tables = []
-    for source in sheets:
-        try:
-            tables.append(columns.read(source, overrides, has_batch=has_batch))
-        except InputError as error:
-            raise InputError(f"{source.path}: {error}") from None
-    return tables

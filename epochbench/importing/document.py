@@ -71,7 +71,7 @@ def build(timings: Mapping[Key, Timing], *, includes_startup: bool) -> dict[str,
 
 def _params(key: Key, timing: Timing) -> dict[str, Any]:
     params = key._asdict()
-    del params["round"]
+    del params["round"], params["grad_accum"]
     epochs = key.epochs or timing.epochs
     return params | {"epochs": epochs, "topology": str(key.topology), "device": None}
 
@@ -90,7 +90,13 @@ def _record(case_id: str, key: Key, timing: Timing, info: dict[str, Any]) -> Cas
     fields = dict.fromkeys(_NOT_IN_A_TABLE) | info
     fields |= {"final_loss": timing.final_loss, "global_batch": key.global_batch}
     seconds = fmean(timing.rounds)
-    if key.round != "epoch":
+    fields["remarks"] = timing.remarks
+    if len(timing.repeats) > 1:
+        fields["repeat_epoch_seconds"] = timing.repeats
+    if key.round == "token":
+        per_device = 1 / seconds / key.topology.devices
+        fields |= {"tokens_per_second": 1 / seconds, "tokens_per_second_per_device": per_device}
+    elif key.round != "epoch":
         samples = key.global_batch or 1
         fields |= {"samples_per_epoch": samples, "samples_per_second": samples / seconds}
     if key.round == "step":

@@ -6,14 +6,12 @@ from collections.abc import Iterable
 
 from epochbench.errors import InputError
 
-MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "n/a", "#n/a", "na", "nan", "null", "none"}
-
 _NUMBER = r"\d[\d.,]*(?:e[-+]?\d+)?|[.,]\d+"
 _SECONDS_IN = {
     unit: seconds
     for units, seconds in {
         "us µs μs": 1e-6,
-        "ms": 1e-3,
+        "ms msec millisecond milliseconds": 1e-3,
         "s sec secs second seconds": 1,
         "m min mins minute minutes": 60,
         "h hr hrs hour hours": 3600,
@@ -24,14 +22,32 @@ _SECONDS_IN = {
 
 
 class Numbers:
-    """Reads one file's numbers. A clear cell, such as `1,5`, settles what `1,234` means."""
+    """Reads one file's numbers. A clear cell, such as `1,5`, settles what `1,234` means.
 
-    def __init__(self, cells: Iterable[str], delimiter: str, decimal: str | None = None) -> None:
-        marks = {_evident_mark(_tidy(cell)) for cell in cells} - {None}
-        self._decimal = decimal or (marks.pop() if len(marks) == 1 else None)
+    The `cells` that are read as figures are heard first, and then the file's `others`.
+    """
+
+    def __init__(
+        self,
+        cells: Iterable[str],
+        delimiter: str,
+        decimal: str | None = None,
+        others: Iterable[str] = (),
+    ) -> None:
+        figures = [_tidy(cell) for cell in cells]
+        marks = _evident_marks(figures)
+        if not marks:
+            marks = _evident_marks(_tidy(cell.strip("$€£% ")) for cell in others)
+            if delimiter == "," and "," in marks:  # "0,1" may as well be a list
+                marks.add(".")
+        # Beside 640, the figure 2.469 is more likely to be thousands than a 250th as large.
+        has_hundreds = any(re.fullmatch(r"[1-9]\d\d[a-z]*", figure) for figure in figures)
+        if not marks and has_hundreds and delimiter != ";" and "." not in "".join(figures):
+            marks = {"."}
+        self._decimal = decimal or (next(iter(marks)) if len(marks) == 1 else None)
         self._decimal_is_given = decimal is not None
         # Semicolons come from places where a point may separate thousands.
-        self._point_is_decimal = delimiter != ";" and not marks
+        self._point_is_decimal = delimiter != ";" and not marks and not has_hundreds
 
     def number(self, cell: str) -> float:
         text = _tidy(cell)
@@ -40,13 +56,15 @@ class Numbers:
         return self._read(text, _evident_mark(text))
 
     def count(self, cell: str) -> int:
-        value = self.number(cell)
+        is_grouped = re.fullmatch(r"[1-9]\d{0,2}[.,](?!000)\d{3}", cell)  # a count has no fraction
+        value = self.number(re.sub("[.,]", "", cell) if is_grouped else cell)
         if not (value.is_integer() and 0 <= value < 1e9):
             raise InputError(f"{cell!r} is not a whole number.")
         return int(value)
 
     def rate(self, cell: str) -> float:
-        value = self.number(cell)
+        factor = {"k": 1e3, "K": 1e3, "M": 1e6}.get(cell[-1:], 1)
+        value = factor * self.number(cell[:-1].rstrip() if factor > 1 else cell)
         if not 1e-6 <= value <= 1e9:
             raise InputError(f"{cell!r} cannot be a throughput. Write - for a run that has none.")
         return value
@@ -90,6 +108,7 @@ class Numbers:
 
 def _duration_parts(text: str, column_unit: str) -> list[tuple[str, str]]:
     """Each number with its unit: `1m41s` is [("1", "m"), ("41", "s")]. Empty for other text."""
+    text = re.sub(r"^(\d+)days?,?(?=\d+:)", r"\1-", text)  # Python's and pandas' timedelta
     clock = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)", text)
     if clock:
         ends_in_minutes = clock[2] is None and column_unit in ("h", "d")
@@ -105,6 +124,13 @@ def _tidy(cell: str) -> str:
     text = cell.lower().replace("\N{MINUS SIGN}", "-")[:200]
     text = re.sub(r"(?<=\d)[ '\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d))", "", text)
     return re.sub(r"(?<=[a-z]) | (?=[a-zµμ])", "", text).lstrip("'")
+
+
+def _evident_marks(texts: Iterable[str]) -> set[str]:
+    """Of the texts that are numbers or times. A date or a version shows nothing."""
+    number = r"(?:\d+|\d{1,3}(?:,\d{3})+|\d{1,3}(?:\.\d{3})+)(?:[.,]\d+)?(?:e[-+]?\d+)?"
+    figure = re.compile(rf"[-+]?(?:\d+[-:a-z]+){{0,3}}(?:{number}|[.,]\d+)[a-zµμ]*")
+    return {mark for text in texts if figure.fullmatch(text) and (mark := _evident_mark(text))}
 
 
 def _evident_mark(text: str) -> str | None:

@@ -1,145 +1,130 @@
-"""Reads the tables' rows as cases with their times."""
+"""Gathers the tables' rows into cases, each with its repeats and their epochs."""
 
 import itertools
-import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from statistics import fmean
 from typing import NamedTuple
 
-from epochbench.errors import FailureStatus, InputError
-from epochbench.importing.columns import Table, unclear
+from epochbench.errors import InputError
+from epochbench.importing import keys, rows
+from epochbench.importing.columns import Table
 from epochbench.importing.keys import Given, Key, Keys
-from epochbench.importing.numbers import MISSING, Numbers
-from epochbench.importing.titles import RATES
+from epochbench.importing.origins import FILE, HEADING
+from epochbench.importing.rows import Failure, Reading, naming
+from epochbench.importing.titles import unclear
 
 MOST_CASES = 10_000
 
-_FAILURES: dict[FailureStatus, str] = {
-    "oom": r"\boom\b|out.?of.?memory",
-    "timeout": r"time.?out|timed.?out|time.?limit|\bhung\b",
-    "crashed": r"crash|fail|error|killed|cancel|\bdnf\b",
-}
 # A time that rises in every row, and by this much in all, is likely a running total.
 _CUMULATIVE_GROWTH = 1.5
+# Rows that are further apart than this are repeats only if a column says so.
+_WIDEST_REPEATS = 1.5
 
 
 class Timing(NamedTuple):
     source: str
-    rounds: list[float]
+    rounds: list[float]  # of all repeats
+    repeats: list[float]  # the mean round of each
     epochs: int | None  # if each epoch has a row
     final_loss: float | None
-    failure: tuple[FailureStatus, str] | None
+    failure: Failure | None
+    remarks: list[str]
 
 
-class _Row(NamedTuple):
-    table: Table
-    line: int
-    seconds: float | None
-    loss: float | None
-    failure: tuple[FailureStatus, str] | None
-
-
-_Rows = dict[int | None, _Row]  # by epoch id, or one under None
+_Run = list[Reading]  # one row, or a row for each epoch in their order
 
 
 def read(tables: list[Table], given: Given) -> dict[Key, Timing]:
-    keys = Keys(tables, given)
-    cases: defaultdict[Key, _Rows] = defaultdict(dict)
-    for table in tables:
-        roles = table.time.role or "", "final_loss"
-        cells = (row.get(role, "") for row in table.rows.values() for role in roles)
-        numbers = Numbers(cells, table.delimiter, given.decimal)
-        for line, row in table.rows.items():
-            with _naming_row(table, line):
-                key = keys.of(table, row, numbers)
-                epoch = numbers.count(row["epoch_id"]) if "epoch_id" in row else None
-                _require_new(cases[key], epoch, table, line)
-                cases[key][epoch] = _row(table, line, key, numbers)
-            if len(cases) > MOST_CASES:
-                raise InputError(f"one import takes up to {MOST_CASES:,} cases. Split the table.")
-    _require_clear_epochs([rows for rows in cases.values() if None not in rows])
-    return {key: _timing(rows) for key, rows in cases.items()}
+    all_keys = Keys(tables, given)
+    readings: list[Reading] = []
+    for _, of_file in itertools.groupby(tables, key=lambda table: table.path):
+        own = list(of_file)
+        numbers = rows.numbers_of(own, given)
+        for table in own:
+            readings += rows.read(table, all_keys, numbers)
+    settled = keys.settled([reading.key for reading in readings], given)
+    cases: defaultdict[Key, list[Reading]] = defaultdict(list)
+    for reading in readings:
+        cases[settled[reading.key]].append(reading)
+    if len(cases) > MOST_CASES:
+        raise InputError(f"one import takes up to {MOST_CASES:,} cases. Split the table.")
+    runs = {key: _runs(own) for key, own in cases.items()}
+    _require_clear_epochs([run for own in runs.values() for run in own if run[0].epoch is not None])
+    return {key: _timing(own) for key, own in runs.items()}
 
 
-@contextmanager
-def _naming_row(table: Table, line: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{table.path}, row {line}: {error}") from None
+def _runs(readings: list[Reading]) -> list[_Run]:
+    """The second row for an epoch, or for a whole run, belongs to a second repeat."""
+    runs: defaultdict[tuple[object, ...], _Run] = defaultdict(list)
+    first_rows: dict[int | None, Reading] = {}
+    occurrences: defaultdict[tuple[object, ...], int] = defaultdict(int)
+    for reading in readings:
+        if (reading.epoch is None) != (readings[0].epoch is None):
+            raise _repeats(reading, readings[0], "Only one of them has a row for each epoch.")
+        _require_repeat(reading, first_rows.setdefault(reading.epoch, reading))
+        label = reading.row.cells.get("repeat")
+        occurrences[label, reading.epoch] += 1
+        runs[label, occurrences[label, reading.epoch]].append(reading)
+    return [sorted(run, key=lambda reading: reading.epoch or 0) for run in runs.values()]
 
 
-def _require_new(rows: _Rows, epoch: int | None, table: Table, line: int) -> None:
-    # A row for a whole run clashes with any other row of its case.
-    first = next(iter(rows.values()), None) if epoch is None else rows.get(epoch, rows.get(None))
-    if not first:
-        return
-    if first.table is not table:
-        raise InputError(
-            f"it repeats the case in {first.table.path}, row {first.line}. Keep one, or tell them "
-            "apart with a column such as hardware."
+def _require_repeat(reading: Reading, first: Reading) -> None:
+    table = reading.table
+    left_out = {column.title for column in table.unused if column.is_overridden}
+    origin = HEADING if first.table.path == table.path else FILE
+    if first.table is not table and origin not in left_out:
+        advice = (
+            f"If they are repeats, give --column {origin}=unused. Otherwise say what the {origin} "
+            f"names, as in --column {origin}=hardware."
         )
-    differing = [title for title, cells in table.unused.items() if cells[line] != cells[first.line]]
-    advice = f", or say with --column what {' or '.join(differing)} holds" if differing else ""
-    raise InputError(f"it repeats the case that begins in row {first.line}. Keep one{advice}.")
+        raise _repeats(reading, first, advice)
+    for column, cell in reading.row.others.items():
+        if cell != first.row.others.get(column, cell) and reading.seconds and first.seconds:
+            with naming(table, reading.row):
+                why = f"tells this row from row {first.row.line}, which is otherwise the same case"
+                raise unclear(column, why, "setting", "strategy", "hardware", "unused")
+    times = sorted(filter(None, [reading.seconds, first.seconds]))
+    label = reading.row.cells.get("repeat")
+    is_labelled = label != first.row.cells.get("repeat")
+    if times and times[-1] > _WIDEST_REPEATS * times[0] and not is_labelled:
+        advice = (
+            f"Its time differs by a factor of {times[-1] / times[0]:.2g}. Add a column that tells "
+            "them apart: run for repeats, or model, hardware or setting for other work."
+        )
+        raise _repeats(reading, first, advice)
 
 
-def _row(table: Table, line: int, key: Key, numbers: Numbers) -> _Row:
-    row = table.rows[line]
-    role = table.time.role or ""
-    cell = row[role]
-    for words, status in itertools.product((cell, row.get("status", "")), _FAILURES):
-        if re.search(_FAILURES[status], words.lower()):
-            return _Row(table, line, None, None, (status, f"the source says: {words}"))
-    if cell.lower() in MISSING:
-        reason = "the source gives no time: the run never finished"
-        return _Row(table, line, None, None, ("crashed", reason))
-    if role in RATES:
-        samples = 1 if role == "steps_per_second" else key.global_batch or 1
-        devices = key.topology.devices if role.endswith("per_device") else 1
-        seconds = samples / (numbers.rate(cell) * devices)
-    else:
-        seconds = numbers.seconds(cell, table.time.unit or "s")
-    if "epoch_id" not in row and role in ("time", "total_time", "cumulative_time"):
-        if key.epochs is None:
-            raise InputError(
-                "its time could be one epoch's or the whole run's. Give the run's --epochs, or "
-                f"--column '{table.time.title}=epoch_time'."
-            )
-        seconds /= key.epochs
-    loss_cell = row.get("final_loss", "")
-    loss = None if loss_cell.lower() in MISSING else numbers.number(loss_cell)
-    return _Row(table, line, seconds, loss, None)
+def _repeats(reading: Reading, first: Reading, advice: str) -> InputError:
+    return InputError(
+        f"{reading.table.path}, row {reading.row.line}: it repeats the case in {first.table.path}, "
+        f"row {first.row.line}. {advice}"
+    )
 
 
-def _ordered(rows: _Rows) -> list[_Row]:
-    return [rows[epoch] for epoch in sorted(rows, key=lambda epoch: epoch or 0)]
-
-
-def _require_clear_epochs(cases: list[_Rows]) -> None:
-    """For the cases that have a row for each epoch."""
-    if not cases:
+def _require_clear_epochs(runs: list[_Run]) -> None:
+    """For the runs that have a row for each epoch."""
+    if not runs:
         return
-    first = _ordered(cases[0])[0]
+    first = runs[0][0]
     time_column = first.table.time
     epoch_column = first.table.columns["epoch_id"]
-    has_one_row_each = all(len(rows) == 1 for rows in cases)
-    has_later_epochs = any(epoch and epoch > 1 for rows in cases for epoch in rows)
-    with _naming_row(first.table, first.line):
+    has_one_row_each = all(len(run) == 1 for run in runs)
+    has_later_epochs = any((reading.epoch or 0) > 1 for run in runs for reading in run)
+    with naming(first.table, first.row):
         may_count_epochs = epoch_column.word == "epoch" and not epoch_column.is_overridden
-        if may_count_epochs and has_one_row_each and has_later_epochs:
+        is_whole_run = time_column.role in ("time", "total_time")
+        if may_count_epochs and has_one_row_each and has_later_epochs and is_whole_run:
             why = "could count a run's epochs, or name one"
             raise unclear(epoch_column, why, "epochs", "epoch_id")
-        if _may_be_cumulative(cases, time_column.role, has_later_epochs=has_later_epochs):
+        if _may_be_cumulative(runs, time_column.role, has_later_epochs=has_later_epochs):
             why = "could be each epoch's time, or the time so far"
             raise unclear(time_column, why, "epoch_time", "cumulative_time")
 
 
-def _may_be_cumulative(cases: list[_Rows], role: str | None, *, has_later_epochs: bool) -> bool:
+def _may_be_cumulative(runs: list[_Run], role: str | None, *, has_later_epochs: bool) -> bool:
     if role not in ("time", "total_time"):
         return False
-    series = [[row.seconds for row in _ordered(rows) if row.seconds] for rows in cases]
+    series = [[reading.seconds for reading in run if reading.seconds] for run in runs]
     series = [times for times in series if len(times) > 1]
     if not series:
         return role == "total_time" and has_later_epochs
@@ -147,17 +132,44 @@ def _may_be_cumulative(cases: list[_Rows], role: str | None, *, has_later_epochs
     return all(times == sorted(times) and times[-1] >= growth * times[0] for times in series)
 
 
-def _timing(rows: _Rows) -> Timing:
-    ordered = _ordered(rows)
-    table, line, *_ = ordered[0]
-    rounds = [row.seconds for row in ordered if row.seconds]
-    failure = next((row.failure for row in ordered if row.failure), None)
-    if table.time.role == "cumulative_time" and None not in rows and not failure:
-        rounds = [now - before for before, now in itertools.pairwise([0, *rounds])]
-        has_every_epoch = rows.keys() in (set(range(len(rows))), set(range(1, len(rows) + 1)))
-        if not has_every_epoch or min(rounds) <= 0:
-            with _naming_row(table, line):
-                raise InputError("a cumulative time must rise, and have a row for every epoch.")
-    loss = next((row.loss for row in reversed(ordered) if row.loss is not None), None)
-    epochs = None if None in rows else len(rows)
-    return Timing(table.path.name, [] if failure else rounds, epochs, loss, failure)
+def _timing(runs: list[_Run]) -> Timing:
+    """A repeat that failed is left out, with a remark, if another has a time."""
+    failures = [next((row.failure for row in run if row.failure), None) for run in runs]
+    passed = [run for run, failure in zip(runs, failures, strict=True) if not failure]
+    first = (passed or runs)[0]
+    source = first[0].table.path.name
+    epochs = None if first[0].epoch is None else len(first)
+    if not passed:
+        return Timing(source, [], [], epochs, None, failures[0], [])
+    for run in passed:
+        if len(run) != len(first):
+            raise _repeats(run[0], first[0], "The repeats have different numbers of epochs.")
+    rounds = list(map(_rounds, passed))
+    last_losses = [[row.loss for row in run if row.loss is not None][-1:] for run in passed]
+    losses = list(itertools.chain(*last_losses))
+    remarks = [f"a repeat is left out, as {failure[1]}" for failure in failures if failure]
+    remarks += [
+        f"the source notes: {n}" for run in passed for row in run for n in row.row.footnotes
+    ]
+    return Timing(
+        source,
+        rounds=list(itertools.chain(*rounds)),
+        repeats=list(map(fmean, rounds)),
+        epochs=epochs,
+        final_loss=fmean(losses) if losses else None,
+        failure=None,
+        remarks=list(dict.fromkeys(remarks)),
+    )
+
+
+def _rounds(run: _Run) -> list[float]:
+    first = run[0]
+    times = [reading.seconds or 0 for reading in run]
+    if first.table.time.role != "cumulative_time" or first.epoch is None:
+        return times
+    rounds = [now - before for before, now in itertools.pairwise([0, *times])]
+    has_every_epoch = first.epoch <= 1 and run[-1].epoch == first.epoch + len(run) - 1
+    if not has_every_epoch or min(rounds) <= 0:
+        with naming(first.table, first.row):
+            raise InputError("a cumulative time must rise, and have a row for every epoch.")
+    return rounds

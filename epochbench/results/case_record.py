@@ -56,6 +56,7 @@ class _Identity(Axes):
     includes_startup: bool = False
     times_steps: bool = False  # an imported table's, whose epoch is one step
     times_samples: bool = False  # or one sample, if it gives a throughput and no batch
+    times_tokens: bool = False  # or one token
 
 
 class CaseRecord(Metrics, OptionalSettings, _Identity):
@@ -126,6 +127,8 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
     @property
     def round_name(self) -> str:
         """What `epoch_seconds` is the time of."""
+        if self.times_tokens:
+            return "token"
         return "step" if self.times_steps else "sample" if self.times_samples else "epoch"
 
     @property

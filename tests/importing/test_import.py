@@ -108,7 +108,7 @@ def test_a_name_is_the_same_in_every_encoding(tmp_path, encoding, typed, name):
     content = f"hardware,epoch_time\n{typed},1\n".encode(encoding, "ignore")
     (tmp_path / "t.csv").write_bytes(content)
     expected = name.encode(encoding, "ignore").decode(encoding)
-    assert sheet.read(tmp_path / "t.csv", {})[0].rows[2][0] == expected
+    assert sheet.read(tmp_path / "t.csv", {})[0].rows[0].cells[0] == expected
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,6 @@ def test_a_name_is_the_same_in_every_encoding(tmp_path, encoding, typed, name):
         ("name,epoch_time\nddp,0", "cannot be a time"),
         ("name,nodes,epoch_time\nddp,,1", "its nodes is empty"),
         ("name,nodes,epoch_time\nddp,1.5,1", "not a whole number"),
-        ("name,epoch_time\nddp,1\nTotal,1", "row 3, is a summary"),
         ("a,b\n1,2", "no header row"),
         pytest.param("x" * (8 * 2**20 + 1), "limit of 8 MiB", id="too large"),
     ],

@@ -111,7 +111,7 @@ def test_what_is_unclear_names_the_option_that_settles_it(table, settles, expect
 
 
 def test_two_topologies_never_become_one():
-    with pytest.raises(InputError, match=r"repeats the case .* --column what layout holds"):
+    with pytest.raises(InputError, match=r"'layout' tells rows apart.* --column layout=setting"):
         imported("name,layout,epoch_time / ddp,small,9 / ddp,large,5")
 
 
@@ -144,9 +144,7 @@ def test_a_failed_run_has_its_status_and_no_time():
 def test_a_row_that_only_looks_like_a_comment_is_read_and_the_reading_is_printed():
     Path("t.csv").write_text("run,name,s/epoch\n#1,ddp,5\n# a note, with, many, commas\n# x,fsdp,6")
     run = cli("import", "t.csv", "--name=t")
-    assert (
-        "  name: strategy\n  s/epoch: epoch_time, in s\n  run: not used\nImported 1" in run.stdout
-    )
+    assert "  run: repeat\n  name: strategy\n  s/epoch: epoch_time, in s\nImported 1" in run.stdout
     assert "left out as comments: 4" in run.stderr
 
 
@@ -154,14 +152,15 @@ def test_several_files_and_the_tables_of_a_readme():
     table = "| strategy | GPUs | s/epoch |\n|:--|--:|--:|\n| {} |\n\n"
     rows = "`single` | 1 | 40", "ddp | 2 | **20**"
     Path("a.md").write_text("# Ours\n" * 60 + "Text | more\n\n".join(map(table.format, rows)))
-    rows = imported("name,gpus,epoch_time / ddp,4,10", "a.md")
+    as_one = "a.md", "--model=m", "--column=heading=unused"
+    rows = imported("name,gpus,epoch_time / ddp,4,10", *as_one)
     assert sorted((row["speedup"], row["imported"]) for row in rows) == [
         (1, "a.md"),
         (2, "a.md"),
         (4, "t.csv"),
     ]
     with pytest.raises(InputError, match=r"repeats the case in t\.csv, row 2"):
-        imported("name,gpus,epoch_time / ddp,2,10", "a.md")
+        imported("name,gpus,epoch_time / ddp,2,10", *as_one)
 
 
 @pytest.mark.parametrize(("cases", "length"), [(timings.MOST_CASES + 1, 1), (120, 65_000)])

@@ -21,6 +21,8 @@ class Training(NamedTuple):
 
     @classmethod
     def of(cls, record: CaseRecord) -> "Training":
+        if record.times_tokens:
+            return cls(1e9, "a billion tokens")
         if record.recipe_samples:
             return cls(record.recipe_samples, "the whole recipe")
         if record.projected_total_seconds:

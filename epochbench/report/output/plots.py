@@ -48,6 +48,8 @@ def _main(cells: Sequence[Cell], forecasts: Sequence[Series]) -> Iterator[Plot]:
     has_samples = all(cell.record.samples_per_second for cell in cells)
     if forecasts or len({cell.devices for cell in cells}) > 1:
         measure = "samples a second" if has_samples else "epochs an hour"
+        if cells[0].record.times_tokens:
+            measure = "tokens a second"
         yield Plot("Throughput", partial(_by_devices, cells, measure, forecasts=forecasts))
     elif len(cells) > 1 and has_samples:
         speeds = {cell.name: cell.record.samples_per_second for cell in cells}
@@ -88,6 +90,7 @@ def _by_devices(
     """Lines run from the baseline through each best topology. Hollow marks are the others."""
     value: Callable[[Cell], Any] = {
         "samples a second": lambda cell: cell.record.samples_per_second,
+        "tokens a second": lambda cell: cell.record.tokens_per_second,
         "epochs an hour": lambda cell: 3600 / cell.record.epoch_seconds,
         "seconds": lambda cell: cell.record.epoch_seconds,
         "speedup": lambda cell: cell.record.speedup,

@@ -101,6 +101,7 @@ def read(sheet: Sheet, overrides: titles.Overrides, stated: set[str]) -> Table:
             )
         )
     left_out = {"comments": sheet.commented, "summaries": summaries}
+    left_out["the headers of tables with no known column of times"] = sheet.other_tables
     return Table(sheet.path, sheet.delimiter, used, settings, time, rows, rest, left_out)
 
 
@@ -144,7 +145,7 @@ def _reconsidered(column: Column, cells: _Cells, stated: set[str]) -> Column:
         return column._replace(role=names.role_of(set(own)))
     is_score = column.role == "precision" and all(re.search(r"\d[.,]\d", cell) for cell in own)
     is_label = column.role == "repeat" and not all(
-        re.fullmatch(r"(?i)(#|r|run|rep|trial|seed)?[ _-]?\d+|[a-z]", c) for c in own
+        re.fullmatch(r"(?i)(#|r|run|rep|trial|seed)?[ _-]?\d+(\.0+)?|[a-z]", c) for c in own
     )
     if is_score or is_label:
         return column._replace(role=None, word="score" if is_score else "run_name")

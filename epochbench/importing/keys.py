@@ -79,7 +79,7 @@ class Keys:
                 raise InputError(f"its {role} is empty. Fill in every row, or delete this one.")
             value = row.get(role, default)
             value = value and value.replace("\n", " ")
-            return value and self._spellings.setdefault((role, value.casefold()), value)
+            return value and self._spellings.setdefault((role, value.casefold().rstrip(".")), value)
 
         def count(role: str, default: int | None = None) -> int | None:
             value = text(role)

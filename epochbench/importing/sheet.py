@@ -22,6 +22,7 @@ _MOST_COLUMNS = 200
 _MOST_TABLES = 200
 _MARKDOWN_RULE = re.compile(r"(?m)^(?=.*\|)(?=.*-)[ \t|:>-]+$")
 _RULE = re.compile(r"[-=+|:\s\u2500-\u257f]{6,}")
+_OTHER_UNIT = re.compile(r"[(\[]?([$€£%]|[GM]i?B|k?Wh?)[)\]]?")
 _SPACES = " "  # as a delimiter: columns that are lined up
 
 
@@ -36,6 +37,7 @@ class Sheet:
     below: list[str] = field(default_factory=list)
     elsewhere: list[str] = field(default_factory=list)  # all of the file's text
     commented: list[int] = field(default_factory=list)  # lines that look like runs
+    other_tables: list[int] = field(default_factory=list)  # the lines of headers without a time
 
 
 class _Header(NamedTuple):
@@ -96,6 +98,7 @@ class _Finder:
         if text.count("\n") > _LARGEST_MARKDOWN_LINES:
             limit = f"{_LARGEST_MARKDOWN_LINES:,} lines"
             raise InputError(f"{self._path} is over Markdown's limit of {limit}.")
+        other_tables = []
         for part in markdown.parts(text):
             if isinstance(part, str):
                 self._note(part)
@@ -109,7 +112,11 @@ class _Finder:
                 self._read_rows(part[1:], "|")
             else:
                 self._close()
+                if any(cells.is_figure(cell) for _, row in part[1:] for cell in row):
+                    other_tables.append(part[0].line)
         self._close()
+        if self.sheets:
+            self.sheets[0].other_tables = other_tables
 
     def read_delimited(self, text: str) -> None:
         lines = text.replace("\u2502", "|").replace("\u2503", "|").split("\n")
@@ -228,11 +235,9 @@ class _Finder:
             elif _is_text(sheet, row, self._overrides):
                 self._note(_as_text(row))
             elif not sheet.rows and _is_units(row):
-                units = row + [""] * len(sheet.header)
-                sheet.header = [
-                    f"{title} ({unit.strip('()[]')})" if not cells.is_missing(unit) else title
-                    for title, unit in zip(sheet.header, units, strict=False)
-                ]
+                for index, unit in enumerate(row[: len(sheet.header)]):
+                    if _is_time_unit(unit):
+                        sheet.header[index] += f" ({unit.strip('()[]')})"
             elif not _has_times(row) and self._is_header(row):
                 self._begin(row, delimiter)
             else:
@@ -284,8 +289,12 @@ def _has_times(row: list[str]) -> bool:
 
 def _is_units(row: list[str]) -> bool:
     """Whether it is a header's second row."""
-    is_unit = (titles.unit(cell) or titles.read(cell, {}).role in titles.TIMES for cell in row)
-    return any(is_unit) and not any(map(cells.is_figure, row)) and not names.is_strategy(row[0])
+    has_unit = any(_is_time_unit(cell) or _OTHER_UNIT.fullmatch(cell) for cell in row)
+    return has_unit and not any(map(cells.is_figure, row)) and not names.is_strategy(row[0])
+
+
+def _is_time_unit(cell: str) -> bool:
+    return bool(titles.unit(cell)) or titles.read(cell, {}).role in titles.TIMES
 
 
 def _is_comment(sheet: Sheet, row: list[str], overrides: titles.Overrides) -> bool:

@@ -50,7 +50,8 @@ class Table:
     def reading(self) -> Iterator[str]:
         for role, column in self.columns.items():
             if role in titles.DURATIONS and "unit" not in self.columns:
-                yield f"{column.title}: {role}, in {column.unit or 's'}"
+                several = f" for {column.rounds}" if column.rounds > 1 else ""
+                yield f"{column.title}: {role}, in {column.unit or 's'}{several}"
             else:
                 yield f"{column.title}: {role}"
         yield from (f"{column.title}: setting" for column in self.settings)

@@ -11,7 +11,7 @@ from epochbench.importing.columns import Row, Table
 from epochbench.importing.keys import Given, Key, Keys
 from epochbench.importing.measures import Measure
 from epochbench.importing.numbers import Numbers
-from epochbench.importing.titles import RATES, unclear
+from epochbench.importing.titles import RATES, option
 from epochbench.results.case_record import NoTime
 
 Failure = tuple[NoTime, str]
@@ -101,10 +101,9 @@ def _failure(table: Table, row: Row) -> Failure | None:
         # Where only failures are marked, an empty status is a success.
         marked = (statuses.read(other.cells["status"]) for other in table.rows)
         if not is_missing(status) or "passed" in marked:
-            why = f"says {status!r}, which is not known as a success. Write ok or failed there, or"
             raise InputError(
-                f"the column {table.columns['status'].title!r} {why} take every row as a success "
-                f"with --column '{table.columns['status'].title}=unused'."
+                f"the status {status!r} is not known as a success. Write ok or failed, or take "
+                f"every row as a success with {option(table.columns['status'], 'unused')}."
             )
     _require_no_doubt(row)
     return None
@@ -113,8 +112,10 @@ def _failure(table: Table, row: Row) -> Failure | None:
 def _require_no_doubt(row: Row) -> None:
     for column, note in row.notes.items():
         if statuses.casts_doubt(note):
-            why = f"says {note[:60]!r}, so this time may not be a whole run's. Delete the row, or"
-            raise unclear(column, f"{why} keep it", "unused")
+            raise InputError(
+                f"the column {column.title!r} says {note[:60]!r}, so this time may not be a whole "
+                f"run's. Write - for the time, or keep it with {option(column, 'unused')}."
+            )
     for note in row.footnotes:
         statement = captions.read([note])
         changes_meaning = statement.units or statement.roles or statement.scale
@@ -146,12 +147,12 @@ def _seconds(table: Table, measure: Measure, key: Key, numbers: Numbers) -> floa
         in_a_round = key.global_batch if role.startswith("samples") else 1
         devices = key.topology.devices if role.endswith("per_device") else 1
         return (in_a_round or 1) / (numbers.rate(figure) * devices)
-    seconds = numbers.seconds(figure, unit)
+    seconds = numbers.seconds(figure, unit) / table.time.rounds
     if "epoch_id" in table.columns or role not in ("time", "total_time", "cumulative_time"):
         return seconds
     if key.epochs is None:
         raise InputError(
             "its time could be one epoch's or the whole run's. Give the run's --epochs, or "
-            f"--column '{table.time.title}=epoch_time'."
+            f"{option(table.time, 'epoch_time')}."
         )
     return seconds / key.epochs

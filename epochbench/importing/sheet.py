@@ -54,6 +54,8 @@ def read(path: Path, overrides: titles.Overrides) -> list[Sheet]:
     text = _decode(files.read_bytes(path, limit_mib=LARGEST_MIB))
     text = re.sub("\r\n?", "\n", text)
     text = re.sub(r"(?m)^ *```.*", "", text)  # a code fence around the table
+    # What a comment hides is no part of the page. Its lines stay, to keep the rows' numbers.
+    text = re.sub(r"(?s)<!--.*?(?:-->|\Z)", lambda hidden: "\n" * hidden[0].count("\n"), text)
 
     # A header has a time and one more known title. Failing that, a time alone will do.
     for fewest_roles in (2, 1):

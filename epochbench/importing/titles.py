@@ -99,6 +99,7 @@ class Column(NamedTuple):
     role: str | None
     unit: str | None = None
     is_overridden: bool = False  # by --column
+    rounds: int = 1  # the steps or epochs that a figure is for, as in `s per 100 steps`
 
 
 Overrides = dict[str, Column]  # from --column, by `_plain` title
@@ -113,8 +114,12 @@ def read(title: str, overrides: Overrides) -> Column:
     return column._replace(role=override.role, unit=unit, is_overridden=True)
 
 
+def option(column: Column, role: str) -> str:
+    return f"--column {shlex.quote(f'{column.title}={role}')}"
+
+
 def unclear(column: Column, why: str, *roles: str) -> InputError:
-    options = " or ".join(f"--column {shlex.quote(f'{column.title}={role}')}" for role in roles)
+    options = " or ".join(option(column, role) for role in roles)
     return InputError(f"the column {column.title!r} {why}. Say what it holds with {options}.")
 
 
@@ -153,6 +158,10 @@ def _plain(title: str) -> str:
 def _of_title(title: str) -> Column:
     without_spread = re.sub(r"(?:±|\+/-) ?[^\s()\[\],]*", "", title[:200])
     word = _plain(re.sub("(?<=[a-z]{3})(?=[A-Z][a-z])", " ", without_spread))  # as in EpochTime
+    several = re.search(r"_(?:per|for)_([1-9]\d{0,5})_(step|iteration|iter|batch|epoch)e?s", word)
+    if several:
+        for_one = _of_title(word.replace(several[0], f"_per_{several[2]}"))
+        return for_one._replace(title=title, rounds=int(several[1]))
     for pattern, replacement in _REWRITES:
         word = re.sub(pattern, replacement, word)
     if word == "gpu" and re.match(r"(?i)\W*(#|n)", title):  # as in `# GPU` and `n_gpu`

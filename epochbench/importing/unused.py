@@ -32,7 +32,6 @@ _VERSION = _words(r"version|torch|pytorch|cuda|nccl|python|driver|ids|visible")
 _MAY_SCALE = _words(r"accum\w*|micro_?batches|units?|scale|multiplier|per|basis|metric|measure")
 _PRECISION = re.compile(r"(?i)(?:b?fp?|tf|b?float|int)(?:8|16|32|64)(?:-\w+)?")
 _DATE = re.compile(r"\d{1,4}[-./]\d{1,2}[-./]\d{1,4}(?:[ T].*)?")
-_ROLES = "model", "hardware", "strategy", "setting", "unused"
 
 
 def role_by_values(column: Column, column_cells: Sequence[str]) -> str | None:
@@ -113,7 +112,18 @@ def require_harmless(column: Column, column_cells: Sequence[str], roles: Sequenc
     is_constant = len(values) == 1 and len(set(column_cells)) == 1
     is_node_name = _HOST.search(column.word) and "hardware" in roles
     if not (is_constant or is_node_name or is_note or is_result(column, column_cells)):
-        raise unclear(column, f"tells rows apart, as it holds {shown}", *_ROLES)
+        why = f"tells rows apart, as it holds {shown}"
+        raise unclear(column, why, *_likely_roles(values, roles), "setting", "unused")
+
+
+def _likely_roles(values: Sequence[str], taken: Sequence[str]) -> list[str]:
+    if all(value.isdigit() for value in values):
+        likely = ["epochs", "grad_accum", "repeat"]
+    elif all(value.lower() in ("true", "false", "yes", "no", "on", "off") for value in values):
+        likely = []
+    else:
+        likely = ["model", "hardware", "strategy"]
+    return [role for role in likely if role not in taken]
 
 
 def _is_untitled(column: Column) -> bool:

@@ -66,6 +66,8 @@ TWO = markdown(HEAD, "single,1,90"), markdown(HEAD, "ddp,2,48")
         "ddp,2,48,1.9x,13,2024-01-03,",
         f",{HEAD},lr // 0,single,1,90,0.1 // 1,ddp,2,48,0.2",
         f"{HEAD},result // single,1,90,No errors // ddp,2,48,✅ done",
+        "strategy,gpus,Time for 10 epochs (min) // single,1,15 // ddp,2,8",
+        markdown(HEAD, "single,1,90", "ddp,2,48") + f"<!-- old\n\n{markdown(HEAD, 'ddp,8,5')}-->",
         "Setup,s/epoch // 1 GPU (baseline),90 // DDP on 2 GPUs,48",
         "strategy,gpus,time // single,1,90 s/epoch // ddp,2,0.8 min/epoch",
         "strategy   gpus   s/epoch // ---------------------- // single     1      90 // ddp   2   48",

@@ -150,6 +150,8 @@ def _reconsidered(column: Column, cells: _Cells, stated: set[str]) -> Column:
     )
     if is_score or is_label:
         return column._replace(role=None, word="score" if is_score else "run_name")
+    if column.role == "device_ids" and not taken.isdisjoint({"topology", *_COUNTS[2:]}):
+        return column._replace(role=None)
     if column.role or column.word == wide.VALUES:
         return column
     role = unused.role_by_values(column, own)
@@ -229,11 +231,14 @@ def _time(cells: _Cells, used: dict[str, Column], stated: set[str]) -> Column:
     def lacks_something(column: Column) -> bool:
         if column.role in ("step_time", "steps_per_second"):
             return known.isdisjoint(_BATCHES)
-        is_whole_run = column.role in ("time", "total_time", "cumulative_time")
+        is_whole_run = column.role in titles.WHOLE_RUN
         is_empty = all(map(is_missing, cells[column]))
         return is_empty or (is_whole_run and known.isdisjoint({"epochs", "epoch_id"}))
 
-    return min(candidates, key=lambda column: (not column.is_overridden, lacks_something(column)))
+    def rank(column: Column) -> tuple[bool, ...]:
+        return not column.is_overridden, column.role == "device_time", lacks_something(column)
+
+    return min(candidates, key=rank)
 
 
 def _require_no_hidden_count(
@@ -241,7 +246,7 @@ def _require_no_hidden_count(
 ) -> None:
     """Refuses to leave out a column that may count devices."""
     counted = used.keys() & set(_COUNTS)
-    if "topology" in counted or len(counted) > 1:
+    if "topology" in counted or "device_ids" in used or len(counted) > 1:
         return
     for column in rest:
         values = _whole_numbers(cells[column])

@@ -1,5 +1,6 @@
 """Finds the case that a table's row belongs to."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -107,7 +108,13 @@ class Keys:
         batch = count("batch", given.batch)
         mode = given.batch_mode
         per_device = count("batch_per_device", batch if mode == "per-device" else None)
-        batch_and_mode = _batch(topology, per_device, grad_accum, count("global_batch"), mode)
+        splits = {"tp": count("tensor_parallel") or 1, "pp": count("pipeline_parallel") or 1}
+        replicas, left_over = divmod(topology.devices, math.prod(splits.values()))
+        if left_over:
+            raise InputError(f"its model cannot be split so among {topology.devices} devices.")
+        name += "".join(f" {axis}{size}" for axis, size in splits.items() if size > 1)
+        passes = replicas * grad_accum
+        batch_and_mode = _batch(topology, per_device, passes, count("global_batch"), mode)
         if batch_and_mode:
             batch, mode = batch_and_mode
         elif batch and grad_accum > 1:
@@ -134,6 +141,11 @@ class Keys:
 def _with_sizes(table: Table, cells: dict[str, str]) -> dict[str, str]:
     """Moves the counts in cells such as `2x4`, `8x A100` or `DDP (4 GPUs)` to their own roles."""
     row = dict(cells)
+    if "device_ids" in row:
+        if not re.fullmatch(r"\[?\d+(?:[,; ]+\d+)*\]?", row["device_ids"]):
+            raise InputError(f"{row['device_ids']!r} is not a list of devices, such as 0,1.")
+        listed = set(re.findall(r"\d+", row["device_ids"]))
+        row["devices_per_node" if "nodes" in row else "devices"] = str(len(listed))
     for role in ("topology", *_COUNTS, "hardware", "strategy"):
         cell = cells.get(role, "")
         counts, rest = sizes.find(cell)
@@ -182,21 +194,22 @@ def _round(time_role: str, batch: int | None, mode: str | None) -> Round:
 def _batch(
     topology: Topology,
     per_device: int | None,
-    grad_accum: int,
+    passes: int,
     global_batch: int | None,
     mode: str | None,
 ) -> tuple[int, str] | None:
-    """A step's batch and its mode. global batch = per device x accumulation x devices."""
+    """A step's batch and its mode. `passes` = the model's replicas x the accumulation."""
     if not per_device:
         return (global_batch, "global") if global_batch else None
-    total = per_device * grad_accum * topology.devices
+    total = per_device * passes
     if global_batch and total != global_batch:
         raise InputError(
-            f"{topology.devices * grad_accum} batches of {per_device} are not its global batch of "
+            f"{passes} batches of {per_device} are not its global batch of "
             f"{global_batch}. Name the accumulation with --column TITLE=grad_accum, or leave out "
             "the batch of a device with --column TITLE=unused."
         )
-    return (total, "global") if mode == "global" else (total // topology.devices, "per-device")
+    share, left_over = divmod(total, topology.devices)
+    return (total, "global") if mode == "global" or left_over else (share, "per-device")
 
 
 def settled(keys: Sequence[Key], given: Given) -> dict[Key, Key]:

@@ -78,7 +78,10 @@ class Numbers:
         mark = _evident_mark(text)
         parts = _duration_parts(text, unit)
         if not parts or any(unit not in _SECONDS_IN for _, unit in parts):
-            raise InputError(f"{cell!r} is not a time. Write it like 59.01 s, 1m41.7s or 1:41.7.")
+            raise InputError(
+                f"{cell!r} is not a time. Write it like 59.01 s, 1m41.7s or 1:41.7, or write - for "
+                "a run that has none."
+            )
         seconds = sum(self._read(number, mark) * _SECONDS_IN[unit] for number, unit in parts)
         if not 1e-9 <= seconds <= 1e9:
             raise InputError(f"{cell!r} cannot be a time. Write - for a run that has none.")

@@ -11,7 +11,7 @@ from epochbench.importing.columns import Row, Table
 from epochbench.importing.keys import Given, Key, Keys
 from epochbench.importing.measures import Measure
 from epochbench.importing.numbers import Numbers
-from epochbench.importing.titles import RATES, option
+from epochbench.importing.titles import RATES, WHOLE_RUN, option
 from epochbench.results.case_record import NoTime
 
 Failure = tuple[NoTime, str]
@@ -89,6 +89,8 @@ def _failure(table: Table, row: Row) -> Failure | None:
         ending = statuses.read(words)
         if ending and ending != "passed":
             return ending, f"the source says: {words}"
+    if cell.startswith((">", "≥")) and table.time.role not in RATES:
+        return "timeout", f"the source gives only a bound: {cell}"
     if exit_code not in ("0", "0:0", "0.0"):
         return "crashed", f"the source gives the exit code {exit_code or 'of no run that ended'}"
     if is_missing(cell):
@@ -148,7 +150,9 @@ def _seconds(table: Table, measure: Measure, key: Key, numbers: Numbers) -> floa
         devices = key.topology.devices if role.endswith("per_device") else 1
         return (in_a_round or 1) / (numbers.rate(figure) * devices)
     seconds = numbers.seconds(figure, unit) / table.time.rounds
-    if "epoch_id" in table.columns or role not in ("time", "total_time", "cumulative_time"):
+    if role == "device_time":
+        seconds /= key.topology.devices
+    if "epoch_id" in table.columns or role not in WHOLE_RUN:
         return seconds
     if key.epochs is None:
         raise InputError(

@@ -20,6 +20,7 @@ _SPELLINGS = {
     "procs_per_node ranks_per_node tasks_per_node ntasks_per_node local_world_size",
     "devices": "devices gpus workers num_workers ngpus ngpu gpu_count device_count total_gpus "
     "total_devices world_size global_world_size replicas ranks",
+    "device_ids": "device_ids gpu_ids cuda_visible_devices visible_devices",
     "epochs": "epochs train_epochs max_epochs",
     "epoch_id": "epoch_id epoch",
     "repeat": "repeat rep trial run run_id repetition replicate attempt seed",
@@ -28,6 +29,7 @@ _SPELLINGS = {
     "time": "time duration runtime run_time elapsed elapsed_time wall_time walltime wall_clock "
     "wall_clock_time",
     "cumulative_time": "cumulative_time",
+    "device_time": "device_time",
     "step_time": "step_time time_per_step iteration_time iter_time batch_time",
     "steps_per_second": "steps_per_second",
     "samples_per_second": "samples_per_second throughput",
@@ -46,12 +48,15 @@ _SPELLINGS = {
     "global_batch": "global_batch global_batch_size gbs global_bs effective_batch "
     "effective_batch_size total_batch total_batch_size batch_size_global batch_size_total",
     "grad_accum": "grad_accum",
+    "tensor_parallel": "tensor_parallel",
+    "pipeline_parallel": "pipeline_parallel",
     "setting": "setting seq_len seq_length sequence_length max_seq_len max_seq_length "
     "context_length dataset image_size resolution model_size",
 }
 _ROLES = {word: role for role, words in _SPELLINGS.items() for word in words.split()}
 _RANKS = {word: rank for rank, word in enumerate(_ROLES)}
-DURATIONS = "epoch_time", "total_time", "time", "cumulative_time", "step_time"
+DURATIONS = "epoch_time", "total_time", "time", "cumulative_time", "step_time", "device_time"
+WHOLE_RUN = "total_time", "time", "cumulative_time", "device_time"
 RATES = tuple(role for role in _SPELLINGS if "_per_second" in role)
 TIMES = *DURATIONS, *RATES  # in the order of preference
 _UNUSED = "unused"
@@ -80,6 +85,9 @@ _REWRITES = [
     (r"^(?:num|n|no|nr|number)_(?:of_)?(?!workers$)(?=gpu|dev|node|rank|repl|epoch|train)", ""),
     (r"^(?:grad(?:ient)?_)?(?:acc(?=_steps)|accum|accumulation|accumulate)(?:_.*)?$", "grad_accum"),
     (r"^(?:grad_acc|gas)$", "grad_accum"),
+    (r"^(?:tp|tensor_(?:model_)?parallel(?:ism)?)(?:_size|_degree)?$", "tensor_parallel"),
+    (r"^(?:pp|pipeline_(?:model_)?parallel(?:ism)?)(?:_size|_degree)?$", "pipeline_parallel"),
+    (r"^(?:total_)?(?:time_)?(?:gpu|device)_(?=hours$|minutes$|seconds$)", "device_time_"),
     (r"^(?:throughput|speed)_per_device_(.+)", r"\1_per_device"),
     (r"^(?:total_|global_)?(?:throughput_|speed_|latency_|train_)?(?:in_)?(.+_per_.+)", r"\1"),
     (rf"^(?:throughput_)?({_SAMPLES}|tokens|tok)_(?:s|sec)(?=$|_per_)", r"\1_per_second"),

@@ -30,6 +30,10 @@ _NOTE = _words(r"notes?|comments?|remarks?|description|details|info|observations
 _HOST = _words(r"host|hostname|node|server")
 _VERSION = _words(r"version|torch|pytorch|cuda|nccl|python|driver|ids|visible")
 _MAY_SCALE = _words(r"accum\w*|micro_?batches|units?|scale|multiplier|per|basis|metric|measure")
+_OTHER_COUNT = _words(
+    r"cpus?|cores|threads|layers|heads|classes|warm_?up|iters|iterations|mem|memory|v?ram|gi?b|runs"
+    r"|repeats|trials|steps"
+)
 _PRECISION = re.compile(r"(?i)(?:b?fp?|tf|b?float|int)(?:8|16|32|64)(?:-\w+)?")
 _DATE = re.compile(r"\d{1,4}[-./]\d{1,2}[-./]\d{1,4}(?:[ T].*)?")
 
@@ -98,6 +102,13 @@ def require_harmless(column: Column, column_cells: Sequence[str], roles: Sequenc
     if _MAY_SCALE.search(column.word) and not _RESULT.search(column.word) and values != ["1"]:
         why = f"may scale the figures, as it holds {shown}"
         raise unclear(column, why, "unit", "grad_accum", "unused")
+    # Even where it never varies, a small count may multiply the batch or divide the devices.
+    is_small_count = len(values) == 1 and values[0].isdecimal() and 1 < int(values[0][:3]) <= 64
+    counted = re.sub(r"^(?:n|num|peak|gpu)_|_(?:gi?b|per_\w+)$|(?<=warmup)_steps", "", column.word)
+    derives_batch = "batch_per_device" in roles and "global_batch" not in roles
+    if is_small_count and derives_batch and not (is_note or _OTHER_COUNT.fullmatch(counted)):
+        why = f"may change the global batch, as it holds {shown}"
+        raise unclear(column, why, "grad_accum", "tensor_parallel", "unused")
     for role, found_in in ("model", names.models_in), ("hardware", names.hardware_in):
         mentions = set(map(found_in, column_cells))
         if not any(mentions) or len(mentions) == 1:
@@ -118,7 +129,9 @@ def require_harmless(column: Column, column_cells: Sequence[str], roles: Sequenc
 
 def _likely_roles(values: Sequence[str], taken: Sequence[str]) -> list[str]:
     if all(value.isdigit() for value in values):
-        likely = ["epochs", "grad_accum", "repeat"]
+        likely = [] if "0" in values else ["epochs", "grad_accum"]
+    elif all(map(cells.is_figure, values)):
+        likely = []
     elif all(value.lower() in ("true", "false", "yes", "no", "on", "off") for value in values):
         likely = []
     else:

@@ -68,6 +68,8 @@ TWO = markdown(HEAD, "single,1,90"), markdown(HEAD, "ddp,2,48")
         f"{HEAD},result // single,1,90,No errors // ddp,2,48,✅ done",
         "strategy,gpus,Time for 10 epochs (min) // single,1,15 // ddp,2,8",
         markdown(HEAD, "single,1,90", "ddp,2,48") + f"<!-- old\n\n{markdown(HEAD, 'ddp,8,5')}-->",
+        "strategy,gpus,epochs,GPU-hours // single,1,40,1 // ddp,2,75,2",
+        'strategy,gpu_ids,s/epoch // single,3,90 // ddp,"0,1",48',
         "Setup,s/epoch // 1 GPU (baseline),90 // DDP on 2 GPUs,48",
         "strategy,gpus,time // single,1,90 s/epoch // ddp,2,0.8 min/epoch",
         "strategy   gpus   s/epoch // ---------------------- // single     1      90 // ddp   2   48",
@@ -140,7 +142,8 @@ def test_a_column_that_may_matter_is_refused_with_the_option_that_settles_it(col
         (f"{HEAD},notes // ddp,2,48, // ddp,2,44,with AMP", "tells this row from row 2"),
         (f"{HEAD} // ddp,2,48† // † Estimated", "footnote"),
         (f"{HEAD} // ddp,2,48 ms/step", "not a unit of 'epoch_time'"),
-        (f"{HEAD} // ddp,2,>600", "not a time"),
+        (f"{HEAD} // ddp,2,-1", "write - for a run that has none"),
+        ("strategy,gpus,batch_per_device,k,s/step // ddp,4,8,2,1", "--column k=grad_accum"),
         (f"{HEAD} // single,1,2.469 // ddp,4,640", "--decimal"),
         (f"Minutes, or hours // {HEAD} // ddp,2,48", r"'epoch_time=epoch_time \(h\)'"),
         ("In thousands // strategy,img/s // single,4", "may be scaled"),
@@ -184,6 +187,15 @@ def test_accumulation_is_part_of_the_global_batch():
     head = "strategy,gpus,micro_batch,accumulate_grad_batches,s/step"
     rows = reported(f"{head} // single,1,8,4,1.2 // ddp,4,8,1,0.4")
     assert [(row["global_batch"], round(row["speedup"], 6)) for row in rows] == [(32, 1), (32, 3)]
+
+
+def test_devices_that_split_a_model_share_a_batch():
+    rows = reported("strategy,gpus,TP,micro_batch,s/step // megatron,2,2,8,1 // megatron,8,2,8,1")
+    assert [(row["global_batch"], row["speedup"]) for row in rows] == [(8, 1), (32, 4)]
+
+
+def test_a_lower_bound_is_no_time():
+    assert cases(f"{HEAD} // ddp,2,>600") == {"ddp 1x2": "timeout"}
 
 
 def test_runs_that_differ_only_in_accumulation_are_no_repeats():

@@ -161,9 +161,8 @@ def _with_sizes(table: Table, cells: dict[str, str]) -> dict[str, str]:
             )
         if role == "devices_per_node" and counts.keys() == {"devices"}:
             counts = {role: counts["devices"]}
-        if role in ("hardware", "strategy") and rest:
-            row[role] = rest
-        elif role in _COUNTS and re.fullmatch(r"\d+", rest):  # as in `8 (2 nodes)`
+        has_own_count = role in _COUNTS and rest.isdecimal()  # as in `8 (2 nodes)`
+        if has_own_count or (role in ("hardware", "strategy") and rest):
             row[role] = rest
         else:
             del row[role]

@@ -34,6 +34,7 @@ _OTHER_COUNT = _words(
     r"cpus?|cores|threads|layers|heads|classes|warm_?up|iters|iterations|mem|memory|v?ram|gi?b|runs"
     r"|repeats|trials|steps"
 )
+_SWITCHES = "true", "false", "yes", "no", "on", "off"
 _PRECISION = re.compile(r"(?i)(?:b?fp?|tf|b?float|int)(?:8|16|32|64)(?:-\w+)?")
 _DATE = re.compile(r"\d{1,4}[-./]\d{1,2}[-./]\d{1,4}(?:[ T].*)?")
 
@@ -130,9 +131,7 @@ def require_harmless(column: Column, column_cells: Sequence[str], roles: Sequenc
 def _likely_roles(values: Sequence[str], taken: Sequence[str]) -> list[str]:
     if all(value.isdigit() for value in values):
         likely = [] if "0" in values else ["epochs", "grad_accum"]
-    elif all(map(cells.is_figure, values)):
-        likely = []
-    elif all(value.lower() in ("true", "false", "yes", "no", "on", "off") for value in values):
+    elif all(cells.is_figure(value) or value.lower() in _SWITCHES for value in values):
         likely = []
     else:
         likely = ["model", "hardware", "strategy"]

@@ -72,7 +72,7 @@ TWO = markdown(HEAD, "single,1,90"), markdown(HEAD, "ddp,2,48")
         'strategy,gpu_ids,s/epoch // single,3,90 // ddp,"0,1",48',
         "Setup,s/epoch // 1 GPU (baseline),90 // DDP on 2 GPUs,48",
         "strategy,gpus,time // single,1,90 s/epoch // ddp,2,0.8 min/epoch",
-        "strategy   gpus   s/epoch // ---------------------- // single     1      90 // ddp   2   48",
+        "strategy  gpus  s/epoch // --------------- // single  1  90 // ddp     2  48",
         "Minutes per epoch // strategy,1 GPU,2 GPUs // single,1.5,- // ddp,,0.8",
         "GPUs,single s/epoch,DDP s/epoch,DDP speedup // 1,90,, // 2,,48,1.9",
         "Epoch times // strategy \\ GPUs,1,2 // single,90, // ddp,,48",

@@ -41,13 +41,18 @@ def compare(
     allow_missing: Annotated[
         bool, Option("--allow-missing", help="Pass even if NEW lacks cases of OLD.")
     ] = False,
+    form: Annotated[
+        str, Option("--format", help="terminal, or md for a pull request or a job summary.")
+    ] = "terminal",
     storage: Storage = STORAGE,
 ) -> None:
     """Call each case faster, slower, the same or inconclusive, and fail on a regression."""
+    from epochbench.plan.parsers import one_of
     from epochbench.report import verdicts
     from epochbench.report.analysis import comparison
     from epochbench.results.storage import saved
 
+    is_markdown = one_of(["terminal", "md", "markdown"])(form) != "terminal"
     before, after = (saved.read(saved.find(text, storage)) for text in (old, new))
     if before.path.samefile(after.path):
         raise InputError(
@@ -62,14 +67,22 @@ def compare(
         time=threshold / 100, loss=loss_threshold / 100, memory=memory_threshold / 100
     )
     judgements = comparison.compare(before, after, thresholds)
-    print("\n".join(verdicts.lines(judgements, comparison.changes(before, after))))
-    if not any(case.interval or case.failure not in (None, "missing") for case in judgements):
-        raise InputError("nothing could be compared, for the reasons above.")
+    changes = comparison.changes(before, after)
     failures = list(verdicts.failures(judgements, after, allow_missing=allow_missing))
+    is_empty = not any(
+        case.interval or case.failure not in (None, "missing") for case in judgements
+    )
+    if is_markdown:
+        failed = ["Nothing could be compared."] if is_empty else failures
+        print(verdicts.markdown(judgements, changes, (before, after), thresholds.time, failed))
+    else:
+        print("\n".join(verdicts.lines(judgements, changes)))
+        if not is_empty:
+            print("\n".join(failures) or verdicts.passed(judgements))
+    if is_empty:
+        raise InputError("nothing could be compared, for the reasons above.")
     if failures:
-        print("\n".join(failures))
         raise typer.Exit(1)
-    print(verdicts.passed(judgements))
 
 
 def pin(

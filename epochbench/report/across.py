@@ -58,7 +58,6 @@ def _best_hardware(sections: Sequence[Section], prices: Prices) -> str:
 
 def _shared_case(case: SharedCase, prices: Prices) -> Iterator[Block]:
     reference = case.reference.record
-    yield Note(f"{case.work}: {case.name}. Speedups are over {reference.hardware}.")
     yield Plots(case)
     cells = sorted(case.cells, key=lambda cell: -(cell.hardware_speedup or 0))
     training = costs.Training.of(reference)
@@ -78,7 +77,11 @@ def _shared_case(case: SharedCase, prices: Prices) -> Iterator[Block]:
     for index, cell in enumerate(cells):
         figures = [entries[index] or "unknown" for entries in columns.values()]
         rows.append([cell.record.hardware or "?", *figures, tables.verdict(cell)])
-    yield Table(["hardware", *columns, ""], rows, text_columns=1)
+    caption = (
+        f"The same work on each kind of hardware ({case.work}: {case.name}). Speedups are over "
+        f"{reference.hardware}."
+    )
+    yield Table(["hardware", *columns, ""], rows, 1, caption)
     doubtful = [cell.record for cell in cells if cell.record.caveat]
     if doubtful:
         yield Points([f"{record.hardware}: {record.caveat}" for record in doubtful])
@@ -99,16 +102,16 @@ def batch_modes(sections: Sequence[Section]) -> Iterator[Block]:
         if first.record.batch_mode == group[-1].record.batch_mode:
             continue
         yield Heading(f"{first.record.model} on {first.hardware}: strong and weak scaling")
-        yield Note(
-            "Speedup and efficiency, in samples per second. Strong scaling divides one batch "
-            "among the devices. Weak scaling gives each device a whole one."
+        caption = (
+            f"Speedup and efficiency of {first.record.model}, in samples per second. Strong "
+            "scaling divides one batch among the devices. Weak scaling gives each a whole one."
         )
         entries = {}
         for section in group:
             column = f"{tables.scaling(section.valid)}, {tables.batch(section.record)}"
             for cell in section.cells:
                 entries[cell.name, column] = _gain(cell)
-        yield Table.grid("case", entries, "not run")
+        yield Table.grid("case", entries, "not run", caption)
 
 
 def _gain(cell: Cell) -> str:
@@ -135,7 +138,11 @@ def time(section: Section) -> Iterator[Block]:
     opening = f"History, over up to {max(len(case.cells) for case in histories)} runs of a case:"
     if rows:
         yield Note(f"{opening} these times changed beyond the noise.")
-        yield Table(["case", "run", "time", ""], rows, text_columns=2)
+        caption = (
+            f"Each run in which the time of {section.record.model} changed, and what else changed "
+            "with it."
+        )
+        yield Table(["case", "run", "time", ""], rows, 2, caption)
     elif all(case.is_judged for case in histories):
         yield Note(f"{opening} no time changed beyond the noise.")
     else:

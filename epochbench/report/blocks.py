@@ -27,17 +27,25 @@ class Points(NamedTuple):
     items: Sequence[str]
 
 
+class Terms(NamedTuple):
+    meanings: Mapping[str, str]  # by term
+
+
 class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     text_columns: int
+    caption: str  # what it shows
+    number: int | None = None  # in a report. Only then is the caption shown
 
     @classmethod
-    def grid(cls, corner: str, entries: _Entries, absent: str, text_columns: int = 1) -> "Table":
+    def grid(
+        cls, corner: str, entries: _Entries, absent: str, caption: str, text_columns: int = 1
+    ) -> "Table":
         rows = dict.fromkeys(row for row, _ in entries)
         columns = dict.fromkeys(column for _, column in entries)
         lines = [[row, *(entries.get((row, column), absent) for column in columns)] for row in rows]
-        return cls([corner, *columns], lines, text_columns)
+        return cls([corner, *columns], lines, text_columns, caption)
 
     def is_text(self, column: int) -> bool:
         """Text is aligned to the left. A column without a title holds verdicts."""
@@ -63,4 +71,4 @@ class Plots(NamedTuple):
     subject: Throughput | Histories | Section | SharedCase
 
 
-Block = Heading | Answer | Note | Points | Table | Code | Plots
+Block = Heading | Answer | Note | Points | Terms | Table | Code | Plots

@@ -38,7 +38,8 @@ def _devices(devices: Sequence[CheckResult]) -> Iterator[Block]:
         ]
         for device in devices
     ]
-    yield Table(["device", "hardware", "step", "against peers", *names, ""], rows, text_columns=2)
+    caption = "The time of a step of the same work on each device, against devices of its kind."
+    yield Table(["device", "hardware", "step", "against peers", *names, ""], rows, 2, caption)
 
 
 def _links(links: Sequence[CheckResult]) -> Iterator[Block]:
@@ -53,7 +54,8 @@ def _links(links: Sequence[CheckResult]) -> Iterator[Block]:
         ]
         for link in links
     ]
-    yield Table(["link", "latency", "bus bandwidth", "against peers", ""], rows, text_columns=1)
+    caption = "The latency and bus bandwidth of each link, against links of its kind."
+    yield Table(["link", "latency", "bus bandwidth", "against peers", ""], rows, 1, caption)
     for kind, where in _KINDS.items():
         timed = [link for link in links if link.kind == kind and link.transfers]
         if timed:
@@ -69,7 +71,8 @@ def _by_size(link: CheckResult) -> Table:
     for transfer in link.transfers:
         figures = f"{text.duration(transfer.seconds)}, {text.rate(transfer.bus_gb_per_second)}"
         entries[f"{transfer.size_bytes:,}", transfer.collective] = figures
-    return Table.grid("bytes", entries, "-", text_columns=0)
+    caption = f"Each collective {_KINDS[link.kind]}, by the size of its message."
+    return Table.grid("bytes", entries, "-", caption, text_columns=0)
 
 
 def _verdicts(parts: Sequence[CheckResult], what: str) -> Points:

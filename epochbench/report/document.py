@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from epochbench import text
 from epochbench.plan.case import BASELINE_STRATEGY
-from epochbench.report import across, checks, findings, forecasts, recommendation, tables
+from epochbench.report import across, checks, findings, forecasts, method, recommendation, tables
 from epochbench.report.analysis import costs
 from epochbench.report.analysis.forecast import Series
 from epochbench.report.analysis.hardware import SharedCase
 from epochbench.report.analysis.prices import Price, Prices
 from epochbench.report.analysis.scaling import Cell, Section, baseline_in_place_of_single
-from epochbench.report.blocks import Answer, Block, Heading, Note, Plots, Points, Table, Throughput
+from epochbench.report.blocks import Answer, Block, Heading, Plots, Points, Table, Throughput
 from epochbench.results import fingerprint
 from epochbench.results.storage.saved import SavedRun
 
@@ -28,7 +28,8 @@ def blocks(
     # Sections that differ only in their fingerprint are told apart from the first of them.
     namesakes: dict[tuple[str, str, str], Section] = {}
     parts = []
-    for section, title in zip(sections, _titles(sections), strict=True):
+    titled = list(zip(_titles(sections), sections, strict=True))
+    for title, section in titled:
         namesake = namesakes.setdefault((section.work, section.method, section.hardware), section)
         own = [series for series in predicted if series.section is section]
         # A lone case has been shown in full beside the other machines.
@@ -40,7 +41,7 @@ def blocks(
     yield from recommendation.blocks(sections, prices)
     for run in runs:
         yield from checks.blocks(run.checks, run.name)
-    yield from _origins(runs)
+    yield from method.blocks(runs, titled)
 
 
 def _titles(sections: Sequence[Section]) -> Iterator[str]:
@@ -115,11 +116,14 @@ def _strategies_by_topology(section: Section) -> Iterator[Block]:
     strategies = {cell.strategy for cell in cells}
     if len(topologies) < 2 or len(strategies) < 2:
         return
-    yield Note(f"Average {section.record.round_name} time and speedup:")
     entries = {
         (str(cell.record.topology), cell.strategy): _time_and_speedup(cell) for cell in cells
     }
-    yield Table.grid("topology", entries, "not run")
+    caption = (
+        f"The average {section.record.round_name} time of {tables.subject(section.record)}, by "
+        "topology and strategy, with the speedup in brackets."
+    )
+    yield Table.grid("topology", entries, "not run", caption)
 
 
 def _serial_fraction(cell: Cell) -> str | None:
@@ -180,30 +184,3 @@ def _with_shared_remarks_once(parts: Sequence[Sequence[Block]]) -> Iterator[Bloc
     if shared:
         yield Heading("Remarks on each of these tables")
         yield Points(shared)
-
-
-def _origins(runs: Sequence[SavedRun]) -> Iterator[Block]:
-    machines = []
-    for run in runs:
-        hosts_by_kind: dict[tuple[str, str, str], list[str]] = {}
-        for node in run.nodes:
-            gpus = ", ".join(str(gpu.get("name")) for gpu in node.gpus) or "none"
-            software = ", ".join(
-                f"{name} {version}" for name, version in node.software.items() if version
-            )
-            kind = f"{text.count(node.cores, 'core')} of {node.cpu}", gpus, software
-            hosts_by_kind.setdefault(kind, []).append(node.host)
-        machines += [[run.name, ", ".join(hosts), *kind] for kind, hosts in hosts_by_kind.items()]
-    commands = [
-        [
-            run.name,
-            f"{run.time:%Y-%m-%d %H:%M %Z}" if run.time else "-",
-            run.versions.get("commit", "-"),
-            run.command or "the command was not recorded",
-        ]
-        for run in runs
-    ]
-    yield Heading("How the runs were made")
-    yield Table(["run", "saved", "commit", ""], commands, text_columns=3)
-    if machines:
-        yield Table(["run", "hosts", "CPU", "GPUs", "software"], machines, text_columns=5)

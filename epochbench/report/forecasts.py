@@ -8,7 +8,7 @@ from epochbench import text
 from epochbench.report import findings, tables
 from epochbench.report.analysis.forecast import MOST_NODES, Forecast, Series
 from epochbench.report.analysis.prices import Price, Prices
-from epochbench.report.blocks import Answer, Block, Heading, Note, Plots, Points, Table, Throughput
+from epochbench.report.blocks import Answer, Block, Heading, Plots, Points, Table, Throughput
 
 
 def document(all_series: Sequence[Series], prices: Prices) -> Iterator[Block]:
@@ -57,12 +57,15 @@ def _fastest(all_series: Sequence[Series]) -> tuple[Series, Forecast]:
 def blocks(all_series: Sequence[Series], price: Price | None) -> Iterator[Block]:
     rows = [_row(series, forecast, price) for series in all_series for forecast in series.forecasts]
     if rows:
-        yield Note(f"Forecast, not measured. Time and cost are for {all_series[0].training.name}.")
+        caption = (
+            f"Forecast, not measured: {tables.subject(all_series[0].like)} at other topologies. "
+            f"Time and cost are for {all_series[0].training.name}."
+        )
         header = ["strategy", "batch", "topology", "step (80% interval)", "samples/s", "efficiency"]
         header += ["time", "device-hours"]
         if price:
             header.append("cost")
-        yield Table([*header, ""], rows, text_columns=3)
+        yield Table([*header, ""], rows, 3, caption)
 
     remarks = ((_name(series), remark) for series in all_series for remark in _remarks(series))
     points = []

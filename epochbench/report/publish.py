@@ -1,5 +1,6 @@
 """`epochbench report` and `forecast`: from saved runs to text in one format, and plots."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from epochbench.report.analysis import forecast as forecasting
 from epochbench.report.analysis.hardware import SharedCase, shared_cases
 from epochbench.report.analysis.prices import Prices
 from epochbench.report.analysis.scaling import Section
-from epochbench.report.blocks import Block, Heading, Histories, Note, Plots, Throughput
+from epochbench.report.blocks import Block, Heading, Histories, Note, Plots, Table, Throughput
 from epochbench.report.output import formats, latex
 from epochbench.results.storage.saved import SavedRun
 
@@ -134,7 +135,7 @@ def _render(
     form = request.form
     is_data = form in ("csv", "json")
     records = list(make_records()) if is_data else []
-    blocks = list(make_blocks()) if request.plot_folder or not is_data else []
+    blocks = list(_numbered(make_blocks())) if request.plot_folder or not is_data else []
     images = _draw(blocks, request) if request.plot_folder or form == "html" else {}
     if is_data:
         return formats.as_csv(records) if form == "csv" else formats.as_json(records)
@@ -142,6 +143,12 @@ def _render(
         return formats.terminal([Heading(request.title), *blocks] if request.title else blocks)
     render = {"md": formats.markdown, "html": formats.html, "tex": latex.render}[form]
     return render(blocks, images, request.title or "epochbench report")
+
+
+def _numbered(blocks: Iterator[Block]) -> Iterator[Block]:
+    numbers = itertools.count(1)
+    for block in blocks:
+        yield block._replace(number=next(numbers)) if isinstance(block, Table) else block
 
 
 def _draw(blocks: list[Block], request: Request) -> formats.Images:
@@ -175,5 +182,6 @@ def _draw(blocks: list[Block], request: Request) -> formats.Images:
             for suffix, content in drawn.items():
                 files.write_atomically(folder / f"{stem}.{suffix}", content)
             link = os.path.relpath(folder / f"{stem}.png", request.report_folder)
-        images.setdefault(position, []).append(formats.Image(plot.title, drawn["svg"], link))
+        image = formats.Image(plot.title, plot.caption, number, drawn["svg"], link)
+        images.setdefault(position, []).append(image)
     return images

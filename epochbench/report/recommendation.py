@@ -112,7 +112,8 @@ def _advice(
             if others:
                 points.append(f"{label}: {_names(others)}.")
     header = ["for the", "strategy", "topology", "batch", "cost", "memory headroom", ""]
-    yield Table(header, rows, text_columns=4)
+    caption = f"The best measured case of {record.model} for each goal, over {training.name}."
+    yield Table(header, rows, 4, caption)
     if not is_of_one_section:
         points = [*findings.doubts(cells), *points, *findings.left_out(timed)]
     yield Points([*points, *_cautions(winners, cells, too_large)])

@@ -61,14 +61,18 @@ def blocks(
     if in_report:
         places.append("report")
     main = [_figures(cell, places) | more(cell) for cell in cells]
-    yield _table(cells, main, [verdict(cell) for cell in cells])
+    record = next((cell.record for cell in cells if cell.record.rounds), cells[0].record)
+    setting = ", ".join(filter(None, [scaling(cells), record.batch and batch(record)]))
+    caption = f"Time and scaling of {subject(record)}" + (f" ({setting})" if setting else "")
+    caption += f", for each strategy and topology. {_baselines(cells)}"
+    yield _table(cells, main, [verdict(cell) for cell in cells], caption.strip())
 
     remarks = grouped((cell.name, remark) for cell in cells for remark in _remarks(cell.record))
     points = []
     for remark, names in remarks.items():
         holds_for_all = len(names) == len(cells) and len(cells) > 2
-        subject = "All cases" if holds_for_all else ", ".join(names)
-        points.append(f"{subject}: {remark}")
+        cases = "All cases" if holds_for_all else ", ".join(names)
+        points.append(f"{cases}: {remark}")
     points += _checks(cells)
     if in_report and not cells[0].record.imported:
         points += _legend(cells, main)
@@ -78,7 +82,27 @@ def blocks(
     details = {cell: _figures(cell, ["details"]) | _shares(cell.record) for cell in cells}
     details = {cell: row for cell, row in details.items() if any(row.values())}
     if details:
-        yield _table(list(details), list(details.values()), [""] * len(details))
+        shown_parts = {
+            "where the time of the profiled steps went": any(c.record.breakdown for c in details),
+            "the times projected from the timed steps, with their 80% interval": any(
+                cell.record.projected_total_seconds for cell in details
+            ),
+        }
+        parts = " and ".join(part for part, is_shown in shown_parts.items() if is_shown)
+        caption = f"For {subject(record)}, {parts or 'further figures'}."
+        yield _table(list(details), list(details.values()), [""] * len(details), caption)
+
+
+def subject(record: CaseRecord) -> str:
+    """What a caption is about."""
+    return f"{record.model} on {record.hardware}" if record.hardware else record.model
+
+
+def _baselines(cells: Sequence[Cell]) -> str:
+    names = {cell.baseline.name for cell in cells if cell.baseline}
+    if len(names) > 1:
+        return "Speedup and efficiency are against each strategy's smallest run."
+    return f"Speedup and efficiency are against {min(names)}." if names else ""
 
 
 def grouped(remarks: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
@@ -95,8 +119,8 @@ def _checks(cells: Sequence[Cell]) -> Iterator[str]:
     ran = grouped((cell.name, ", ".join(cell.record.verification_checks)) for cell in checked)
     for checks, names in ran.items():
         if checks:
-            subject = f"Checks of {', '.join(names)}" if len(ran) > 1 else "Checks"
-            yield f"{subject}: {checks}."
+            label = f"Checks of {', '.join(names)}" if len(ran) > 1 else "Checks"
+            yield f"{label}: {checks}."
 
 
 def _legend(cells: Sequence[Cell], rows: Sequence[_Row]) -> Iterator[str]:
@@ -150,7 +174,7 @@ def _evaluation(cell: Cell) -> _Row:
     return row
 
 
-def _table(cells: Sequence[Cell], rows: Sequence[_Row], verdicts: list[str]) -> Table:
+def _table(cells: Sequence[Cell], rows: Sequence[_Row], verdicts: list[str], caption: str) -> Table:
     # The fullest row sets the order of the columns.
     fullest_first = sorted(rows, key=len)[::-1]
     every_title = dict.fromkeys(title for row in fullest_first for title in row)
@@ -159,7 +183,7 @@ def _table(cells: Sequence[Cell], rows: Sequence[_Row], verdicts: list[str]) -> 
     for cell, row, last_column in zip(cells, rows, verdicts, strict=True):
         figures = [row.get(title) or "-" for title in titles]
         lines.append([cell.strategy, str(cell.record.topology), *figures, last_column])
-    return Table(["strategy", "topology", *titles, ""], lines, text_columns=2)
+    return Table(["strategy", "topology", *titles, ""], lines, 2, caption)
 
 
 def _shares(record: CaseRecord) -> dict[str, str]:

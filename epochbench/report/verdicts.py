@@ -1,13 +1,20 @@
 """What `epochbench compare` prints."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from epochbench import text
 from epochbench.report import tables
 from epochbench.report.analysis.comparison import Failure, Judgement
+from epochbench.report.blocks import Table
+from epochbench.report.output.formats import escaped, markdown_table
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.storage.saved import SavedRun
+
+# They keep the Markdown short, and far below the 65,536 characters of a comment on GitHub.
+_MOST_ROWS = 15
+_LONGEST_TEXT = 500
 
 _FAILURES: dict[Failure, str] = {
     "regressed": "regressed.",
@@ -18,11 +25,58 @@ _FAILURES: dict[Failure, str] = {
 
 
 def lines(judgements: Sequence[Judgement], changes: Sequence[str]) -> list[str]:
-    header = ["case", "verdict", "old mean epoch", "new mean epoch", "change"]
+    table = _table(judgements)
+    rows = text.table(table.header, table.rows, text_columns=table.text_columns)
+    return [*rows, "", *_remarks(judgements, changes)]
+
+
+def markdown(
+    judgements: Sequence[Judgement],
+    changes: Sequence[str],
+    runs: tuple[SavedRun, SavedRun],
+    threshold: float,
+    failed: Sequence[str],
+) -> str:
+    """For a pull request's comment: the outcome, then the cases that need a look."""
+    ordered = sorted(
+        judgements, key=lambda case: (not case.failure, case.verdict == "same", -(case.ratio or 1))
+    )
+    shown = ordered[:_MOST_ROWS]
+    old, new = (escaped(run.path.stem) for run in runs)
+    outcome = " ".join(failed) or passed(judgements)
+    parts = [
+        f"### epochbench: {'failed' if failed else 'passed'}",
+        f"**{escaped(outcome[:_LONGEST_TEXT])}**",
+        "\n".join(markdown_table(_table(shown))),
+    ]
+    hidden = Counter(case.verdict for case in ordered[_MOST_ROWS:])
+    if hidden:
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in hidden.items())
+        parts.append(f"Not shown: {escaped(counts)}.")
+    remarks = _remarks(shown, changes)
+    if len(remarks) > _MOST_ROWS + 2:  # the last names the changes in software
+        remarks[_MOST_ROWS:-1] = [f"{len(remarks) - _MOST_ROWS - 1} more remarks are not shown."]
+    parts.append("\n".join(f"- {escaped(remark[:_LONGEST_TEXT])}" for remark in remarks))
+    parts.append(
+        f"The run {new} against {old}. The change is in time, with its 95% interval, and counts "
+        f"beyond {threshold:.0%}."
+    )
+    # A name such as @team must not notify anyone.
+    return re.sub(r"@(?=\w)", "@&#8203;", "\n\n".join(filter(None, parts)))
+
+
+def _table(judgements: Sequence[Judgement]) -> Table:
+    names = {record.round_name for case in judgements for record in (case.old, case.new) if record}
+    name = min(names) if len(names) == 1 else "time"
+    header = ["case", "verdict", f"old mean {name}", f"new mean {name}", "change"]
     rows = [
         [case.id, case.verdict, _epoch(case.old), _epoch(case.new), _change(case)]
         for case in judgements
     ]
+    return Table(header, rows, 2, "Each case of the new run against the old.")
+
+
+def _remarks(judgements: Sequence[Judgement], changes: Sequence[str]) -> list[str]:
     ids_by_remark = tables.grouped(
         (case.id, remark) for case in judgements for remark in case.remarks
     )
@@ -32,7 +86,7 @@ def lines(judgements: Sequence[Judgement], changes: Sequence[str]) -> list[str]:
         remarks.append(f"{subject}: {remark}")
     if changes:
         remarks.append(text.plain(f"Between the runs, {'; '.join(changes)}."))
-    return [*text.table(header, rows, text_columns=2), "", *remarks]
+    return remarks
 
 
 def failures(

@@ -100,7 +100,7 @@ def seeds(*times, **more):
 def test_seeds_are_pooled_and_the_loop_is_not_the_luckiests():
     seeds(6, 4, 5)
     report = prose("report")
-    assert report.count("strong scaling") == 1
+    assert report.count("strong scaling ===") == 1
     assert re.search(r"ddp 1x2 15.0 s 5.00 s ± 1.00 s 1,280 0.1000 ± 0.1 1.60 \(", report)
     assert set(re.findall(r"manual_seed\(\d\)", report)) == {"manual_seed(0)"}
     assert "History" not in report

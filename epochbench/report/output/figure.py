@@ -32,6 +32,7 @@ _MOST_WORKERS = 6  # a login node is shared
 @dataclass(frozen=True)
 class Plot:
     title: str
+    caption: str  # what it shows
     draw: Callable[[Axes], None]
     bars: int = 0
 

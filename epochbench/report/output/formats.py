@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from epochbench import text
-from epochbench.report.blocks import Answer, Block, Code, Heading, Note, Plots, Points, Table
+from epochbench.report.blocks import Answer, Block, Code, Heading, Note, Plots, Points, Table, Terms
 from epochbench.results.storage.writer import strict_json
 
 _WIDTH = 100
@@ -22,6 +22,8 @@ _WIDTH = 100
 
 class Image(NamedTuple):
     title: str
+    caption: str
+    number: int
     svg: bytes
     link: str | None  # the PNG's path, from the report's folder
 
@@ -46,7 +48,13 @@ def terminal(blocks: Sequence[Block], *, wrap: bool = True) -> str:
             case Points():
                 for item in block.items:
                     yield from point.wrap(text.plain(item))
+            case Terms():
+                for term, meaning in block.meanings.items():
+                    yield from point.wrap(text.plain(f"{term}: {meaning}"))
             case Table():
+                if block.number:
+                    yield from paragraph.wrap(text.plain(f"Table {block.number}: {block.caption}"))
+                    yield ""
                 yield from text.table(block.header, block.rows, text_columns=block.text_columns)
             case Code():
                 yield from _indented(block)
@@ -55,45 +63,55 @@ def terminal(blocks: Sequence[Block], *, wrap: bool = True) -> str:
 
 
 def markdown(blocks: Sequence[Block], images: Images, title: str) -> str:
-    def row(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(_escaped, cells))} |"
-
     def lines(position: int, block: Block) -> list[str]:
         match block:
             case Heading():
-                return [f"## {_escaped(block.text)}"]
+                return [f"## {escaped(block.text)}"]
             case Answer():
-                return [f"**{_escaped(block.text)}**"]
+                return [f"**{escaped(block.text)}**"]
             case Note():
-                return [_escaped(block.text)]
+                return [escaped(block.text)]
             case Points():
-                return [f"- {_escaped(item)}" for item in block.items]
+                return [f"- {escaped(item)}" for item in block.items]
+            case Terms():
+                meanings = block.meanings.items()
+                return [f"- **{term}.** {escaped(meaning)}" for term, meaning in meanings]
             case Table():
-                is_text = map(block.is_text, range(len(block.header)))
-                rule = "".join("|---" if left else "|--:" for left in is_text) + "|"
-                return [row(block.header), rule, *map(row, block.rows)]
+                caption = f"**Table {block.number}:** {escaped(block.caption)}"
+                return [caption, "", *markdown_table(block)]
             case Code():
                 return _indented(block)  # unlike a fence, nothing inside can end it
             case Plots():
-                return [
-                    f"![{_escaped(image.title)}]({quote(image.link)})"
+                figures = (
+                    f"![{escaped(image.title)}]({quote(image.link)})\n\n"
+                    f"**Figure {image.number}:** {escaped(image.caption)}"
                     for image in images.get(position, ())
                     if image.link
-                ]
+                )
+                return ["\n\n".join(figures)]
 
     parts = ("\n".join(lines(position, block)) for position, block in enumerate(blocks))
-    return "\n\n".join([f"# {_escaped(title)}", *filter(None, parts)]) + "\n"
+    return "\n\n".join([f"# {escaped(title)}", *filter(None, parts)]) + "\n"
+
+
+def markdown_table(table: Table) -> list[str]:
+    def row(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(escaped, cells))} |"
+
+    is_text = map(table.is_text, range(len(table.header)))
+    rule = "".join("|---" if left else "|--:" for left in is_text) + "|"
+    return [row(table.header), rule, *map(row, table.rows)]
 
 
 def _indented(code: Code) -> list[str]:
     return [f"    {text.plain(line)}".rstrip() for line in code.lines]
 
 
-def _escaped(plain: str) -> str:
+def escaped(plain: str) -> str:
     """Markdown's own characters, less an underscore within a word, which means nothing."""
     special = r"[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])|^[-+]|:(?=//)"
-    escaped = re.sub(special, r"\\\g<0>", text.plain(plain))
-    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    marked = re.sub(special, r"\\\g<0>", text.plain(plain))
+    return marked.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def html(blocks: Sequence[Block], images: Images, title: str) -> str:

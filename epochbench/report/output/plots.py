@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from epochbench import text
+from epochbench.report import tables
 from epochbench.report.analysis import scaling
 from epochbench.report.analysis.forecast import Series
 from epochbench.report.analysis.hardware import SharedCase
@@ -32,47 +33,69 @@ def of(subject: Throughput | Histories | Section | SharedCase) -> Iterator[Plot]
             times = {
                 cell.record.hardware or "?": cell.record.epoch_seconds for cell in subject.cells
             }
-            title = f"Average {subject.reference.record.round_name} time by hardware"
-            yield from _bars(title, "seconds", times)
-        case Throughput():
+            record = subject.reference.record
+            title = f"Average {record.round_name} time by hardware"
+            caption = f"{title}, for {record.model} as {subject.name}. Shorter is faster."
+            yield from _bars(title, caption, "seconds", times)
+        case Throughput() if subject.section.ranked:
             forecasts = [series for series in subject.forecasts if series.forecasts]
             yield from _main(subject.section.ranked, forecasts)
         case Histories():
             changed_first = sorted(subject.cases, key=lambda case: not case.changes)
-            yield Plot("History", partial(_history, changed_first[: len(_COLOURS)]))
-        case Section():
+            record = subject.cases[0].cells[0].record
+            caption = f"The {record.round_name} time of {tables.subject(record)} in each saved run."
+            yield Plot("History", caption, partial(_history, changed_first[: len(_COLOURS)]))
+        case Section() if subject.ranked:
             yield from _others(subject.ranked)
 
 
 def _main(cells: Sequence[Cell], forecasts: Sequence[Series]) -> Iterator[Plot]:
     has_samples = all(cell.record.samples_per_second for cell in cells)
+    caption = f"Throughput of {tables.subject(cells[0].record)}"
     if forecasts or len({cell.devices for cell in cells}) > 1:
         measure = "samples a second" if has_samples else "epochs an hour"
         if cells[0].record.times_tokens:
             measure = "tokens a second"
-        yield Plot("Throughput", partial(_by_devices, cells, measure, forecasts=forecasts))
+        caption += f", in {measure}, by the number of devices. The dashed line is ideal scaling."
+        if forecasts:
+            caption += " Crosses are forecasts, within their 80% interval."
+        yield Plot("Throughput", caption, partial(_by_devices, cells, measure, forecasts=forecasts))
     elif len(cells) > 1 and has_samples:
         speeds = {cell.name: cell.record.samples_per_second for cell in cells}
-        yield from _bars("Throughput", "samples a second", speeds)
+        yield from _bars("Throughput", f"{caption}. Longer is faster.", "samples a second", speeds)
 
 
 def _others(cells: Sequence[Cell]) -> Iterator[Plot]:
+    model = cells[0].record.model
     if len({cell.devices for cell in cells}) > 1:
         title = f"Average {cells[0].record.round_name} time"
-        yield Plot(title, partial(_by_devices, cells, "seconds"))
+        caption = f"{title} of {model}, by the number of devices. Lower is faster."
+        yield Plot(title, caption, partial(_by_devices, cells, "seconds"))
         if any(cell.record.speedup for cell in cells):
-            yield Plot("Speedup", partial(_by_devices, cells, "speedup"))
-            yield Plot("Efficiency", partial(_by_devices, cells, "efficiency, %"))
+            caption = f"Speedup of {model}: its throughput over the baseline's."
+            yield Plot("Speedup", caption, partial(_by_devices, cells, "speedup"))
+            caption = f"Efficiency of {model}: its speedup as a share of the ideal speedup."
+            yield Plot("Efficiency", caption, partial(_by_devices, cells, "efficiency, %"))
     peaks = {cell.name: cell.record.peak_memory_bytes for cell in cells}
     peaks_mib = {name: peak and peak / 2**20 for name, peak in peaks.items()}
-    yield from _bars("Peak memory", "MiB a device", peaks_mib)
+    caption = f"Peak memory of {model}, on the device that needed most."
+    yield from _bars("Peak memory", caption, "MiB a device", peaks_mib)
     profiled = [cell for cell in cells if cell.record.breakdown][:_MOST_BARS]
     if profiled:
-        yield Plot("Compute against communication", partial(_shares, profiled), len(profiled))
-    yield from _bars("Energy", "Wh", {cell.name: cell.record.energy_wh for cell in cells})
+        caption = (
+            f"Where the profiled steps of {model} spent their time. Exposed communication is the "
+            "part that no computation hid."
+        )
+        title = "Compute against communication"
+        yield Plot(title, caption, partial(_shares, profiled), len(profiled))
+    energies = {cell.name: cell.record.energy_wh for cell in cells}
+    yield from _bars("Energy", f"The energy of the timed epochs of {model}.", "Wh", energies)
     curves = [cell for cell in cells if cell.record.epoch_losses]
     if curves:
-        yield Plot("Loss", partial(_losses, curves))
+        caption = (
+            f"The mean training loss of {model} in each epoch, in each strategy's largest run."
+        )
+        yield Plot("Loss", caption, partial(_losses, curves))
 
 
 def _label(name: str) -> str:
@@ -177,11 +200,13 @@ def _history(cases: Sequence[History], axes: Axes) -> None:
     axes.set(xlabel="runs, in order", ylabel=seconds, ylim=(0, 1.1 * axes.get_ylim()[1]))
 
 
-def _bars(title: str, unit: str, values: dict[str, float | None]) -> Iterator[Plot]:
+def _bars(title: str, caption: str, unit: str, values: dict[str, float | None]) -> Iterator[Plot]:
     known = sorted((value, name) for name, value in values.items() if value is not None)
+    if len(known) > _MOST_BARS:
+        caption += f" Only the {_MOST_BARS} smallest of {len(known)} are shown."
     del known[_MOST_BARS:]
     if known:
-        yield Plot(title, partial(_draw_bars, unit, known), len(known))
+        yield Plot(title, caption, partial(_draw_bars, unit, known), len(known))
 
 
 def _draw_bars(unit: str, known: Sequence[tuple[float, str]], axes: Axes) -> None:

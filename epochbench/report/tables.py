@@ -62,7 +62,7 @@ def blocks(
         places.append("report")
     main = [_figures(cell, places) | more(cell) for cell in cells]
     record = next((cell.record for cell in cells if cell.record.rounds), cells[0].record)
-    setting = ", ".join(filter(None, [scaling(cells), record.batch and batch(record)]))
+    setting = ", ".join(filter(None, [scaling(cells), batch(record) if record.batch else ""]))
     caption = f"Time and scaling of {subject(record)}" + (f" ({setting})" if setting else "")
     caption += f", for each strategy and topology. {_baselines(cells)}"
     yield _table(cells, main, [verdict(cell) for cell in cells], caption.strip())

@@ -15,6 +15,7 @@ from epochbench.plan.script_case import ScriptCase
 from epochbench.plan.source import Source
 from epochbench.record import Record
 from epochbench.results.check_result import Transfer
+from epochbench.results.findings import Findings, StateChange
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.telemetry import Sensor
 from epochbench.workload import Context
@@ -59,6 +60,8 @@ class Data(Record):
     samples: int
     file: Path | None  # the tensors, if that is all the data set is
     is_stream: bool = False
+    # Unless there is a file: signatures of some batches, which each process must find too
+    batches: tuple[tuple[tuple[float, float], ...], ...] = ()
     held_out: "Data | None" = None  # for the evaluation
     why_no_held_out: str | None = None
     warnings: tuple[str, ...] = ()
@@ -98,6 +101,8 @@ class Train(RankTask, TimedRun):
     entry = "epochbench.worker.loop:train"
     audits: bool = True
     evaluates: bool = True
+    checks_start: bool = False  # the check could not build the whole model
+    own_weights: frozenset[str] = frozenset()  # frozen, and shown not to need to agree
 
 
 class TryBatch(RankTask):
@@ -160,6 +165,12 @@ class MeasurePeak(RankTask):
 
 class CheckEquivalence(RankTask):
     entry = "epochbench.worker.verify.equivalence:check"
+    # If any are given, it trains until it sees one of them, and checks only the state around that.
+    until: frozenset[StateChange] = frozenset()
+
+
+class Checked(Record):
+    findings: Findings
 
 
 class ForecastMemory(Task):

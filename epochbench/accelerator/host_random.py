@@ -3,8 +3,9 @@
 import json
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,6 +17,16 @@ def seed(number: int) -> None:
     random.seed(number)
     np.random.seed(number % 2**32)
     torch.default_generator.manual_seed(number)
+
+
+def is_global(generator: object) -> bool:
+    owners = getattr(random.random, "__self__", None), getattr(np.random.rand, "__self__", None)
+    return any(generator is owner for owner in (*owners, torch.default_generator))
+
+
+def unseeded_follow_global() -> AbstractContextManager[object]:
+    """Within it, NumPy's new generators without a seed take one from Python's global generator."""
+    return patch("numpy.random.bit_generator.randbits", random.getrandbits)
 
 
 def state_bytes() -> bytes:

@@ -3,8 +3,10 @@
 import itertools
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, cast
+from unittest.mock import Mock, patch
 
 import torch
 import torch.distributed as dist
@@ -90,6 +92,22 @@ def arguments_of(operator: Any, values: Sequence[Any]) -> dict[str, Any]:
     return {
         spec.name: value for spec, value in zip(operator._schema.arguments, values, strict=False)
     }
+
+
+def written_by(operator: Any, values: Sequence[Any], keywords: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that a call changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    given = {**arguments_of(operator, values), **keywords}
+    specs = (spec for spec in operator._schema.arguments if spec.alias_info)
+    written = [given.get(spec.name) for spec in specs if spec.alias_info.is_write]
+    return [tensor for tensor in tree_leaves(written) if isinstance(tensor, Tensor)]
+
+
+def watching_world_size() -> AbstractContextManager[Mock]:
+    """The mock is called whenever `get_world_size` is, under whatever name it was imported."""
+    module = dist.distributed_c10d
+    return patch.object(module, "_get_group_size", wraps=module._get_group_size)
 
 
 def local(tensor: Tensor) -> Tensor:

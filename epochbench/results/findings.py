@@ -1,6 +1,6 @@
 """What a check finds, as data. It becomes a sentence only when the verdict is given."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -76,6 +76,13 @@ class Finding(_Statement):
         return Verification(verdict=self.verdict, kind=self.kind, reason=self.describe())
 
 
+class StateChange(NamedTuple):
+    """Of one of a workload's variables, such as a buffer."""
+
+    name: str
+    kind: Literal["moved", "differs between ranks"]
+
+
 class Findings(BaseModel):
     """All that one rank's checks have found, in order."""
 
@@ -88,6 +95,8 @@ class Findings(BaseModel):
     difference: float | None = None  # the largest, as a share of a gradient's norm
     can_audit: bool = True
     loss_depends_on_split: bool = False
+    state_changes: set[StateChange] = Field(default_factory=set)
+    own_weights: frozenset[str] = frozenset()  # frozen weights that need not agree
 
     @property
     def fault(self) -> Finding | None:

@@ -9,8 +9,8 @@ from epochbench.record import Record
 Verdict = Literal["verified", "baseline", "approximate", "not verified", "wrong"]
 # The order in which a report lists the checks. Any others follow.
 _LISTED_FIRST = (
-    "replay", "replay in eval mode", "whole batch", "updates", "data", "loss reduction",
-    "gradient audit", "counters", "replicas",
+    "start", "replay", "replay in eval mode", "whole batch", "updates", "state", "data",
+    "loss reduction", "gradient audit", "counters", "replicas",
 )  # fmt: skip
 
 

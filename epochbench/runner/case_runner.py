@@ -13,7 +13,7 @@ from epochbench.plan.case import Case
 from epochbench.plan.hazard import Hazard
 from epochbench.plan.profiler import Profiler
 from epochbench.record import Record
-from epochbench.results.findings import Finding
+from epochbench.results.findings import Finding, Findings
 from epochbench.results.result import Profile, RankReport, Result
 from epochbench.results.telemetry import Measurement
 from epochbench.results.verification import Verification
@@ -34,6 +34,7 @@ class CaseRunner(BaseRunner[Case]):
         self._has_trained = False
         self._survey: tasks.Survey | None = None
         self._hazards: tuple[Hazard, ...] | None = None
+        self._checked = Findings()  # by rank 0, before the timed run
         if case.largest_batch and case.device == "cpu" and not case.memory_limit:
             self._memory_limit = int(_HOST_MEMORY_SHARE * memory_per_device(self._placements))
 
@@ -170,14 +171,45 @@ class CaseRunner(BaseRunner[Case]):
         return self._task(tasks.ProfileWorkload, **fields)
 
     def _timed_run(self, repeat: int, repeats: int, *, audits: bool) -> list[RankReport]:
-        task = self._task(tasks.Train, audits=audits, evaluates=repeat == 1)
-        return self._run_repeat(task, repeat, repeats)
+        task = self._task(
+            tasks.Train,
+            audits=audits,
+            evaluates=repeat == 1,
+            checks_start=self._is_too_large and repeat == 1,
+            own_weights=self._checked.own_weights,
+        )
+        reports = self._run_repeat(task, repeat, repeats)
+        if "start" in self._checked.checks and not any(r.findings.fault for r in reports):
+            self._check_later_changes(reports[0].findings)
+        return reports
+
+    def _check_later_changes(self, timed: Findings) -> None:
+        """A variable may first move, or first differ between the ranks, after the check's steps."""
+        while unseen := frozenset(timed.state_changes - self._checked.state_changes):
+            try:
+                of_ranks = self._check(until=unseen)
+            except CaseFailure as failure:
+                detail = failure.reason.partition("\n")[0]
+                template = "the check of {name}, which changed later in the run, failed ({detail})"
+                name = min(unseen).name
+                timed.add(Finding.not_verified("check raised", template, name=name, detail=detail))
+                return
+            for findings in of_ranks:
+                timed.include(findings)
+            # A check that saw none of them has trained as long as the timed run.
+            self._checked.state_changes |= (of_ranks[0].state_changes & unseen) or unseen
+            if timed.found:
+                return
+
+    def _check(self, **fields: Any) -> list[Findings]:
+        task = partial(self._small(tasks.CheckEquivalence), **fields)
+        return [checked.findings for checked in self._run(task, tasks.Checked, "check")]
 
     def verify(self) -> Verification:
         if self._case.is_baseline:
             return Verification(verdict="baseline")
         try:
-            of_ranks = self._run(self._small(tasks.CheckEquivalence), Verification, "check")
+            checked = self._check()
         except CaseFailure as failure:
             if failure.reason == tasks.SURVEY_NEEDED:
                 self._survey_ahead()
@@ -199,6 +231,8 @@ class CaseRunner(BaseRunner[Case]):
             template = "the check raised an exception ({detail})"
             raised = Finding.not_verified("check raised", template, detail=detail)
             return raised.verification().model_copy(update={"traceback": traceback})
+        self._checked = checked[0]
+        of_ranks = [findings.verification() for findings in checked]
         if self._case.known_fault:  # it may strike on any step, so good steps show nothing
             known = Finding.not_verified("known fault", "{fault}", fault=self._case.known_fault)
             of_ranks.insert(0, known.verification())

@@ -68,15 +68,21 @@ class Group:
         self._gloo.allgather([parts], [own]).wait()
         return [adapter.validate_json(part.numpy().tobytes(), strict=True) for part in parts]
 
-    def gather_on_rank_zero(self, tensor: Tensor) -> list[Tensor]:
-        """Every rank's dense tensor, all of one shape and type. Other ranks get an empty list."""
+    def from_rank_zero(self, value: T, kind: Any) -> T:
+        """Rank 0's value. It travels as JSON, and must arrive as a `kind`."""
+        adapter: TypeAdapter[T] = TypeAdapter(kind, config=_KEEPS_NAN)
+        message = adapter.dump_json(value) if self.rank == 0 else b""
+        padded = bytearray(message.ljust(int(self.largest(len(message)))))
+        received = self.of_rank_zero(torch.frombuffer(padded, dtype=torch.uint8))
+        return adapter.validate_json(received.numpy().tobytes(), strict=True)
+
+    def gather_tensors(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's dense tensor, all of one shape and type."""
         own = tensor.new_empty(tensor.numel()).copy_(tensor.detach().flatten())
-        parts = [torch.empty_like(own) for _ in range(self.size if self.rank == 0 else 0)]
+        parts = [torch.empty_like(own) for _ in range(self.size)]
         # As bytes, because gloo lacks some types.
-        received = [[part.view(torch.uint8) for part in parts]] if parts else []
-        options = dist.GatherOptions()
-        options.rootRank = 0
-        self._gloo.gather(received, [own.view(torch.uint8)], options).wait()
+        received = [part.view(torch.uint8) for part in parts]
+        self._gloo.allgather([received], [own.view(torch.uint8)]).wait()
         return [part.view(tensor.shape) for part in parts]
 
     def first(self, message: str | None) -> str | None:

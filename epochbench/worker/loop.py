@@ -15,11 +15,13 @@ from epochbench.record import Record
 from epochbench.results.findings import Finding, Findings
 from epochbench.results.result import Evaluation, RankReport
 from epochbench.worker import checks, evaluation, loading
+from epochbench.worker.data import identity
 from epochbench.worker.meters import Meters
 from epochbench.worker.rank import Rank, start
 from epochbench.worker.stopwatch import Steps, Stopwatch, Window
 from epochbench.worker.training import WorkloadTraining
 from epochbench.worker.verify import invariants
+from epochbench.worker.verify.timed_state import TimedState
 
 # The second step is the first to run with the optimizer's state in memory.
 _MEMORY_STEPS = 2
@@ -30,9 +32,14 @@ _LOSS_DISPLAY_SECONDS = 0.5
 def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
     with start(task, heartbeat) as rank:
         meters = Meters(task, rank.accelerator, rank.group, heartbeat)
+        findings = Findings(approximate=rank.strategy.approximate)
+        dataset = rank.batches.dataset
+        findings.add(identity.check(dataset, rank.workload, task.data, rank.info.ranks))
         warm_up = rank.sampler.warm_up()
-        loop, starting_loss = _first_steps(rank, meters.memory)
+        timed_state = TimedState(rank, checks_start=task.checks_start)
+        loop, starting_loss = _first_steps(rank, meters.memory, timed_state)
         training = loop.training
+        training.own_weights = task.own_weights
         digests = {path: files.digest(path) for path in loading.own_modules().values()}
 
         # These are steps of the warm-up, so they change no loss. The rest refills the caches.
@@ -43,7 +50,6 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
         loop.run(warm_up[checked_until:])
         meters.end_startup(rank.case.recipe.loader_workers)
 
-        findings = Findings(approximate=training.is_approximate)
         findings.add(invariants.rank_count(rank))
         epochs, skipped_steps = _timed_epochs(loop, task.data, meters, findings)
         meters.end_epochs()
@@ -52,9 +58,10 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
         findings.add(invariants.precision(rank))
         held_out = task.data.held_out if task.evaluates else None
         batch_norm = evaluation.running_statistics(rank) if held_out else []
-        with training.listening(*all_checks):
+        with training.listening(*all_checks, timed_state):
             closing_losses = loop.untimed(warm_up[:CHECKED_STEPS], None, audits=task.audits)
         findings.include(training.stop_counting())
+        timed_state.judge(findings)
         checks.judge(all_checks, findings)
 
         evaluated = Evaluation(reason=task.data.why_no_held_out)
@@ -80,11 +87,15 @@ def try_batch(task: tasks.TryBatch, heartbeat: Heartbeat) -> Record:
     return Record()
 
 
-def _first_steps(rank: Rank, memory: MemoryMeter) -> tuple["Loop", float]:
+def _first_steps(
+    rank: Rank, memory: MemoryMeter, timed_state: TimedState | None = None
+) -> tuple["Loop", float]:
     """Sets the engine up and takes the steps that size its memory. Also returns the first loss."""
     indices = rank.sampler.warm_up()
     with memory.first_steps():
-        loop = Loop(WorkloadTraining(rank))
+        model = rank.build_model()
+        with timed_state.setting_up(model, memory) if timed_state else nullcontext():
+            loop = Loop(WorkloadTraining(rank, model))
         rank.heartbeat.enter(Stage.WARMING_UP, steps=len(indices))
         with memory.uncounted() if rank.strategy.objective.has_convolutions() else nullcontext():
             first = loop.run(indices[:1])  # cuDNN tries its algorithms out in any free memory

@@ -1,15 +1,18 @@
 """A workload's training under its strategy, as a source of events."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from epochbench.accelerator.torch_private import local
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import ShowGradient
 from epochbench.results.findings import Finding, Findings
@@ -28,6 +31,7 @@ class WorkloadTraining(Source):
         super().__init__(rank.accelerator, rank.group, rank.heartbeat)
         model = model or rank.build_model()
         self.rank = rank
+        self.own_weights: Collection[str] = ()  # that need not agree between the ranks
         self.is_approximate = rank.strategy.approximate
         self.passes = Passes(model)
         self.gradient_bytes = sum(w.nbytes for w in model.trainable() if not is_lazy(w))
@@ -49,8 +53,14 @@ class WorkloadTraining(Source):
         return self.rank.strategy.optimizer
 
     def replicated_weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in self.rank.strategy.weights():
-            yield plain_name(name), weight
+        strategy = self.rank.strategy
+        named = dict(strategy.objective.named_parameters())
+        held = self.group.sum(torch.tensor([local(weight).numel() for weight in named.values()]))
+        elements_held = dict(zip(named, held.tolist(), strict=True))
+        for name, weight in strategy.weights():
+            has_replicas = elements_held.get(name, math.inf) > weight.numel()
+            if has_replicas and plain_name(name) not in self.own_weights:
+                yield plain_name(name), weight
 
     def why_no_gradients(self) -> Finding | None:
         if not self._audited:

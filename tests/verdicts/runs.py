@@ -155,6 +155,7 @@ RIGHT = [
     right("noisy(torch.randn_like)", "fsdp", quick=True),
     right("noisy(lambda x: random.random() + np.random.rand())", Z2),
     right("own_generator(3)", "ddp"),
+    right("own_generator(RANK)", "ddp"),
     right("own_generator()", "ddp", quick=True, **WEAK),
     right("vae(torch.mean)", Z3),
     right("rows(noise=lambda: 0.1 * torch.randn(16), workers=1)", "ddp", quick=True),
@@ -185,7 +186,7 @@ RIGHT = [
     approximate("mlp()", "Approximate PowerSGD ddp", quick=True),
     approximate("mlp()", "Approximate AveragesWeights ddp", **WEAK),
     unsure("mlp(optimizer=SGD)", "UpdatesByHand ddp", "cannot be read|no torch", quick=True),
-    unsure("own_generator(RANK)", "ddp", "seed it alike on every rank", quick=True),
+    unsure("noisy(lambda x: random.SystemRandom().random())", "ddp", "cannot repeat", quick=True),
 ]
 
 ON_GPUS = [

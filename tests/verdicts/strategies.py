@@ -322,3 +322,35 @@ class UpdatesByHand:
         for weight in self.objective.trainable():
             weight.data -= self.optimizer.param_groups[0]["lr"] * weight.grad
             weight.grad = None
+
+
+class Reinitialises:
+    def wrap(self, objective, make_optimizer):
+        for module in objective.modules():
+            getattr(module, "reset_parameters", lambda: None)()
+        return super().wrap(objective, make_optimizer)
+
+
+class RoundsTheWeights:
+    def wrap(self, objective, make_optimizer):
+        return super().wrap(objective.half().float(), make_optimizer)
+
+
+class Reloads:
+    """A state dict holds no non-persistent buffer."""
+
+    def wrap(self, objective, make_optimizer):
+        stored = {name: tensor.clone() for name, tensor in objective.state_dict().items()}
+        for buffer in objective.buffers():
+            buffer.zero_()
+        objective.load_state_dict(stored)
+        return super().wrap(objective, make_optimizer)
+
+
+class ForgetsItsBuffers:
+    def forward_backward(self, batches, phase):
+        before = [buffer.clone() for buffer in self.objective.buffers()]
+        loss = super().forward_backward(batches, phase)
+        for buffer, kept in zip(self.objective.buffers(), before, strict=True):
+            buffer.copy_(kept)
+        return loss

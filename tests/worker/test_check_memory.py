@@ -52,7 +52,7 @@ def test_a_model_whose_copies_just_fit_is_replayed_in_full(rig, limited):
 def test_fewer_steps_are_replayed_and_still_catch_a_fault(rig, limited, tmp_path):
     model = limited(1020)
     found = rig.runner(model, "fsdp").verify()
-    assert (found.verdict, found.checks[:2]) == ("verified", ("replay", "updates"))
+    assert (found.verdict, found.checks[:3]) == ("verified", ("start", "replay", "updates"))
     assert re.match(r"the replay took [34] steps. For 5, it needs \d+ MiB", *found.remarks)
 
     body = "def step(self): super().step(); self.optimizer.param_groups[0]['params'][2].data *= 2"

@@ -25,7 +25,7 @@ FAULTY_STRATEGIES = {
             objective.trainable()[0].data += 0.01 * self.rank
             return wrapped
         """,
-        "before the first step, .* in 0.weight. .* the ranks start from different weights",
+        "before the first step, the ranks' weights differ .* in 0.weight",
     ),
     "separate_trainings": (
         """
@@ -102,8 +102,11 @@ def test_the_checks_leave_the_losses_and_weights_of_a_plain_loop(rig, tmp_path, 
     result = rig.train(write_model(tmp_path, "net", note), strategy, steps=1)
     *_, last_timed, closing, again = map(float, (tmp_path / "losses0").read_text().split())
     assert closing == again < last_timed
+    # Where each rank holds other elements, the replicas could not differ.
+    replicas = ("replicas",) if strategy in ("ddp", "deepspeed_zero2") else ()
     assert result.verification.checks == (
-        *("replay", "updates", "loss reduction", "gradient audit", "counters", "replicas"),
+        *("start", "replay", "updates", "state", "loss reduction", "gradient audit", "counters"),
+        *replicas,
     )
 
 
@@ -132,7 +135,11 @@ def test_a_workload_that_edits_its_gradients_is_not_accused_by_the_audit(rig, tm
     assert "changes its gradients itself" in found.reason
 
 
-def test_the_reference_starts_from_the_ranks_weights_and_not_its_own(rig, tmp_path):
+def test_a_model_that_is_built_otherwise_each_time_is_replayed_and_not_verified(rig, tmp_path):
     unseeded = "def network(): torch.seed(); return nn.Sequential(nn.Linear(16, 4))"
-    result = rig.train(write_model(tmp_path, "net", unseeded), activation_checkpointing=True)
-    assert result.verification.verdict == "verified"
+    found = rig.train(write_model(tmp_path, "net", unseeded), activation_checkpointing=True)
+    assert (found.verification.verdict, found.verification.kind) == (
+        "not verified",
+        "each start differs",
+    )
+    assert found.verification.difference < 1e-5

@@ -69,9 +69,14 @@ def test_values_arrive_as_they_were_sent(on_two_ranks, sent):
 def test_tensors_arrive_as_they_were_sent(on_two_ranks, shape, dtype):
     values = torch.randint(3, (*shape, 2), generator=torch.Generator().manual_seed(0))
     sent = values.to(dtype).unbind(-1)  # these are not contiguous
-    first, second = on_two_ranks(lambda group: group.gather_on_rank_zero(sent[group.rank]))
-    torch.testing.assert_close(first, sent, rtol=0, atol=0)
-    assert second == []
+    received = on_two_ranks(lambda group: group.gather_tensors(sent[group.rank]))
+    torch.testing.assert_close(received, [sent, sent], rtol=0, atol=0)
+
+
+def test_rank_zeros_value_reaches_all(on_two_ranks):
+    sent = {"norm": (1.5, 2.0)}, {"a longer name": ()}
+    kind = dict[str, tuple[float, ...]]
+    assert on_two_ranks(lambda group: group.from_rank_zero(sent[group.rank], kind)) == [sent[0]] * 2
 
 
 def test_a_message_may_name_any_path(on_two_ranks):

@@ -1,11 +1,12 @@
 """The ranks must hold the same weights."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from epochbench.results.findings import NOT_SYNCHRONISED, Cause, Finding, Findings
+from epochbench.results.findings import Cause, Finding, Findings
 from epochbench.worker.checks import Check
 from epochbench.worker.group import Group
 from epochbench.worker.verify import tolerance
@@ -20,14 +21,17 @@ class Replicas(Check):
         source = self.source
         if source.group.size == 1 or source.is_approximate or source.why_unreadable():
             return Findings()
+        weights = iter(source.replicated_weights())
+        first = next(weights, None)
+        if first is None:  # each rank holds other elements
+            return Findings()
         findings = Findings(checks=["replicas"])
-        weights = source.replicated_weights()
-        findings.add(compare(weights, source.group, source.describe_end(), NOT_SYNCHRONISED))
+        findings.add(compare(chain([first], weights), source.group, source.describe_end()))
         return findings
 
 
 def compare(
-    weights: Iterable[tuple[str, Tensor]], group: Group, when: str, cause: Cause
+    weights: Iterable[tuple[str, Tensor]], group: Group, when: str, cause: Cause | None = None
 ) -> Finding | None:
     """Against rank 0's. All ranks call this together, and get the same answer."""
     names, samples, tolerances = [], [], []

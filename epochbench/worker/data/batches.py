@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -35,6 +36,11 @@ def open_batches(
     assert build
     dataset = Head(build()) if data.is_stream else build()
     return _Loaded(dataset, workload, accelerator)
+
+
+def without_workers(workload: Workload) -> Workload:
+    """For the checks, which must see the state that the data set keeps."""
+    return replace(workload, loader_workers=0)
 
 
 def loader(

@@ -17,8 +17,9 @@ from epochbench.errors import InputError, InputWarning
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.plan.case import ENDLESS
 from epochbench.worker import loading
-from epochbench.worker.data import batches
+from epochbench.worker.data import batches, identity
 from epochbench.worker.data.batches import Columns
+from epochbench.worker.verify.state import State
 from epochbench.workload import Workload
 
 _SAMPLES_IN_FINGERPRINT = 16
@@ -39,14 +40,18 @@ def _prepare(task: tasks.PrepareData, heartbeat: Heartbeat) -> tasks.Data:
     with loading.blaming(path, "building its data set"):
         loading.seed_everything(0)
         dataset = workload.dataset()
-        if isinstance(dataset, IterableDataset | Iterator):
-            data = _of_stream(dataset, workload, task)
-        elif workload.samples:
+        is_stream = isinstance(dataset, IterableDataset | Iterator)
+        if workload.samples and not is_stream:
             raise InputError(
                 f"{path}: `samples` is for a stream. To cut this data set, use --steps."
             )
-        else:
-            data = _of_indexed(dataset, workload, task.file, f"{path}: dataset()")
+        with State.of(workload, dataset).preserved():
+            if is_stream:
+                data = _of_stream(dataset, workload, task)
+            else:
+                data = _of_indexed(dataset, workload, task.file, f"{path}: dataset()")
+        if not data.file:
+            data = data.model_copy(update={"batches": identity.describe(dataset, workload, data)})
     update: dict[str, object] = {"id": workload.data_id or data.id}
     if workload.eval_dataset:
         heartbeat.tick()

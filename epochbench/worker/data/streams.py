@@ -107,6 +107,11 @@ class Reader(IterableDataset[Any]):
             else:
                 yield [self._digest(sample) for sample in samples]
 
+    def every_digest(self) -> Iterator[str]:
+        """Of the first epoch, those of a last incomplete batch included."""
+        for samples in self._chunks(1, self._case.micro_batch):
+            yield from map(self._digest, samples)
+
     def _chunks(
         self, epoch: int, size: int, turn: int = 0, readers: int = 1
     ) -> Iterator[list[Any]]:

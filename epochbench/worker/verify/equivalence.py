@@ -5,31 +5,30 @@ now to all appearances a process on its own, makes its share of those steps agai
 """
 
 import gc
-import random
 from contextlib import ExitStack
-from unittest.mock import patch
+from dataclasses import replace
 
 from epochbench import tasks
 from epochbench.accelerator import host_memory
 from epochbench.launch.agent.child import Job
 from epochbench.launch.heartbeat import Stage
-from epochbench.results.findings import Finding, Findings
-from epochbench.results.verification import Verification
-from epochbench.worker.data.streams import Stream
+from epochbench.plan.case import CHECKED_STEPS, WARM_UP_STEPS
+from epochbench.results.findings import Findings
+from epochbench.worker.data.batches import open_batches, without_workers
 from epochbench.worker.group import Group
 from epochbench.worker.rank import Rank, start
 from epochbench.worker.telemetry.free_memory import FreeMemory
-from epochbench.worker.verify import invariants
-from epochbench.worker.verify.replay import budget, reduction, samples
+from epochbench.worker.verify import invariants, signatures
+from epochbench.worker.verify.replay import budget, reduction, same_function, same_start, samples
+from epochbench.worker.verify.replay.moving import check as moving_state
 from epochbench.worker.verify.replay.recipe import Recipe
-from epochbench.worker.verify.replay.recording import Recorder, Recording
+from epochbench.worker.verify.replay.recorder import Recorder
+from epochbench.worker.verify.replay.recording import Recording
 from epochbench.worker.verify.replay.reference import Reference
 from epochbench.worker.verify.replay.steps import Replay
 
 
-# NumPy's unseeded generators then follow our seed, so that the reference's draw the same.
-@patch("numpy.random.bit_generator.randbits", random.getrandbits)
-def check(task: tasks.CheckEquivalence, job: Job) -> Verification:
+def check(task: tasks.CheckEquivalence, job: Job) -> tasks.Checked:
     # Compiled code draws other random numbers. The audit of the timed run covers it.
     task = task.model_copy(update={"case": task.case.model_copy(update={"compile": False})})
     with ExitStack() as watch:
@@ -40,65 +39,69 @@ def check(task: tasks.CheckEquivalence, job: Job) -> Verification:
             group.barrier()  # the node's other ranks have loaded their data
             memory = FreeMemory()
             watch.enter_context(budget.watched(job, memory, task.case.topology.per_node))
-            recorded = _record(rank, findings, task.data.samples, memory)
+            findings.add(invariants.rank_count(rank))
+            findings.add(invariants.sample_use(rank, rank.sampler.warm_up()[:1], task.data.samples))
+            seen, recording = samples.look(rank, task.data), None
+            if not (_has_fault(group, findings) or group.largest(bool(seen.difference))):
+                recording = _record(rank, task, findings, memory)
         del rank
         gc.collect()  # the engine's memory is needed for a whole model
         host_memory.trim()
-        if recorded and not _has_fault(group, findings):
-            recording, digests = recorded
-            reference = Reference(task, group, job, in_bf16=recording.in_bf16)
-            _replay(reference, recording, digests, findings)
+        if not _has_fault(group, findings):
+            reference = Reference(task, group, job)
+            samples.check(reference, seen, findings)
+            if recording and not _has_fault(group, findings):
+                reference.build_model(in_bf16=recording.in_bf16)
+                _replay(reference, recording, findings)
     group.barrier()
-    return findings.verification()
+    return tasks.Checked(findings=findings)
 
 
 def _record(
-    rank: Rank, findings: Findings, size: int, memory: FreeMemory
-) -> tuple[Recording, list[str]] | None:
-    findings.add(invariants.rank_count(rank))
-    findings.add(invariants.sample_use(rank, rank.sampler.warm_up()[:1], size))
-    dataset = rank.batches.dataset
-    if dataset is not None and len(dataset) != size:
-        findings.add(
-            Finding.wrong(
-                "data set size",
-                "the data set has {samples:,} samples on rank {rank}, and {expected:,} in one "
-                "process. Remove its own sharding.",
-                samples=len(dataset),
-                rank=rank.info.rank,
-                expected=size,
-            )
-        )
-    if _has_fault(rank.group, findings):
-        return None
-    digests = []
-    if isinstance(rank.batches, Stream):
-        digests = samples.read_stream(rank.batches, rank.case, size, rank.heartbeat)
-    elif dataset is not None:
-        digests = samples.read(dataset, rank.workload, rank.case, size, rank.info.rank)
-    return Recorder(rank, findings, budget.Budget(rank, memory.read_bytes())).record(), digests
+    rank: Rank, task: tasks.CheckEquivalence, findings: Findings, memory: FreeMemory
+) -> Recording:
+    dataset, case = rank.batches.dataset, task.case
+    if dataset is not None:
+        workload = without_workers(rank.workload)
+        batches = open_batches(task.data, lambda: dataset, workload, rank.accelerator)
+        rank = replace(rank, batches=batches)
+    recorder = Recorder(rank, findings, budget.Budget(rank, memory.read_bytes()))
+    if not task.until:
+        return recorder.record()
+    timed_steps = case.epochs * case.steps_per_epoch(task.data.samples)
+    return recorder.record_until(task.until, WARM_UP_STEPS + timed_steps + CHECKED_STEPS)
 
 
-def _replay(
-    reference: Reference, recording: Recording, digests: list[str], findings: Findings
-) -> None:
-    group, kept = reference.group, len(reference.model.blocks)
-    if kept < reference.model.all_blocks:
+def _replay(reference: Reference, recording: Recording, findings: Findings) -> None:
+    group, model = reference.group, reference.model
+    if len(model.blocks) < model.all_blocks:
         findings.remarks.append(
-            f"memory is short, so the replay ran on {kept} of its {reference.model.all_blocks} "
+            f"memory is short, so the replay ran on {len(model.blocks)} of its {model.all_blocks} "
             "blocks"
         )
-    if digests:
-        findings.checks.append("data")
-        fault = samples.overlap if reference.data.is_stream else samples.fault
-        findings.add(fault(reference, digests))
-    reference.follow(recording.steps[0])  # lazy modules have their shapes after this
+    expected_start = signatures.of_model(model.named_parameters(), model)
+    first_loss = reference.take_first_pass(recording.steps[0])  # it gives lazy modules shapes
     recipe = Recipe(reference, recording, findings)
     fits = recipe.check_parameters()
     recipe.check_settings()
     if group.largest(not fits) or _has_fault(group, findings):
         return
-    Replay(reference, recording, findings).run(recipe)
+    if recording.has_lead_in:
+        moving_state.check(reference, recording, findings)
+        findings.add(moving_state.check_unseen(reference, recording))
+        return
+    is_same_start = same_start.check(reference, recording, expected_start, findings)
+    if _has_fault(group, findings):
+        return
+    replay = Replay(reference, recording, findings, first_loss)
+    replay.run(recipe)
+    if is_same_start and not _has_fault(group, findings):
+        with reference.state.preserved():
+            findings.add(same_function.check(reference, recording))
+    if is_same_start and not _has_fault(group, findings):
+        with reference.state.preserved():
+            moving_state.check(reference, recording, findings)
+    replay.judge()
     if not _has_fault(group, findings):
         reference.load(recording.latest_weights)
         if group.rank == 0:

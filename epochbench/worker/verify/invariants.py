@@ -25,7 +25,7 @@ def rank_count(rank: Rank) -> Finding | None:
         "{planned} ranks were planned, but the engine runs {running}.",
         planned=planned,
         running=running,
-    ).because(cause)
+    ).because(cause if running == 1 else None)
 
 
 def sample_use(rank: Rank, indices: Tensor, dataset_size: int) -> Finding | None:
@@ -45,7 +45,7 @@ def sample_use(rank: Rank, indices: Tensor, dataset_size: int) -> Finding | None
         "the ranks used {used} distinct samples where {planned} were planned.",
         used=used,
         planned=planned,
-    ).because(cause)
+    ).because(cause if len(set(rank.group.gather(rank.strategy.rank, int))) == 1 else None)
 
 
 def precision(rank: Rank) -> Finding | None:

@@ -23,6 +23,7 @@ from epochbench.launch.agent.child import Job
 from epochbench.worker.rank import Rank
 from epochbench.worker.telemetry.free_memory import FreeMemory
 from epochbench.worker.verify.counters import FIRST_OVERFLOWS
+from epochbench.worker.verify.passes import plain_name
 from epochbench.worker.verify.replay.snapshot import Snapshot
 
 STEPS = 5
@@ -45,7 +46,7 @@ class Demands:
     """What a workload's passes show of their needs. The defaults are the least possible."""
 
     activation_bytes: int = 0  # on the host
-    pass_bytes: int = 0  # a batch, and the buffers that a pass changes
+    pass_bytes: int = 0  # a batch, and the state that a pass changes
     changed_weights: frozenset[str] = frozenset()  # by a pass itself, as a teacher's are
     sampled: bool = True  # a sample of each weight's elements can show its update
     has_eval_step: bool = False
@@ -153,8 +154,10 @@ class Budget:
             rest = replayed_type(weight, in_bf16=self._in_bf16)
             whole = Snapshot.size_bytes(weight, sampled=demands.sampled, rest=rest)
             sample = Snapshot.size_bytes(weight, sampled=demands.sampled)
-            changes = weight.requires_grad or name in demands.changed_weights
-            if changes or self._rank.workload.after_step:
+            changes = weight.requires_grad or plain_name(name) in demands.changed_weights
+            if self._rank.workload.after_step:  # the weights before it are kept too
+                total += (2 * steps + demands.has_eval_step) * whole + sample
+            elif changes:
                 total += (steps + demands.has_eval_step) * whole + sample
             else:
                 total += whole

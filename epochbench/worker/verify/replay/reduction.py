@@ -36,7 +36,8 @@ def check(reference: Reference, findings: Findings) -> None:
             error_type = type(error).__name__
             findings.add(Finding.not_verified("fixed batch size", template, error=error_type))
         return
-    findings.checks.append("loss reduction")
+    if is_split_otherwise:  # else it can only give a remark
+        findings.checks.append("loss reduction")
     if is_summed and is_split_otherwise:
         findings.add(_summed_loss(samples, in_baseline))
     elif is_summed:

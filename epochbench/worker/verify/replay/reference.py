@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from epochbench import tasks
-from epochbench.accelerator import accelerator_for
+from epochbench.accelerator import accelerator_for, host_random
 from epochbench.accelerator.torch_private import tree_map_only
 from epochbench.accelerator.transfer import to_device
 from epochbench.engines.objective import Objective
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.worker import loading
-from epochbench.worker.data.batches import open_batches
+from epochbench.worker.data.batches import open_batches, without_workers
 from epochbench.worker.group import Group, become_alone
 from epochbench.worker.verify.gradients import Projection
 from epochbench.worker.verify.passes import plain_name
-from epochbench.worker.verify.replay.recording import Pass, Snapshots, Step, Tensors, random_state
+from epochbench.worker.verify.replay.recording import Pass, Snapshots, Step, random_state
+from epochbench.worker.verify.state import State, Variables, changed, generators_in, values
 from epochbench.worker.verify.tolerance import Tolerance
 
 
@@ -32,9 +33,8 @@ class Outcome:
 
 
 class Reference:
-    def __init__(
-        self, task: tasks.RankTask, group: Group, heartbeat: Heartbeat, *, in_bf16: bool
-    ) -> None:
+    def __init__(self, task: tasks.RankTask, group: Group, heartbeat: Heartbeat) -> None:
+        """It has the data. `build_model` gives it the rest."""
         self.case, self.group, self.heartbeat = task.case, group, heartbeat
         self.data = task.data
         self.accelerator = accelerator = accelerator_for(task.rank_info)
@@ -43,16 +43,23 @@ class Reference:
         loading.forget_own_modules()
         self.workload = loading.load_workload(self.case.model.path, self.case.context)
         loading.seed_everything(0)
-        self.batches = open_batches(task.data, self.workload.dataset, self.workload, accelerator)
+        self.batches = open_batches(
+            task.data, self.workload.dataset, without_workers(self.workload), accelerator
+        )
+        self._drew: bytes | None = None
+
+    def build_model(self, *, in_bf16: bool) -> None:
         loading.seed_everything(self.case.seed)
         # A recomputed block would not see the rounded weights.
         plain = self.case.model_copy(update={"activation_checkpointing": False})
         self.model = Objective(self.workload, plain if in_bf16 else self.case, in_bf16=in_bf16)
-        self.model.to(accelerator.device)
-        accelerator.restore_precision(self.case.precision)
-        accelerator.stop_tuning(repeatable=True)  # the file may have turned it on again
+        self.model.to(self.accelerator.device)
+        self.accelerator.restore_precision(self.case.precision)
+        self.accelerator.stop_tuning(repeatable=True)  # the file may have turned it on again
         self.tolerance = Tolerance.of(self.model, self.case)
-        self._drew: bytes | None = None
+        dataset = None if self.data.is_stream else self.batches.dataset
+        self.state = State.of(self.workload, dataset, self.model.network)
+        self.start = self.state.copy()
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -74,32 +81,68 @@ class Reference:
                 value = value + value * noise
             weight.copy_(value)
 
+    def copy_weights(self, names: Iterable[str]) -> Variables:
+        weights = self.weights
+        return {name: values.copied(weights[name]) for name in names}
+
+    @torch.no_grad()
+    def put_weights(self, variables: Variables) -> None:
+        """Those of the variables that are weights."""
+        for name, weight in self.weights.items():
+            if name in variables:
+                weight.copy_(variables[name].on_host)
+
+    def reset(self, variables: Variables) -> None:
+        """To a whole copy of the state, and any weights that are in it."""
+        self.put_weights(variables)
+        self.state.reset(variables)
+
     def follow(self, step: Step) -> None:
         """A workload with counters or generators of its own needs every pass, in order."""
         for loss in self._losses(step.passes):
             del loss  # and with it the activations
         self.after_step(step)
 
+    def take_first_pass(self, step: Step) -> float:
+        """As the ranks did, and undoes it as they did. Returns its loss."""
+        (loss,) = (loss.item() for loss in self._losses(step.passes))
+        self._moved_at_first = changed(self.start, self.state.copy())
+        self.state.reset(self.start)
+        self.start = self.state.copy()  # a lazy module's buffers have their values now
+        return loss
+
+    def moved(self) -> set[str]:
+        """The variables that its passes so far have moved."""
+        return {*self._moved_at_first, *changed(self.start, self.state.copy())}
+
     @torch.no_grad()
     def after_step(self, step: Step) -> None:
         if self.workload.after_step and step.epochs_done is not None:
-            self.workload.after_step(self.model.network)
+            with host_random.unseeded_follow_global():
+                self.workload.after_step(self.model.network)
 
     def run(self, step: Step, passes: Sequence[Pass] | None = None, *, reseed: int = 0) -> Outcome:
         """Each share runs on its own, as on its rank: one large batch would round differently."""
-        assert step.read
         own = step.passes if passes is None else passes
         shares = self.case.layout.devices_per_rank if passes is None else 1
+        self._count_tokens(own, shares)
+        outcome = self.run_alone(step, own, reseed=reseed, shares=shares)
+        self.model.tokens_per_pass = None
+        return outcome
+
+    def run_alone(
+        self, step: Step, passes: Sequence[Pass], *, reseed: int = 0, shares: int = 1
+    ) -> Outcome:
+        """With no collective, and so without the weights that `tokens` gives the passes."""
+        assert step.read
         # The scaler's, so that the same values underflow. cuDNN's LSTM is in fp16 under bf16 too.
         scale = 2.0 ** round(math.log2(step.read.scale)) if step.read.scale > 0 else 1
         self.model.zero_grad()
         total, self._drew = 0.0, None
-        self._count_tokens(own, shares)
-        for loss in self._losses(own, reseed, shares):
-            share = loss / (len(own) * shares)
+        for loss in self._losses(passes, reseed, shares):
+            share = loss / (self.case.grad_accum * shares)
             (share * scale).backward()
             total += share.item()
-        self.model.tokens_per_pass = None
         gradient = Projection(step.read.applied.names)
         for name, weight in self.weights.items():
             if weight.grad is not None:
@@ -109,7 +152,8 @@ class Reference:
 
     def fetch(self, indices: Tensor) -> Any:
         self.heartbeat.tick()
-        return next(self.batches.read(indices.unsqueeze(0)))
+        with host_random.unseeded_follow_global():
+            return next(self.batches.read(indices.unsqueeze(0)))
 
     def _count_tokens(self, passes: Sequence[Pass], shares: int) -> None:
         if self.workload.tokens:
@@ -122,26 +166,22 @@ class Reference:
     def _losses(self, passes: Sequence[Pass], reseed: int = 0, shares: int = 1) -> Iterator[Tensor]:
         for recorded in passes:
             for share in range(shares):
-                self._restore(recorded.buffers or {})
+                state = recorded.state or {}
+                running_on = generators_in(state) if reseed else {}
+                self.state.restore({n: kept for n, kept in state.items() if n not in running_on})
                 batch = copy.deepcopy(recorded.batch)
                 batch = batch if shares == 1 else _chunk(batch, shares, share)
                 batch = to_device(batch, self.accelerator.device)
                 loading.seed_everything(recorded.seed + reseed * 2**24)
-                seeded = random_state(self.accelerator)
-                loss = self.model.alone(batch)
-                state = random_state(self.accelerator)
-                if state != seeded:
-                    self._drew = state
+                seeded = random_state(self.accelerator, self.state)
+                with host_random.unseeded_follow_global():
+                    loss = self.model.alone(batch)
+                drawn = random_state(self.accelerator, self.state)
+                if drawn != seeded:
+                    self._drew = drawn
                 self.heartbeat.tick()
                 yield loss
                 del loss
-
-    @torch.no_grad()
-    def _restore(self, buffers: Tensors) -> None:
-        for name, buffer in self.model.named_buffers():
-            kept = buffers.get(plain_name(name))
-            if kept is not None:
-                buffer.data = kept.to(buffer.device, copy=True)  # its shape may have changed
 
 
 def _chunk(batch: Any, count: int, index: int) -> Any:

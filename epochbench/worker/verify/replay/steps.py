@@ -1,21 +1,17 @@
 """Sets each recorded step's gradient and loss against the reference's."""
 
-import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from epochbench.accelerator.transfer import to_device
-from epochbench.plan.layout import Layout
-from epochbench.results.findings import Cause, Finding, Findings
-from epochbench.worker.data.batches import every_tensor
-from epochbench.worker.group import Group
+from epochbench.results.findings import Finding, Findings
 from epochbench.worker.verify.gradients import Comparison
+from epochbench.worker.verify.replay import joining
+from epochbench.worker.verify.replay.causes import Causes, Replayed
 from epochbench.worker.verify.replay.recipe import Recipe
-from epochbench.worker.verify.replay.recording import Pass, Recording, Step
+from epochbench.worker.verify.replay.recording import Recording, Step
 from epochbench.worker.verify.replay.reference import Outcome, Reference
 
 # A difference counts if it is this many times what two repeats of the reference show of rounding.
@@ -44,64 +40,66 @@ _DEPENDS_ON_SPLIT = Finding.not_verified(
 )
 _NOT_REPEATABLE = Finding.not_verified(
     "not repeatable",
-    "one process cannot repeat its own gradient. If the model has a random generator of its own, "
-    "seed it alike on every rank",
+    "one process cannot repeat its own gradient. Draw the model's random numbers from a generator "
+    "of torch's, NumPy's or Python's",
 )
-_ANOTHER_LOSS = "the loss depends on the ranks, or the strategy changes the forward pass"
-
-
-@dataclass
-class _Replayed:
-    step: Step
-    again: Callable[..., Outcome]
-    outcome: Outcome
-    comparison: Comparison
-    losses: tuple[float, float]  # the engine's and the reference's, over all ranks
-    off: Tensor  # for each parameter
-    loss_is_off: bool
-    is_off: bool  # on any rank
 
 
 class Replay:
     """All ranks go through it together, each with its own share, and reach the same verdict."""
 
-    def __init__(self, reference: Reference, recording: Recording, findings: Findings) -> None:
+    def __init__(
+        self, reference: Reference, recording: Recording, findings: Findings, first_loss: float
+    ) -> None:
+        """`first_loss` is the reference's, in the pass that the ranks took with no engine."""
         self._reference, self._recording, self._findings = reference, recording, findings
         self._group = reference.group
+        self._causes = Causes(reference, recording, first_loss)
+        self._updates = Findings(approximate=findings.approximate)
+        self._steps: list[Replayed] = []
 
     def run(self, recipe: Recipe) -> None:
+        """Makes the steps again, in order, and judges their audits."""
         reference, recording, findings = self._reference, self._recording, self._findings
-        updates = Findings(approximate=findings.approximate)
-        all_steps: list[_Replayed] = []
         for step in recording.steps[1:]:
             if step is recording.in_eval_mode:
                 break
             if not step.is_replayed:
                 reference.follow(step)
                 continue
-            reference.load(step.before)
-            replayed = self._compare(step, partial(reference.run, step))
+            replayed = self._replay(step)
             if self._group.largest(not replayed.outcome.gradient.is_finite):
-                self._judge_audits(all_steps)
+                self._judge_audits(self._steps)
                 template = "the gradient of step {step} is not finite"
                 findings.add(Finding.not_verified("no finite gradient", template, step=step.number))
+                self._steps, self._updates = [], Findings()
                 return
-            all_steps.append(replayed)
+            self._steps.append(replayed)
             if self._group.rank == 0:
-                recipe.check_update(step, updates)
+                reference.put_weights(step.edited)  # the check of the state judges the edits
+                recipe.check_update(step, self._updates)
             else:
                 reference.after_step(step)
-        self._judge_audits(all_steps)
-        readable = [replayed for replayed in all_steps if self._is_read(replayed.step)]
+        self._judge_audits(self._steps)
+
+    def judge(self) -> None:
+        """After the check of the state, which may have given the steps one process's state."""
+        if self._recording.state_follows_ranks:
+            self._steps = [self._replay(replayed.step) for replayed in self._steps]
+        readable = [replayed for replayed in self._steps if self._is_read(replayed.step)]
         if readable:
             self._judge(readable)
-        findings.include(updates)
+        self._findings.include(self._updates)
+
+    def _replay(self, step: Step) -> Replayed:
+        self._reference.load(step.before)
+        return self._compare(step, partial(self._reference.run, step))
 
     def _is_read(self, step: Step) -> bool:
         assert step.read
         return not self._group.largest(not step.read.applied.known.any())
 
-    def _judge_audits(self, all_steps: list[_Replayed]) -> None:
+    def _judge_audits(self, all_steps: list[Replayed]) -> None:
         """If the reference agrees with the optimizer's gradient, the audit has misread a rank's."""
         findings = self._findings
         by_number = {replayed.step.number: replayed for replayed in all_steps}
@@ -119,24 +117,24 @@ class Replay:
                 return
             findings.add_unless_approximate(step.audit.fault)
 
-    def _judge(self, all_steps: list[_Replayed]) -> None:
+    def _judge(self, all_steps: list[Replayed]) -> None:
         findings = self._findings
         if not any(replayed.comparison.has_gradient for replayed in all_steps):
             findings.add(_ZERO_GRADIENT)
             return
         if self._group.largest(bool(findings.fault)):
             return
-        if self._recording.communicates and any(replayed.is_off for replayed in all_steps):
-            self._judge_in_eval_mode()
+        if self._recording.depends_on_ranks and any(replayed.is_off for replayed in all_steps):
+            self._judge_as_whole_batches(all_steps)
             return
         findings.checks.append("replay")
         if findings.approximate:  # its ranks' weights may part after the first step
             findings.measured(max(replayed.comparison.difference for replayed in all_steps))
             first = all_steps[0]
             if first.loss_is_off and self._beyond_noise(first).loss_is_off:
-                findings.add(_other_loss(first))
+                findings.add(self._other_loss(first))
             return
-        off: list[_Replayed] = []
+        off: list[Replayed] = []
         for replayed in all_steps:
             if replayed.is_off and self._beyond_noise(replayed).is_off:
                 off.append(replayed)
@@ -149,17 +147,31 @@ class Replay:
         else:
             self._accept(all_steps)
 
-    def _judge_in_eval_mode(self) -> None:
-        """For a model that communicates, or an engine that draws its random numbers otherwise."""
-        reference, step, findings = self._reference, self._recording.in_eval_mode, self._findings
-        if not (step and step.is_replayed):
-            findings.add(_NO_LOSS_IN_EVAL_MODE)
+    def _judge_as_whole_batches(self, all_steps: list[Replayed]) -> None:
+        """For a model that depends on the ranks. Dropout's masks would hide all in train mode."""
+        if self._group.largest(any(replayed.step.drew for replayed in all_steps)):
+            self._judge_in_eval_mode()
             return
-        reference.model.turn_dropout_off()
-        reference.load(step.before)
-        replayed = in_shares = self._compare(step, partial(reference.run, step))
-        findings.checks.append("replay in eval mode")
-        if self._recording.communicates and replayed.is_off:
+        self._findings.checks.append("replay")
+        first, *later = (replayed for replayed in all_steps if replayed.is_off)
+        for replayed in [first, *later[-1:]]:
+            if not self._group.largest(bool(self._findings.fault)):
+                self._reference.load(replayed.step.before)
+                self._judge_shares_or_whole(replayed)
+
+    def _judge_in_eval_mode(self) -> None:
+        """For steps whose random numbers the reference cannot draw alike."""
+        step = self._recording.in_eval_mode
+        if not (step and step.is_replayed):
+            self._findings.add(_NO_LOSS_IN_EVAL_MODE)
+            return
+        self._reference.model.turn_dropout_off()
+        self._findings.checks.append("replay in eval mode")
+        self._judge_shares_or_whole(self._replay(step))
+
+    def _judge_shares_or_whole(self, in_shares: Replayed) -> None:
+        findings, step, replayed = self._findings, in_shares.step, in_shares
+        if self._recording.depends_on_ranks and replayed.is_off:
             as_one_batch = self._as_one_batch(step)
             if as_one_batch is None:
                 findings.add(_BATCHES_CANNOT_BE_JOINED)
@@ -175,14 +187,14 @@ class Replay:
         else:
             findings.add(self._fault(replayed))
 
-    def _accept(self, all_steps: list[_Replayed]) -> None:
+    def _accept(self, all_steps: list[Replayed]) -> None:
         difference = max(replayed.comparison.difference for replayed in all_steps)
         if difference > _PLAINLY_OFF and not self._findings.approximate:
             self._findings.add(_NOT_REPEATABLE)
         else:
             self._findings.measured(difference)
 
-    def _compare(self, step: Step, run: Callable[..., Outcome]) -> _Replayed:
+    def _compare(self, step: Step, run: Callable[..., Outcome]) -> Replayed:
         assert step.read
         outcome, group, most = run(), self._group, self._reference.tolerance.replay
         clip_norm = self._reference.workload.clip_norm
@@ -194,9 +206,9 @@ class Replay:
         loss_is_off = bool(step.read.scale) and loss_gap > most * abs(expected_loss)
         is_off = bool(group.largest(loss_is_off or bool(off.any())))
         losses = loss, expected_loss
-        return _Replayed(step, run, outcome, comparison, losses, off, loss_is_off, is_off)
+        return Replayed(step, run, outcome, comparison, losses, off, loss_is_off, is_off)
 
-    def _beyond_noise(self, replayed: _Replayed) -> _Replayed:
+    def _beyond_noise(self, replayed: Replayed) -> Replayed:
         """What is left of a difference, once the reference has shown how far it moves by itself."""
         comparison, mean = replayed.comparison, replayed.comparison.mean
         loss, expected_loss = replayed.losses
@@ -214,7 +226,7 @@ class Replay:
         is_off = bool(self._group.largest(loss_is_off or bool(off.any())))
         return replace(replayed, off=off, loss_is_off=loss_is_off, is_off=is_off)
 
-    def _draws_otherwise(self, replayed: _Replayed) -> bool:
+    def _draws_otherwise(self, replayed: Replayed) -> bool:
         """Compiled code, a split batch or layer, and channels_last give dropout other masks."""
         recording, drew = self._recording, replayed.step.drew
         # A GPU's generator moves on as far for half a batch as for a whole one.
@@ -222,30 +234,24 @@ class Replay:
         is_chunked |= self._reference.case.ranks_per_batch > 1
         differs = drew != replayed.outcome.drew or is_chunked or not recording.is_contiguous
         both_drew = bool(drew and replayed.outcome.drew) and not recording.changed_module
-        return bool(self._group.largest(both_drew and (differs or recording.communicates)))
+        return bool(self._group.largest(both_drew and (differs or recording.depends_on_ranks)))
 
     def _as_one_batch(self, step: Step) -> Callable[..., Outcome] | None:
         """Rank 0 takes all the ranks' samples through each pass."""
-        reference, group, passes = self._reference, self._group, []
-        layout = reference.case.layout
-        for own in step.passes:
-            indices = layout.one_per_batch(group.gather_on_rank_zero(own.indices))
-            batch = _joined(own, group, layout)
-            if group.rank == 0:
-                if batch is None and not reference.data.is_stream:
-                    batch = to_device(reference.fetch(torch.cat(indices)), torch.device("cpu"))
-                passes.append(replace(own, batch=batch))
-        if group.largest(any(part.batch is None for part in passes)):
+        reference, group = self._reference, self._group
+        passes = joining.with_batches(reference, joining.whole_passes(reference, step))
+        if passes is None:
             return None
 
         def run(reseed: int = 0) -> Outcome:
-            outcome = reference.run(step, passes, reseed=reseed)
+            with joining.batch_norm_as_on_the_ranks(reference, self._recording, passes[0]):
+                outcome = reference.run(step, passes if group.rank == 0 else [], reseed=reseed)
             outcome.gradient.scale(group.size)  # the other ranks add 0 to the mean
             return replace(outcome, loss=outcome.loss * group.size)
 
         return run
 
-    def _lies_between(self, whole: _Replayed, in_shares: _Replayed) -> bool:
+    def _lies_between(self, whole: Replayed, in_shares: Replayed) -> bool:
         """Whether the split explains as much as is off, and the loss is not the whole batch's."""
         loss, expected_loss = whole.losses
         if abs(loss - expected_loss) <= 10 * self._reference.tolerance.rounding * abs(
@@ -257,14 +263,15 @@ class Replay:
         ).norm() / whole.comparison.mean.norm()
         return whole.comparison.difference < 2 * float(split)
 
-    def _fault(self, replayed: _Replayed) -> Finding | None:
+    def _fault(self, replayed: Replayed) -> Finding | None:
         """None on a rank whose own gradient is right."""
         if not self._group.largest(bool(replayed.off.any())):
-            return _other_loss(replayed)
+            return self._other_loss(replayed)
+        cause = self._causes.of_gradient(replayed, self._explains)
         if not replayed.off.any():
             return None
         reference = "one process's"
-        if self._recording.communicates:
+        if self._recording.depends_on_ranks:
             reference += " on the whole batch"
         return Finding.wrong(
             "gradient differs from one process's",
@@ -272,59 +279,22 @@ class Replay:
             f"{replayed.comparison.template(replayed.off)}.",
             step=replayed.step.number,
             **replayed.comparison.figures(replayed.off),
-        ).because(self._cause(replayed))
+        ).because(cause)
 
-    def _cause(self, replayed: _Replayed) -> Cause | None:
-        recording = self._recording
-        if recording.trained_share < 1:
-            template = "the model is given {share:.0%} of each batch"
-            return Cause.of("part of the batch", template, share=recording.trained_share)
-        if recording.changed_module:
-            template = "the strategy changes the settings of {name}"
-            return Cause.of("module changed", template, name=recording.changed_module)
-        if replayed.outcome.drew and not replayed.step.drew:
-            return Cause.of("no dropout", "dropout is off under this strategy")
-        if replayed.loss_is_off:
-            loss, expected = replayed.losses
-            template = _ANOTHER_LOSS + " ({loss:.5g} against {expected:.5g})"
-            return Cause.of("another loss", template, loss=loss, expected=expected)
-        if recording.communicates:
-            template = "a collective in the model, such as all_gather, passes no gradient back"
-            return Cause.of("collective without gradient", template)
-        return replayed.comparison.cause(replayed.off)
+    def _explains(self, replayed: Replayed) -> bool:
+        """Whether the reference, as it has been changed, now makes the engine's step."""
+        self._reference.load(replayed.step.before)
+        return not self._compare(replayed.step, replayed.again).is_off
+
+    def _other_loss(self, replayed: Replayed) -> Finding:
+        loss, expected = replayed.losses
+        return Finding.wrong(
+            "loss differs",
+            "at step {step}, the loss is {loss:.5g}, and in one process {expected:.5g}.",
+            step=replayed.step.number,
+            loss=loss,
+            expected=expected,
+        ).because(self._causes.of_loss(replayed))
 
     def _mean(self, value: float) -> float:
         return self._group.mean(torch.tensor([value], dtype=torch.float64)).item()
-
-
-def _other_loss(replayed: _Replayed) -> Finding:
-    loss, expected = replayed.losses
-    return Finding.wrong(
-        "loss differs",
-        "at step {step}, the loss is {loss:.5g}, and in one process {expected:.5g}.",
-        step=replayed.step.number,
-        loss=loss,
-        expected=expected,
-    ).because(Cause.of("another loss", _ANOTHER_LOSS))
-
-
-def _joined(own: Pass, group: Group, layout: Layout) -> object:
-    """On rank 0, the ranks' batches as one, with their own augmentations.
-
-    None unless they have tensors of the same shapes, with a row for each sample.
-    """
-    tensors = list(every_tensor(own.batch))
-    has_rows = all(not t.is_nested and t.shape[:1] == own.indices.shape for t in tensors)
-    shapes = [f"{tensor.dtype} {tensor.shape}" for tensor in tensors] if has_rows else []
-    by_rank = group.gather(shapes, list[str])
-    if not shapes or any(other != shapes for other in by_rank):
-        return None
-    joined = {}
-    for tensor in tensors:
-        parts = layout.one_per_batch(group.gather_on_rank_zero(tensor.to_dense()))
-        if group.rank == 0:
-            whole = torch.cat(parts)
-            if tensor.layout != torch.strided:
-                whole = whole.to_sparse(layout=tensor.layout, dense_dim=tensor.dense_dim())
-            joined[id(tensor)] = whole.requires_grad_(tensor.requires_grad)
-    return copy.deepcopy(own.batch, joined) if group.rank == 0 else None

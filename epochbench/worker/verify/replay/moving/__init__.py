@@ -1,0 +1,1 @@
+"""What a workload edits as it trains must move as in one process, if it feeds the loss."""

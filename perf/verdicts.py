@@ -1,6 +1,6 @@
 """How many planted mistakes the checks catch, and how many correct runs they accuse.
 
-The runs are in tests/verdicts/runs.py.
+The runs are in tests/verdicts.
 """
 
 import subprocess

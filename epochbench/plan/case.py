@@ -200,5 +200,9 @@ class Case(Settings, Axes, BaseCase):
         """The samples of an epoch, before a last incomplete global batch is dropped."""
         return min(dataset_size, self.steps * self.batch) if self.steps else dataset_size
 
+    def all_steps(self, dataset_size: int) -> int:
+        """Of a timed run: the warm-up, the epochs, and the checked steps after those."""
+        return WARM_UP_STEPS + self.epochs * self.steps_per_epoch(dataset_size) + CHECKED_STEPS
+
     def steps_per_epoch(self, dataset_size: int) -> int:
         return self.samples_offered(dataset_size) // self.global_batch

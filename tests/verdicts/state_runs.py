@@ -44,6 +44,7 @@ WRONG = [
     wrong("counted_in_a_global(1, 'gradient')", "ddp", "SEEN in state_workloads.py feeds"),
     wrong("counted_after_each_step(32 // WORLD)", "ddp", "the update of 0.weight differs"),
     wrong("mlp(dataset=Curriculum, loader_workers=1)", "ddp", "dataset.served feeds the loss"),
+    wrong("annealed(weight=lambda seen: seen > 900)", "ddp", "samples_seen feeds", topology="1x4"),
     # The data set
     wrong("split()", "ddp", f"{EACH_BUILD}: one had other samples", quick=True),
     wrong("split(by_mask=True)", "fsdp", EACH_BUILD),

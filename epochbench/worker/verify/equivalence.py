@@ -12,7 +12,6 @@ from epochbench import tasks
 from epochbench.accelerator import host_memory
 from epochbench.launch.agent.child import Job
 from epochbench.launch.heartbeat import Stage
-from epochbench.plan.case import CHECKED_STEPS, WARM_UP_STEPS
 from epochbench.results.findings import Findings
 from epochbench.worker.data.batches import open_batches, without_workers
 from epochbench.worker.group import Group
@@ -60,7 +59,7 @@ def check(task: tasks.CheckEquivalence, job: Job) -> tasks.Checked:
 def _record(
     rank: Rank, task: tasks.CheckEquivalence, findings: Findings, memory: FreeMemory
 ) -> Recording:
-    dataset, case = rank.batches.dataset, task.case
+    dataset = rank.batches.dataset
     if dataset is not None:
         workload = without_workers(rank.workload)
         batches = open_batches(task.data, lambda: dataset, workload, rank.accelerator)
@@ -68,8 +67,7 @@ def _record(
     recorder = Recorder(rank, findings, budget.Budget(rank, memory.read_bytes()))
     if not task.until:
         return recorder.record()
-    timed_steps = case.epochs * case.steps_per_epoch(task.data.samples)
-    return recorder.record_until(task.until, WARM_UP_STEPS + timed_steps + CHECKED_STEPS)
+    return recorder.record_until(task.until, task.case.all_steps(task.data.samples))
 
 
 def _replay(reference: Reference, recording: Recording, findings: Findings) -> None:

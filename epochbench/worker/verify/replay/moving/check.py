@@ -6,7 +6,12 @@ from epochbench.worker.verify.replay.moving import per_rank
 from epochbench.worker.verify.replay.moving.courses import Courses
 from epochbench.worker.verify.replay.moving.effect import Effect, find_effect
 from epochbench.worker.verify.replay.moving.one_process import CannotFollowError
-from epochbench.worker.verify.replay.moving.trials import FAR, disturbed, extrapolated, is_counter
+from epochbench.worker.verify.replay.moving.other_values import (
+    counts_calls,
+    disturbed,
+    extrapolated,
+    is_counter,
+)
 from epochbench.worker.verify.replay.recording import Recording
 from epochbench.worker.verify.replay.reference import Reference
 from epochbench.worker.verify.state import only, values
@@ -43,7 +48,7 @@ def check_unseen(reference: Reference, recording: Recording) -> Finding | None:
     trials = courses.trials(courses.early_step, courses.early_step.passes)
     now = reference.start | only(courses.early_step.state, recording.moved)
     for name in sorted(recording.unseen & now.keys()):
-        if trials.may_differ(now, disturbed(reference.start, now, [name])):
+        if trials.may_differ(now, disturbed(reference.start, now, [name], 1 / 2)):
             return Finding.not_verified("state not repeated", _NOT_REPEATED, name=name)
     return None
 
@@ -58,10 +63,16 @@ def _needs_whole_batches(courses: Courses) -> bool:
 
 def _may_feed_the_loss(courses: Courses) -> bool:
     """Two passes settle it for most workloads, such as those with batch norm."""
+    start, last = courses.start, courses.on_ranks[-1]
+    own_samples = courses.reference.case.micro_batch * courses.steps_taken
+    counters = [name for name in courses.names if is_counter(last.get(name))]
+    # Only one process can show how far any other counter gets in the baseline.
+    if not all(counts_calls(start.get(name), last[name], own_samples) for name in counters):
+        return True
     step = courses.early_step  # a weight that is annealed has not reached its end there
     trials = courses.trials(step, step.passes)
     early = courses.reference.state.copy() | only(step.state, courses.recording.moved)
-    late = disturbed(courses.start, courses.on_ranks[-1], courses.names)
+    late = disturbed(start, last, courses.names, courses.to_the_end)
     differ = trials.may_differ(early, early | only(late, courses.names))
     return bool(courses.group.largest(differ))
 
@@ -73,10 +84,11 @@ def _batch_matters(courses: Courses) -> bool:
     dependent += courses.differing(once, courses.on_own_samples_twice().after)
     if courses.edited.intersection(dependent):
         return True
-    trials, now = courses.trials(courses.early_step, courses.early_step.passes), once[0]
-    counters = [name for name in courses.names if is_counter(now.get(name))]
-    late = only(disturbed(courses.start, once[-1], dependent), dependent)
-    states = now, extrapolated(courses.start, now, counters, FAR)
+    trials, start = courses.trials(courses.early_step, courses.early_step.passes), courses.start
+    counters = [name for name in courses.names if is_counter(once[-1].get(name))]
+    in_the_baseline = courses.to_the_end * courses.reference.case.layout.dp_size
+    late = only(disturbed(start, once[-1], dependent, in_the_baseline), dependent)
+    states = once[0], extrapolated(start, once[-1], counters, courses.to_the_end)
     return bool(courses.group.largest(any(trials.may_differ(s, s | late) for s in states)))
 
 
@@ -113,9 +125,8 @@ def _effect(courses: Courses, differing: list[str]) -> Effect | None:
         return Effect(name, expected[last])
     for index in [last, *range(last)]:  # a weight may have been annealed to its end by the last
         own = expected[index] | only(courses.on_ranks[index], differing)
-        effect = find_effect(
-            trials, courses.start, expected[index], own, courses.names, looks_ahead=index == last
-        )
+        to_the_end = courses.to_the_end if index == last else 1
+        effect = find_effect(trials, courses.start, expected[index], own, courses.names, to_the_end)
         if effect:
             return effect
     return None

@@ -29,6 +29,10 @@ class Courses:
         compared = recording.scheduled_steps()[: 1 if is_approximate else None]
         pairs = zip(compared, self.steps[1:], strict=False)
         self.on_ranks = [following.state | step.edited for step, following in pairs]
+        self.steps_taken = self.steps[len(self.on_ranks) - 1].number - self.steps[0].number + 1
+        # No counter is tried beyond the run's end, where the workload might save a file or exit.
+        steps_left = reference.case.all_steps(reference.data.samples) - self.steps[0].number + 1
+        self.to_the_end = max(1, steps_left / self.steps_taken)
         self.early_step = self.steps[min(1, len(self.on_ranks) - 1)]
         known = reference.state.names - generators_in(reference.state.copy()).keys()
         # An engine may also lose what one process keeps.

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +10,7 @@ from epochbench.worker import fingerprint, loading
 from epochbench.worker.data import identity
 from epochbench.worker.verify.replay.recording import Pass, Step
 from epochbench.worker.verify.replay.reference import Reference
-from epochbench.worker.verify.state import Variables, changed, only, values
-from epochbench.worker.verify.state.values import TensorCopy
-
-FAR = 2**20  # times as many steps as were taken
+from epochbench.worker.verify.state import Variables
 
 # The two trials run the same kernels on the same numbers, so little rounding comes between them.
 _TOLERANCE = 1e-5
@@ -95,78 +90,3 @@ def _are_close(first: list[Tensor], second: list[Tensor], noise: list[float]) ->
         _gap(own, other) <= _TOLERANCE * own.nan_to_num(0, 0, 0).norm() + _TIMES_NOISE * own_noise
         for own, other, own_noise in zip(first, second, noise, strict=True)
     )
-
-
-def is_counter(value: Any) -> bool:
-    """A number, or a container of numbers."""
-    numbers = _numbers(value)
-    return bool(numbers) and all(number is not None for number in numbers)
-
-
-def extrapolated(start: Variables, now: Variables, names: Iterable[str], times: int) -> Variables:
-    """`now`, with these counters `times` as far from their `start`."""
-    return now | {name: _extrapolated(start.get(name), now[name], times) for name in names}
-
-
-def _extrapolated(start: Any, now: Any, times: int) -> Any:
-    origins = _numbers(start)
-    if len(origins) != len(_numbers(now)):
-        origins = []
-    remaining = iter(origins)
-
-    def further(leaf: Any) -> Any:
-        origin = next(remaining, None) or 0
-        number = origin + (_numbers(leaf)[0] - origin) * times  # type: ignore[operator]
-        if isinstance(leaf, TensorCopy):
-            further_on = torch.tensor(number).to(leaf.on_host).view_as(leaf.on_host)
-            return replace(leaf, on_host=further_on)
-        return np.full_like(leaf, number) if isinstance(leaf, np.ndarray) else number
-
-    return values.mapped(further, now)
-
-
-def _numbers(value: Any) -> list[float | None]:
-    """One for each leaf. It is None unless the leaf is a single number."""
-    found: list[float | None] = []
-
-    def note(leaf: Any) -> Any:
-        tensor = values.as_tensor(leaf)
-        is_number = tensor is not None and tensor.numel() == 1 and tensor.dtype != torch.bool
-        found.append(tensor.item() if tensor is not None and is_number else None)
-        return leaf
-
-    values.mapped(note, value)
-    return found
-
-
-def disturbed(start: Variables, now: Variables, names: Iterable[str]) -> Variables:
-    """`now`, with these variables far from any value that they have had."""
-    present = [name for name in names if name in now]
-    counters = [name for name in changed(start, only(now, present)) if is_counter(now.get(name))]
-    others = {n: values.mapped(_disturbed, now[n]) for n in present if n not in counters}
-    return extrapolated(start, now, counters, FAR) | others
-
-
-def _disturbed(leaf: Any) -> Any:
-    if isinstance(leaf, TensorCopy):
-        return replace(leaf, on_host=_disturbed_tensor(leaf.on_host))
-    if isinstance(leaf, np.ndarray):
-        return _disturbed_tensor(torch.from_numpy(leaf)).numpy()
-    if isinstance(leaf, bool):
-        return not leaf
-    if isinstance(leaf, int):
-        return leaf + 1
-    return 1.5 * leaf + 0.37 if isinstance(leaf, float) else leaf
-
-
-def _disturbed_tensor(tensor: Tensor) -> Tensor:
-    if tensor.layout != torch.strided:
-        return 2 * tensor
-    if tensor.dtype == torch.bool:
-        return ~tensor
-    # Whole numbers may be indices, and one far out of range would end a GPU's context.
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return torch.where(tensor == 0, 1, tensor // 2)
-    # Not alike for all elements, as a softmax or a norm would cancel that.
-    shifts = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
-    return (1.5 * tensor + shifts).to(tensor.dtype)

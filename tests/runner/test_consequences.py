@@ -59,9 +59,9 @@ def test_a_run_shows_its_checks_and_what_it_did_not_assert(project):
     run = project.bench(*options, "-k", "net or ddp", "--require-verified", "--benchmark-save=a")
     assert "2 failed, 3 passed" in run.stdout
     saved = project.saved("a")
-    assert saved["net-ddp"]["verification_checks"][0] == "replay"
+    assert saved["net-ddp"]["verification_checks"][0] == "start"
     assert (
-        "Checks of ddp at 1x2: replay, updates, loss reduction, gradient audit, counters"
+        "Checks of ddp at 1x2: start, replay, updates, state, loss reduction, gradient audit, counters"
         in run.stdout
     )
     assert saved["net-lossy"]["reason"] == "--require-verified: this case is approximate"

@@ -52,6 +52,7 @@ WRONG = [
     wrong("with_labels(one_label_at_random)", Z2, EACH_BUILD),
     wrong("streamed(offset=0.1 * RANK)", "ddp", "never gets from the stream|samples repeat"),
     wrong("classes_by_process()", "ddp", "each process computes another loss"),
+    wrong("dropout()", "SeedsEachStep ddp", "seeds torch with 7 at every step", quick=True),
     # Causes
     wrong("divided_by_all_samples()", "ddp", "cause: the loss .* ranks twice", quick=True),
 ]
@@ -88,6 +89,8 @@ RIGHT = [
     right("counted_in_a_global(WORLD, 'loss')", "ddp", grad_accum=2),
     right("counted_after_each_step(32)", Z2),
     right("mlp(dataset=partial(Curriculum, WORLD))", "ddp"),
+    right("dropout()", "SeedsAsItSetsUp ddp", "seeds the ranks alike"),
+    right("mlp()", "SeedsEachStep ddp"),
     right("split(0)", "ddp"),
     right("split(0, loader_workers=1)", "single"),
     unsure("split(loader_workers=1)", "single", EACH_BUILD, quick=True),

@@ -354,3 +354,15 @@ class ForgetsItsBuffers:
         for buffer, kept in zip(self.objective.buffers(), before, strict=True):
             buffer.copy_(kept)
         return loss
+
+
+class SeedsEachStep:
+    def step(self):
+        super().step()
+        torch.manual_seed(7)
+
+
+class SeedsAsItSetsUp:
+    def wrap(self, objective, make_optimizer):
+        torch.manual_seed(7)
+        return super().wrap(objective, make_optimizer)

@@ -37,6 +37,7 @@ from epochbench.worker.verify.replay.recording import (
     Step,
     random_state,
 )
+from epochbench.worker.verify.replay.seeding import Seeding
 from epochbench.worker.verify.replay.snapshot import Snapshot
 from epochbench.worker.verify.start import Start
 from epochbench.worker.verify.state import State, Variables, changed, changes, only, values
@@ -65,6 +66,7 @@ class Recorder(Observer):
         self._in_eval_mode = self._is_last_update = False
         self._reading_state = threading.Lock()  # DataParallel has a thread for each device
         self._set_up()
+        self._seeding = Seeding(rank)
 
     def record(self) -> Recording:
         rank, findings, recording = self._rank, self._findings, self._recording
@@ -81,6 +83,7 @@ class Recorder(Observer):
             if rank.workload.clip_norm:
                 self._step_until_applied(None, _SMALL_LOSS_SCALE)
             if rank.group.largest(any(step.drew for step in recording.steps)):
+                self._seeding.judge(findings)
                 self._in_eval_mode = True
                 self._keep_weights(whole=True)
                 with suppress(Exception):  # some models have no loss in eval mode
@@ -121,8 +124,9 @@ class Recorder(Observer):
         self._audit = GradientAudit(training)
         with (
             host_random.unseeded_follow_global(),
+            training.passes.observed_by(self._seeding),
             training.passes.observed_by(self),
-            training.listening(self._audit, _AroundUpdate(self._keep_edits, self._keep_update)),
+            training.listening(self._audit, _AroundUpdate(self._keep_edits, self._after_update)),
         ):
             yield
         self._note_what_moved()
@@ -247,6 +251,8 @@ class Recorder(Observer):
             self._rank.accelerator.synchronize()
             step.passes.append(Pass(indices, kept, next(self._seeds)))
             self._seed(step.passes[-1])
+            if step.number:
+                self._seeding.accept_seed()
             yield batch
 
     def _running_pass(self) -> Pass:
@@ -282,7 +288,8 @@ class Recorder(Observer):
             weights = ((plain_name(name), w) for name, w in self._rank.strategy.weights())
             self._current.edited = {n: values.copied(w) for n, w in weights if n in edited}
 
-    def _keep_update(self) -> None:
+    def _after_update(self) -> None:
+        self._seeding.note_strategys_seed()
         if self._rank.workload.after_step and self._current.epochs_done is not None:
             self._keep_weights(whole=True)
             self._current.updated = self._weights

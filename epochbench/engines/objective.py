@@ -95,7 +95,11 @@ class Objective(nn.Module):
             for name, weight in self.named_parameters()
             if not is_lazy(weight)
         }
-        return torch.func.functional_call(self, rounded, (batch,))
+        loss = torch.func.functional_call(self, rounded, (batch,))
+        for name, weight in self.named_parameters():
+            if name in rounded and not weight.requires_grad:
+                _keep_edits(weight, rounded[name])
+        return loss
 
     def tokens(self, batch: Any) -> Tensor | int:
         assert self._workload.tokens
@@ -162,6 +166,13 @@ class Objective(nn.Module):
 
 def _in_bf16(tensor: Tensor) -> Tensor:
     return tensor.bfloat16() if tensor.is_floating_point() else tensor
+
+
+@torch.no_grad()
+def _keep_edits(weight: Tensor, rounded: Tensor) -> None:
+    """A pass may edit a frozen weight, as a teacher's. It then edited the rounded copy."""
+    if not rounded.equal(_in_bf16(weight)):
+        weight.copy_(rounded)
 
 
 def _scalar(output: Any) -> Tensor:

@@ -94,8 +94,14 @@ class TensorParallel(Strategy):
             nn.utils.clip_grads_with_norm_(weights, norm, torch.stack(norms).norm())
 
     def explain(self, error: Exception) -> str | None:
+        known = super().explain(error)
+        if not known and "mixed torch.Tensor and DTensor" in str(error):
+            return (
+                "a split weight was used outside its module's forward pass, with a plain tensor. "
+                "Leave that module out of the workload's `tp_plan`, or use fsdp."
+            )
         if "is invalid for input of size" not in str(error):
-            return super().explain(error)
+            return known
         return (
             "a split layer gives each rank only its own heads, and the model reshapes to all of "
             "them. Write -1 for the number of heads."

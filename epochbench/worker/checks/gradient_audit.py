@@ -52,7 +52,8 @@ class GradientAudit(Check):
         if not self.results:
             findings.add(self.source.why_no_gradients())
             return findings
-        findings.checks.append("gradient audit")
+        if not self.source.is_approximate:  # else it only measures
+            findings.checks.append("gradient audit")
         for result in self.results:
             findings.measured(result.difference)
             if not unreadable:

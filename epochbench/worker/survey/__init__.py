@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from epochbench import tasks
-from epochbench.engines.hazards import WeightUse
+from epochbench.engines.hazards import WeightUse, is_within, named_blocks
 from epochbench.engines.objective import Objective
 from epochbench.launch.heartbeat import Heartbeat, Stage
 from epochbench.plan.hazard import Hazard
@@ -44,6 +44,8 @@ def survey(task: tasks.SurveyPasses, heartbeat: Heartbeat) -> tasks.Survey:
             for hazard in dict.fromkeys(itertools.chain(*of_ranks))
             if hazard.kind != "may vary" or rank.workload.find_unused_parameters
         ]
+        if task.case.fewer_blocks:
+            hazards = [_with_neighbours(hazard, model) for hazard in hazards]
         hazards.sort(key=lambda hazard: (hazard.kind != "varies", len(hazard.scope)))
         strategy = rank.strategy
         strategy.hazards = tuple(h for h in hazards if strategy.must_allow_for(h, model))
@@ -92,6 +94,14 @@ def _train_alone(rank: Rank, model: Objective, is_thorough: bool) -> tuple[list[
     if use.idle and not group.largest(_moves_without_gradient(optimizer)):
         use = replace(use, idle=None)
     return list(dict.fromkeys([*hazards, *watch.hazards])), use
+
+
+def _with_neighbours(hazard: Hazard, model: Objective) -> Hazard:
+    """What holds for a block then holds for those beside it, which the survey left out."""
+    for block in named_blocks(model):
+        if is_within(hazard.module, block) and not is_within(hazard.scope, block):
+            return hazard.model_copy(update={"module": block.rpartition(".")[0]})
+    return hazard
 
 
 def _batches(rank: Rank) -> Iterator[Any]:

@@ -21,33 +21,44 @@ _END = -1  # of a pass, among its modules' numbers
 class Guard:
     """Every pass must call the modules, and reach as many weights, as every rank's first did."""
 
-    def __init__(self, rank: Rank, model: Objective) -> None:
-        self._model, self._group = model, rank.group
+    _model: Objective
+    _modules: list[nn.Module]
+
+    def __init__(self, rank: Rank) -> None:
+        self._group = rank.group
         self._is_needed = rank.info.ranks > 1 and rank.strategy.needs_like_passes()
         self._is_needed &= not rank.is_surveyed
-        self._modules = [m for m in hookable_modules(model).values() if has_weights(m)]
         self._first: list[int] = []
         self._position: int | None = None  # in the running pass
         self._is_learning = True
 
     @contextmanager
-    def first_pass(self) -> Iterator[None]:
+    def first_pass(self, model: Objective) -> Iterator[None]:
         """Surrounds a pass with no engine. All ranks do this together."""
         if not self._is_needed:
             yield
             return
-        decisions = Decisions(self._model)
+        self._take(model)
+        decisions = Decisions(model)
         with self._hooked(), decisions.watching():
             yield
+        del self._model, self._modules  # the engine may get another build, and needs the memory
         self._is_learning = False
         digest = zlib.crc32(repr(self._first).encode())
         if self._group.largest(digest) != digest or decisions.hazards:
             raise InputError(tasks.SURVEY_NEEDED)
 
-    def enforce(self) -> None:
-        """After the engine's set-up, so that these hooks run before the engine's own."""
+    @contextmanager
+    def set_up(self, model: Objective) -> Iterator[None]:
+        """Surrounds the engine's set-up. Hooks that are added last run before the engine's own."""
+        self._take(model)
+        yield
         if self._is_needed:
             self._hooked()
+
+    def _take(self, model: Objective) -> None:
+        self._model = model
+        self._modules = [m for m in hookable_modules(model).values() if has_weights(m)]
 
     def _hooked(self) -> ExitStack:
         numbers = {module: number for number, module in enumerate(self._modules)}

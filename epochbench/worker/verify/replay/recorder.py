@@ -23,6 +23,7 @@ from epochbench.worker.data.batches import every_tensor
 from epochbench.worker.events import Listener
 from epochbench.worker.rank import Rank
 from epochbench.worker.schedule import rates_of
+from epochbench.worker.survey.guard import Guard
 from epochbench.worker.training import WorkloadTraining
 from epochbench.worker.verify import signatures
 from epochbench.worker.verify.passes import Observer, plain_name
@@ -135,14 +136,16 @@ class Recorder(Observer):
         rank = self._rank
         model, is_set_up_on_meta = self._build()
         as_built = signatures.of_model(model.named_parameters(), model)
-        first_step, first, variables = self._first_pass(model)
+        guard = Guard(rank)
+        first_step, first, variables = self._first_pass(model, guard)
         if is_set_up_on_meta:  # as in the timed run, where the strategy gives it its values
             del model, self._state
             model = rank.build_model()
         else:
             model.to(_HOST)
         settings = {module: module.extra_repr() for module in model.modules()}
-        self._training = WorkloadTraining(rank, model)
+        with guard.set_up(model):
+            self._training = WorkloadTraining(rank, model)
         strategy = rank.strategy
         # `after_step` may read whole weights, and so needs the whole update.
         self._sampled = strategy.optimizer_is_elementwise and not rank.workload.after_step
@@ -179,7 +182,7 @@ class Recorder(Observer):
         takes_meta_model = vars(type(rank.strategy)).get("takes_meta_model", False)
         return model.to(rank.accelerator.device), is_on_meta and takes_meta_model
 
-    def _first_pass(self, model: Objective) -> tuple[Step, FirstPass, Variables]:
+    def _first_pass(self, model: Objective, guard: Guard) -> tuple[Step, FirstPass, Variables]:
         """It gives lazy modules their shapes. Also returns the state, which it leaves as it was."""
         rank = self._rank
         rank.accelerator.stop_tuning(repeatable=True)
@@ -188,7 +191,8 @@ class Recorder(Observer):
         step, rows = Step(0, []), next(self._rows)[:1]
         with host_random.unseeded_follow_global():
             batch = next(self._kept(step, rows, rank.batches.read(rows)))
-            first = first_pass.take(model, batch)
+            with guard.first_pass(model):
+                first = first_pass.take(model, batch)
         has_drawn = random_state(rank.accelerator, self._state) != self._seeded
         after = self._state.copy()
         self._state.reset(before)

@@ -273,6 +273,48 @@ def counted_after_each_step(samples):
     return mlp(after_step=after_step)
 
 
+def with_a_target(count):
+    """A frozen copy of the head is renewed after every 96 samples."""
+
+    def network():
+        model = nn.ModuleDict({"online": layers(), "target": layers().requires_grad_(False)})
+        model.seen = 0
+        return model
+
+    def loss(model, batch):
+        model.seen += count(batch[0])
+        gap = model.online(batch[0]) - model.target(batch[0])
+        return classify(model.online, batch) + gap.square().mean() / 10
+
+    def after_step(model):
+        if model.seen >= 96:
+            model.seen = 0
+            model.target.load_state_dict(model.online.state_dict())
+
+    return mlp(model=network, loss=loss, after_step=after_step)
+
+
+def with_a_frozen_offset(reduce, *, after_the_step=False):
+    """It follows the inputs' mean, in the forward pass or after the step."""
+
+    def network():
+        model = layers()
+        model.offset = nn.Parameter(torch.zeros(16), requires_grad=False)
+        return model
+
+    def follow(model):
+        model.offset.data.lerp_(reduce(model.centre.clone()), 0.3)
+
+    def loss(model, batch):
+        centred = batch[0] - model.offset
+        model.centre = batch[0].mean(0)
+        if not after_the_step:
+            follow(model)
+        return classify(model, (centred, batch[1]))
+
+    return mlp(model=network, loss=loss, after_step=follow if after_the_step else None)
+
+
 class Curriculum(Dataset):
     def __init__(self, devices=1):
         self.devices, self.served = devices, 0

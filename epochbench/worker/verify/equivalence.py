@@ -99,11 +99,15 @@ def _replay(reference: Reference, recording: Recording, findings: Findings) -> N
     if is_same_start and not _has_fault(group, findings):
         with reference.state.preserved():
             moving_state.check(reference, recording, findings)
+    if not _has_fault(group, findings) and replay.may_blame_after_step():
+        with reference.state.preserved():
+            states = moving_state.states_at_updates(reference, recording)
+            replay.check_updates_again(Recipe(reference, recording, findings), states)
     replay.judge()
     if not _has_fault(group, findings):
         reference.load(recording.latest_weights)
         if group.rank == 0:
-            reduction.check(reference, findings)
+            reduction.check(reference, recording, findings)
 
 
 def _has_fault(group: Group, findings: Findings) -> bool:

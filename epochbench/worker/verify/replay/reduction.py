@@ -10,20 +10,22 @@ from torch import Tensor
 
 from epochbench.results.findings import Cause, Finding, Findings
 from epochbench.worker.data.sampling import Sampler
+from epochbench.worker.verify.replay.recording import Recording
 from epochbench.worker.verify.replay.reference import Reference
+from epochbench.worker.verify.state import generators_in, only
 
 # A loss with noise of its own is measured a few times, and many times if it then looks suspect.
 _ROUNDS = {1: 0, 2: 0, 4: 2, 32: 6}  # each with the standard errors that it must be off by
 
 
-def check(reference: Reference, findings: Findings) -> None:
+def check(reference: Reference, recording: Recording, findings: Findings) -> None:
     case, data = reference.case, reference.data
     # The samples in one forward pass.
     samples, in_baseline = case.global_batch // case.batch_parts, case.batch // case.grad_accum
     is_split_otherwise = samples != in_baseline
     baseline = case.baseline().with_batch(case.batch)
     order = Sampler(baseline, data.samples, 0, is_stream=data.is_stream).epoch(1).flatten()
-    probe = _Probe(reference, order)
+    probe = _Probe(reference, recording, order)
     try:
         is_summed = probe.is_summed(max(case.recipe.min_batch_size, 2, samples // 4))
         losses = probe.split(samples, in_baseline) if is_split_otherwise and not is_summed else None
@@ -70,8 +72,12 @@ def _summed_loss(samples: int, in_baseline: int) -> Finding:
 
 
 class _Probe:
-    def __init__(self, reference: Reference, order: Tensor) -> None:
+    def __init__(self, reference: Reference, recording: Recording, order: Tensor) -> None:
         self._reference, self._order = reference, order
+        # Every pass starts from these, so that only its samples and its noise part it from another.
+        state = reference.state.copy()
+        self._state = only(state, recording.moved - generators_in(state).keys())
+        self._weights = reference.copy_weights(recording.first_pass.edited_weights)
         self._rounding = min(30 * reference.tolerance.rounding, 0.02)
         # Some models have no loss in eval mode, and some losses take gradients of their own.
         self._ways = list(itertools.product([False, True], repeat=2))
@@ -136,6 +142,8 @@ class _Probe:
 
     def _loss(self, indices: Tensor) -> float:
         model, (trains, has_gradients) = self._reference.model, self._ways[0]
+        self._reference.state.restore(self._state)
+        self._reference.put_weights(self._weights)
         model.train() if trains else model.turn_dropout_off()
         try:
             with torch.set_grad_enabled(has_gradients):

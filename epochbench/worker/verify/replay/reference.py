@@ -89,7 +89,7 @@ class Reference:
     def put_weights(self, variables: Variables) -> None:
         """Those of the variables that are weights."""
         for name, weight in self.weights.items():
-            if name in variables:
+            if variables.get(name, values.NoValue.ABSENT) is not values.NoValue.ABSENT:
                 weight.copy_(variables[name].on_host)
 
     def reset(self, variables: Variables) -> None:
@@ -167,6 +167,7 @@ class Reference:
         for recorded in passes:
             for share in range(shares):
                 state = recorded.state or {}
+                self.put_weights(state)
                 running_on = generators_in(state) if reseed else {}
                 self.state.restore({n: kept for n, kept in state.items() if n not in running_on})
                 batch = copy.deepcopy(recorded.batch)

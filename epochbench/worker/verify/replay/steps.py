@@ -13,6 +13,7 @@ from epochbench.worker.verify.replay.causes import Causes, Replayed
 from epochbench.worker.verify.replay.recipe import Recipe
 from epochbench.worker.verify.replay.recording import Recording, Step
 from epochbench.worker.verify.replay.reference import Outcome, Reference
+from epochbench.worker.verify.state import Variables
 
 # A difference counts if it is this many times what two repeats of the reference show of rounding.
 # One number, such as a loss, needs more, as two repeats of it may lie close by chance.
@@ -81,6 +82,23 @@ class Replay:
             else:
                 reference.after_step(step)
         self._judge_audits(self._steps)
+
+    def may_blame_after_step(self) -> bool:
+        """Whether an update differs, and `after_step` may have read the state of one share."""
+        is_off = bool(self._group.largest(bool(self._updates.fault)))
+        return is_off and self._reference.workload.after_step is not None
+
+    def check_updates_again(self, recipe: Recipe, states: dict[int, Variables]) -> None:
+        """With a new recipe, and the state that `after_step` finds in one process."""
+        reference, steps = self._reference, [replayed.step for replayed in self._steps]
+        if not all(step.number in states for step in steps):
+            return
+        self._updates = Findings(approximate=self._findings.approximate)
+        for step in steps:
+            self._replay(step)
+            if self._group.rank == 0:
+                reference.reset(states[step.number] | step.edited)
+                recipe.check_update(step, self._updates)
 
     def judge(self) -> None:
         """After the check of the state, which may have given the steps one process's state."""

@@ -14,7 +14,7 @@ from epochbench.worker.verify.replay.moving.other_values import (
 )
 from epochbench.worker.verify.replay.recording import Recording
 from epochbench.worker.verify.replay.reference import Reference
-from epochbench.worker.verify.state import only, values
+from epochbench.worker.verify.state import Variables, only, values
 
 _OWN_SAMPLES = Cause.of(
     "own samples", "it follows one rank's samples only. Reduce over the ranks what goes into it"
@@ -51,6 +51,14 @@ def check_unseen(reference: Reference, recording: Recording) -> Finding | None:
         if trials.may_differ(now, disturbed(reference.start, now, [name], 1 / 2)):
             return Finding.not_verified("state not repeated", _NOT_REPEATED, name=name)
     return None
+
+
+def states_at_updates(reference: Reference, recording: Recording) -> dict[int, Variables]:
+    """One process's, by the step's number. There are none if it cannot take the global batch."""
+    try:
+        return Courses(reference, recording, is_approximate=False).in_one_process.at_update
+    except CannotFollowError:
+        return {}
 
 
 def _needs_whole_batches(courses: Courses) -> bool:

@@ -27,6 +27,7 @@ class Course:
 
     after: list[Variables]
     before_pass: list[list[Variables]]  # for each step, and each of its passes
+    at_update: dict[int, Variables]  # by the step's number, as `after_step` finds it
 
 
 class OneProcess:
@@ -42,7 +43,7 @@ class OneProcess:
         reference = self._reference
         own_generators = generators_in(reference.state.copy()) if repeat else {}
         reference.reset(self._start | own_generators)
-        course = Course([], [])
+        course = Course([], [], {})
         edited: Variables = {}
         for step in steps:
             passes = passes_of(step)
@@ -51,13 +52,15 @@ class OneProcess:
             if step is not steps[0]:
                 course.after.append(reference.state.copy() | edited)
             if step is steps[-1]:
-                course.before_pass.append([reference.state.copy()] * len(passes))
+                course.before_pass.append([reference.state.copy() | edited] * len(passes))
                 break
             reference.load(self._recording.weights_before(step), jitter=repeat)
             with self._together():
-                course.before_pass.append(self._run(step, passes, repeat))
+                before = self._run(step, passes, repeat)
+            course.before_pass.append([state | edited for state in before])
             edited = reference.copy_weights(self._recording.first_pass.edited_weights)
             if reference.workload.after_step and step.epochs_done is not None:
+                course.at_update[step.number] = reference.state.copy()
                 reference.load(step.updated, jitter=repeat)
                 with self._together():
                     reference.after_step(step)

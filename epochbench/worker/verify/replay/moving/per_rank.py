@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from typing import Literal
 
+from epochbench.accelerator import torch_private
 from epochbench.worker.verify.replay import joining
 from epochbench.worker.verify.replay.moving.courses import Courses
 from epochbench.worker.verify.replay.moving.effect import Effect
@@ -20,6 +21,9 @@ def knows_the_ranks(courses: Courses, effect: Effect | None) -> bool:
     """By a collective, by asking torch, or by a constant such as one from the environment."""
     recording, step = courses.recording, courses.steps[0]
     knows = recording.communicates or recording.first_pass.asks_world_size
+    with torch_private.watching_world_size() as world_size, courses.reference.state.preserved():
+        courses.reference.after_step(step)
+    knows = knows or world_size.called
     trials = courses.trials(step, step.passes)
     unmoved = courses.start.keys() - recording.moved
     constants = only(step.state, unmoved.intersection(changed(courses.start, step.state)))

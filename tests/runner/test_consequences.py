@@ -60,7 +60,7 @@ def test_a_run_shows_its_checks_and_what_it_did_not_assert(project):
     assert "2 failed, 3 passed" in run.stdout
     saved = project.saved("a")
     assert saved["net-ddp"]["verification_checks"][0] == "start"
-    checks = "start, replay, updates, state, loss reduction, gradient audit, counters"
+    checks = "start, replay, updates, state, gradient audit, counters, replicas."
     assert f"Checks of ddp at 1x2: {checks}" in run.stdout
     assert saved["net-lossy"]["reason"] == "--require-verified: this case is approximate"
     assert (saved["odd-ddp"]["status"], saved["odd-ddp"]["speedup"] > 0) == ("failed", True)

@@ -79,7 +79,7 @@ def test_deepspeeds_default_clipping_would_be_caught(rig, tmp_path):
 def test_a_module_beside_the_model_file_is_read_anew_for_the_reference(rig, tmp_path):
     (tmp_path / "job.py").write_text("import os\nRANKS = int(os.environ.get('WORLD_SIZE', 1))")
     loss = "def loss(model, batch): return cross_entropy(model(batch[0]), batch[1]) / job.RANKS"
-    assert_wrong("depends on the ranks", rig, write_model(tmp_path, "net", f"import job\n{loss}"))
+    assert_wrong("by the 2 ranks twice", rig, write_model(tmp_path, "net", f"import job\n{loss}"))
 
 
 @pytest.mark.parametrize("seed", range(1, 9))
@@ -102,8 +102,8 @@ def test_the_checks_leave_the_losses_and_weights_of_a_plain_loop(rig, tmp_path, 
     result = rig.train(write_model(tmp_path, "net", note), strategy, steps=1)
     *_, last_timed, closing, again = map(float, (tmp_path / "losses0").read_text().split())
     assert closing == again < last_timed
-    # Where each rank holds other elements, the replicas could not differ.
-    replicas = ("replicas",) if strategy in ("ddp", "deepspeed_zero2") else ()
+    # Under fsdp each rank holds other elements. ZeRO-3 keeps weights as small as these whole.
+    replicas = () if strategy == "fsdp" else ("replicas",)
     assert result.verification.checks == (
         *("start", "replay", "updates", "state", "loss reduction", "gradient audit", "counters"),
         *replicas,

@@ -33,7 +33,7 @@ def test_groups_a_scalar_and_a_hook_train_as_in_one_process(rig, recipe, strateg
 def test_a_hook_that_the_engine_hides_its_weights_from_is_wrong(rig, recipe, tmp_path):
     body = "stage = 3\ndef editing_weights(self): return torch.no_grad()"
     clamps = write_model(tmp_path, "net", RECIPE.replace("max=1.05", "max=0.5"), RECIPE_FIELDS)
-    with pytest.raises(CaseFailure, match="wrong: at step 2, the gradient differs"):
+    with pytest.raises(CaseFailure, match="wrong: at step 1, the update of scale differs"):
         rig.train(clamps, write_strategy(tmp_path, "hides", body, "Zero"))
 
 

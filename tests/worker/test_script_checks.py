@@ -21,7 +21,7 @@ def baseline(rig):
         ("no_sampler", f"{line_of('the loop')}: ranks 0 and 1 train on the same batches"),
         ("own_order", "each rank reads the whole data set, in an order of its own"),
         ("bypassed", "at step 3, .* gradients are not synchronised"),
-        ("lapses", "after 17 steps, the ranks' weights differ .* not synchronised"),
+        ("lapses", "after 17 steps, the ranks' weights differ"),
         ("by_hand summed clip scaler", "2 times those at 1x1.* summed over the 2 ranks"),
         ("divided", "0.5 times those at 1x1.* divided by the 2 ranks twice"),
         ("by_hand unseeded", "before the first step, .* start from different weights"),

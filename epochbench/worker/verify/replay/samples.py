@@ -147,7 +147,9 @@ def _strays(reference: Reference, together: list[str]) -> Finding | None:
         reader = Reader(workload.dataset(), workload, case.model_copy(update={"seed": seed}))
         digests = list(islice(reader.every_digest(), _SAMPLES_OF_A_STREAM + 1))
         reference.heartbeat.tick()
-        return set(digests) if len(digests) <= _SAMPLES_OF_A_STREAM else None
+        # A stream that draws with replacement misses some samples in any one reading.
+        has_replacement = len(set(digests)) < len(digests) * (1 - _CHANCE_SHARE)
+        return None if has_replacement or len(digests) > _SAMPLES_OF_A_STREAM else set(digests)
 
     known = read_all(case.seed) if reference.data.samples <= _SAMPLES_OF_A_STREAM else None
     strays = set(together) - known if known else set()

@@ -1,89 +1,193 @@
-"""The forecast's errors on published step times, with each model left out of the fit in turn.
+"""The forecast's errors on published step times, with each cluster left out of the fit in turn.
 
-The table is scaling/t4-step-times.csv in the folder that EPOCHBENCH_REFERENCE_DATA names.
+EPOCHBENCH_SIA_TRACES names the folder sia-simulator/traces in a clone of
+github.com/siasosp23/artifacts. Its cluster `aws` is Pollux's T4s.
 """
 
+import csv
 import itertools
 import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from statistics import fmean, median, quantiles
+from statistics import fmean, median
 from typing import NamedTuple
 
 from epochbench.plan.topology import Topology
-from epochbench.report.analysis.forecast import point_of
-from epochbench.report.analysis.step_model import Constants, Point, StepModel
-from epochbench.results.storage import saved
-from perf.common import BIN, scratch, seconds_of
+from epochbench.report.analysis.compute_time import Point
+from epochbench.report.analysis.step_model import Constants, NeedsRun, Prediction, StepModel
 
-Models = dict[str, list[Point]]
-Split = tuple[Callable[[Topology], bool], str]  # what is known, and what is asked
+# Its other models are kept as a test, and must take no part in a fit.
+MODELS = "bert", "cifar10", "ncf"
+CLUSTERS = "aws", "azure", "dgx-ext", "quad", "rtx"  # `dgx` is the same machine as `dgx-ext`
 
-MAIN = "from 2x2 to 2x4, 4x4 and 8x4"
-SPLITS: dict[str, Split] = {
-    MAIN: (lambda t: t.nodes <= 2 and t.per_node <= 2, "2x4 4x4 8x4"),
-    "from 2x2 to 12x4 and 16x4": (lambda t: t.nodes <= 2 and t.per_node <= 2, "12x4 16x4"),
-    "from 2x4 to 4x4, 8x4 and 16x4": (lambda t: t.nodes <= 2, "4x4 8x4 16x4"),
-    "from 4x4 to 8x4 and 16x4": (lambda t: t.nodes <= 4, "8x4 16x4"),
-    "from 1x2 to 1x4": (lambda t: t.nodes == 1 and t.per_node <= 2, "1x4"),
+
+class Split(NamedTuple):
+    is_known: Callable[[Topology], bool]
+    is_asked: Callable[[Topology], bool]
+    is_strong: bool = False  # only one global batch is known
+
+
+def _small(topology: Topology) -> bool:
+    return topology.nodes <= 2 and topology.per_node <= 2
+
+
+def _full(topology: Topology) -> bool:
+    return topology.per_node in (4, 8) and topology.nodes <= 8
+
+
+MAIN = "from 2x2 to 4 or 8 devices on up to 8 nodes"
+T4_TARGET = "from 2x2 to 2x4, 4x4 and 8x4"
+STRONG = "as the first, at one global batch"
+SPLITS = {
+    MAIN: Split(_small, _full),
+    T4_TARGET: Split(_small, lambda t: str(t) in ("2x4", "4x4", "8x4")),
+    "from 2x2 to 12x4 and 16x4": Split(_small, lambda t: t.nodes > 8 and t.per_node == 4),
+    "from 2x4 to 8 devices a node": Split(
+        lambda t: t.nodes <= 2 and t.per_node <= 4, lambda t: t.per_node == 8
+    ),
+    "from two full nodes to more": Split(
+        lambda t: t.nodes <= 2, lambda t: t.nodes > 2 and t.per_node in (4, 8)
+    ),
+    STRONG: Split(_small, _full, is_strong=True),
 }
+WIDEST_ON_T4 = 1.8
+GROWTHS = [
+    Constants(local, network, each_node)
+    for local in (1.3, 1.4, 1.5, 1.6, 1.7)
+    for network in (1.0, 1.1, 1.2, 1.3)
+    for each_node in (0.0, 0.005, 0.01, 0.015, 0.02, 0.025, 0.03)
+]
+
+Trial = tuple[StepModel, Point]  # what is known, and what is asked
+Outcome = tuple[Prediction, Point]
 
 
-class Miss(NamedTuple):
-    error: float  # relative to the true time
-    is_inside: bool
-    width: float
+def points_of(folder: Path, model: str, cluster: str) -> list[Point]:
+    """The runs with as many devices on every node."""
+    seconds = {}
+    for kind in "scalability", "placements":
+        with (folder / model / f"{kind}-{cluster}.csv").open() as file:
+            for row in csv.DictReader(file):
+                if kind == "placements":  # a digit for each node
+                    nodes, per_node = len(row["placement"]), int(row["placement"][0])
+                    is_uneven = len(set(row["placement"])) > 1
+                else:
+                    nodes = int(row["num_nodes"])
+                    per_node, left_over = divmod(int(row["num_replicas"]), nodes)
+                    is_uneven = left_over > 0
+                if not is_uneven:
+                    topology = Topology(nodes=nodes, per_node=per_node)
+                    seconds[topology, int(row["local_bsz"])] = float(row["step_time"])
+    return [
+        Point(topology, batch, time, time if topology.devices == 1 else None)
+        for (topology, batch), time in seconds.items()
+    ]
 
 
-def misses(points: Sequence[Point], split: Split, constants: Constants) -> Iterator[Miss]:
-    is_known, asked = split
-    model = StepModel([point for point in points if is_known(point.topology)], None, constants)
-    for point in (point for point in points if str(point.topology) in asked.split()):
-        seconds, (low, high), *_ = model.predict(point.topology, point.batch)
-        yield Miss(abs(seconds / point.seconds - 1), low <= point.seconds <= high, high / low)
+def trials(points: Sequence[Point], split: Split) -> Iterator[Trial]:
+    series = [points]
+    if split.is_strong:  # the published batches are a factor of about sqrt(2) apart
+        totals = [point.batch for point in points if point.topology.devices == 1]
+        series = [
+            [point for point in points if 0.9 < point.batch * point.topology.devices / total < 1.1]
+            for total in totals
+        ]
+    for own in series:
+        model = StepModel([point for point in own if split.is_known(point.topology)])
+        yield from ((model, point) for point in own if split.is_asked(point.topology))
 
 
-def fit(models: Models) -> Constants:
-    """The least mean error across nodes, and then the main split's coverage nearest 80%."""
-
-    def mean(figure: Callable[[Miss], float], constants: Constants, *splits: Split) -> float:
-        each = (misses(points, s, constants) for points in models.values() for s in splits)
-        return fmean(fmean(map(figure, found)) for found in each)
-
-    across = [split for split in SPLITS.values() if split[1] != "1x4"]
-    shapes = (Constants(each_node=hundredths / 100) for hundredths in range(6))
-    best = min(shapes, key=lambda constants: mean(lambda miss: miss.error, constants, *across))
-    spreads = (best._replace(spread=hundredths / 100) for hundredths in range(5, 30))
-    return min(spreads, key=lambda c: abs(mean(lambda m: m.is_inside, c, SPLITS[MAIN]) - 0.8))
+def outcomes(found: Sequence[Trial], constants: Constants) -> Iterator[Outcome]:
+    for model, point in found:
+        try:
+            yield model.predict(point.topology, point.batch, constants), point
+        except NeedsRun:
+            continue
 
 
-def show(what: str, found: Sequence[Miss]) -> None:
-    errors = [miss.error for miss in found]
+def log_error(outcome: Outcome) -> float:
+    prediction, point = outcome
+    return abs(math.log(prediction.seconds / point.seconds))
+
+
+class Fitter:
+    """Each cluster counts alike, and so does each of its models in each split."""
+
+    def __init__(self, by_cluster: dict[str, list[list[Trial]]], narrow: list[Trial]) -> None:
+        self._narrow = narrow
+        self._trials = by_cluster
+        self._errors = {
+            (cluster, growth): fmean(fmean(map(log_error, outcomes(own, growth))) for own in models)
+            for cluster, models in by_cluster.items()
+            for growth in GROWTHS
+        }
+
+    def fit(self, clusters: Sequence[str]) -> Constants:
+        """The least mean error. The spread then holds 80% of the steps that the network rules.
+
+        It stops short where an interval of the narrow trials would be too wide. That looks at the
+        runs that those trials know, and not at the times that they ask for.
+        """
+        best = min(GROWTHS, key=lambda growth: sum(self._errors[c, growth] for c in clusters))
+        for hundredths in range(5, 60):
+            wider = best._replace(spread=hundredths / 100)
+            intervals = (prediction.interval for prediction, _ in outcomes(self._narrow, wider))
+            if max(high / low for low, high in intervals) > WIDEST_ON_T4:
+                break
+            best = wider
+            if self._share_inside(clusters, best) >= 0.8:
+                break
+        return best
+
+    def _share_inside(self, clusters: Sequence[str], constants: Constants) -> float:
+        shares = []
+        for cluster in clusters:
+            found = outcomes(list(itertools.chain(*self._trials[cluster])), constants)
+            inside = [
+                prediction.interval[0] <= point.seconds <= prediction.interval[1]
+                for prediction, point in found
+                if point.topology.nodes > 1 and prediction.seconds > 2 * prediction.compute_seconds
+            ]
+            if len(inside) >= 30:
+                shares.append(fmean(inside))
+        return fmean(shares)
+
+
+def show(what: str, found: Sequence[Outcome]) -> None:
+    errors = [abs(prediction.seconds / point.seconds - 1) for prediction, point in found]
+    ends = [(*prediction.interval, point.seconds) for prediction, point in found]
+    widths = [high / low for low, high, _ in ends]
     print(
-        f"  {what}: {len(found)} points, median error {median(errors):.0%}, 90th percentile "
-        f"{quantiles(errors, n=10, method='inclusive')[-1]:.0%}, "
-        f"{fmean(miss.is_inside for miss in found):.0%} inside intervals of up to "
-        f"{math.ceil(100 * max(miss.width for miss in found)) / 100}x"
+        f"    {what}: {len(found)} points, median error {median(errors):.1%}, "
+        f"{fmean(low <= true <= high for low, high, true in ends):.0%} inside, "
+        f"intervals {median(widths):.2f}x wide and at most {max(widths):.2f}x"
     )
 
 
 def main() -> None:
-    table = Path(os.environ.get("EPOCHBENCH_REFERENCE_DATA", "."), "scaling/t4-step-times.csv")
-    if not table.is_file():
-        sys.exit(f"There is no {table}. Set EPOCHBENCH_REFERENCE_DATA.")
-    models: Models = {}
-    with scratch() as folder:
-        seconds_of(
-            BIN / "epochbench", "import", table.resolve(), "--name=t4", f"--storage={folder}"
-        )
-        for record in saved.read(saved.find("t4", folder)).records:
-            models.setdefault(record.model, []).extend(filter(None, [point_of(record)]))
-    print(f"  on all models: {fit(models)}")
-    fits = {name: fit({n: p for n, p in models.items() if n != name}) for name in models}
-    for title, split in SPLITS.items():
-        found = {name: list(misses(points, split, fits[name])) for name, points in models.items()}
-        show(title, list(itertools.chain(*found.values())))
-        for name in found if title == MAIN else ():
-            show(f"  {name}", found[name])
+    folder = Path(os.environ.get("EPOCHBENCH_SIA_TRACES", "."))
+    if not (folder / MODELS[0]).is_dir():
+        sys.exit("Set EPOCHBENCH_SIA_TRACES. perf/forecast.py says to what.")
+    points = {c: [points_of(folder, model, c) for model in MODELS] for c in CLUSTERS}
+    by_split = {
+        title: {c: [list(trials(own, split)) for own in points[c]] for c in CLUSTERS}
+        for title, split in SPLITS.items()
+    }
+    fitted = [by_split[title] for title in SPLITS if title not in (T4_TARGET, STRONG)]
+    by_cluster = {c: [own for split in fitted for own in split[c] if own] for c in CLUSTERS}
+    fitter = Fitter(by_cluster, list(itertools.chain(*by_split[T4_TARGET]["aws"])))
+    print(f"  fitted on all clusters: {fitter.fit(CLUSTERS)}\n  in use: {Constants()}")
+    fits = {c: fitter.fit([other for other in CLUSTERS if other != c]) for c in CLUSTERS}
+    for cluster, constants in fits.items():
+        print(f"  without {cluster}: {constants}")
+    for title, split in by_split.items():
+        print(f"  {title}")
+        for cluster in ["aws"] if title == T4_TARGET else CLUSTERS:
+            own = list(itertools.chain(*split[cluster]))
+            found = list(outcomes(own, fits[cluster]))
+            if found:
+                show(f"{cluster}, left out", found)
+            if title in (MAIN, T4_TARGET):
+                show(f"{cluster}, with the constants in use", list(outcomes(own, Constants())))

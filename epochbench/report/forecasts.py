@@ -6,7 +6,7 @@ from typing import Any
 
 from epochbench import text
 from epochbench.report import findings, tables
-from epochbench.report.analysis.forecast import MOST_NODES, Forecast, Series
+from epochbench.report.analysis.forecast import WIDEST_USEFUL, Forecast, Series
 from epochbench.report.analysis.prices import Price, Prices
 from epochbench.report.blocks import Answer, Block, Heading, Plots, Points, Table, Throughput
 
@@ -43,9 +43,11 @@ def answer(all_series: Sequence[Series], price: Price | None) -> str | None:
     time = text.estimate(best.whole_seconds, [scale * end for end in best.prediction.interval])
     has_other_batches = any(other.section is not series.section for other in all_series)
     batch = f" with {tables.batch(series.like)}" if has_other_batches else ""
+    run = series.narrowing_run(best)
+    caution = f" That is too uncertain to plan by. To narrow it, run {run}." if run else ""
     return (
         f"The fastest forecast is {series.strategy} at {best.topology}{batch}: about {time} for "
-        f"{series.training.name}, or {findings.spent(best.device_hours, price)}."
+        f"{series.training.name}, or {findings.spent(best.device_hours, price)}.{caution}"
     )
 
 
@@ -88,7 +90,7 @@ def _row(series: Series, forecast: Forecast, price: Price | None) -> list[str]:
     ]
     if price:
         row.append(price.show(forecast.device_hours))
-    return [*row, "forecast"]
+    return [*row, "forecast, uncertain" if forecast.is_too_wide else "forecast"]
 
 
 def _name(series: Series) -> str:
@@ -101,8 +103,15 @@ def _remarks(series: Series) -> Iterator[str]:
         return
     if series.useful_up_to:
         yield f"More devices stop helping past {series.useful_up_to}."
-    elif series.helps_all_the_way:
-        yield f"More devices are forecast to help as far as {MOST_NODES} nodes."
+    elif series.helps_as_far_as:
+        yield f"More devices are forecast to help as far as {series.helps_as_far_as}."
+    runs = ((str(f.topology), series.narrowing_run(f) or "") for f in series.forecasts)
+    for run, topologies in tables.grouped(runs).items():
+        if run:
+            yield (
+                f"At {', '.join(topologies)} the interval is over {WIDEST_USEFUL} times wide. One "
+                f"run would narrow it: {run}."
+            )
     yield f"The forecast rests on {series.rests_on}."
     unseen = dict.fromkeys(
         effect for forecast in series.forecasts for effect in forecast.prediction.unseen
@@ -138,4 +147,5 @@ def records(all_series: Sequence[Series], prices: Prices) -> Iterator[dict[str, 
                 "useful_up_to": series.useful_up_to and str(series.useful_up_to),
                 "rests_on": series.rests_on,
                 "unseen": prediction.unseen,
+                "narrowing_run": series.narrowing_run(forecast),
             }

@@ -13,7 +13,8 @@ from support.written import save, timed
 
 from epochbench import InputError
 from epochbench.plan.topology import Topology
-from epochbench.report.analysis.step_model import Point, StepModel
+from epochbench.report.analysis.compute_time import Point
+from epochbench.report.analysis.step_model import StepModel
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.check_result import CheckResult, Transfer
 from epochbench.results.result import Profile
@@ -41,7 +42,7 @@ def test_the_figures_follow_from_the_step_and_nothing_is_stored():
     assert [row[n] for n in ("model", "strategy", "topology", "batch")] == ["t", "ddp", "4x2", 10]
     step, (low, high) = row["step_seconds"], row["step_seconds_interval"]
     assert low < step < high
-    assert step == pytest.approx(0.5, rel=0.02)
+    assert step == pytest.approx(0.5, rel=0.03)
     assert row["samples_per_second"] == pytest.approx(80 / step)
     assert row["efficiency"] == pytest.approx(0.3 / step)
     assert row["device_hours"] == pytest.approx(8 * 1e6 / 80 * step / 3600)
@@ -66,6 +67,49 @@ def test_the_interval_widens_beyond_what_was_seen():
     widths = [high / low for low, high in (row["step_seconds_interval"] for row in rows)]
     assert widths == sorted(set(widths))
     assert [row["unseen"] for row in rows[::3]] == [[], ["fuller nodes", "more nodes"]]
+
+
+def test_a_bus_that_was_never_loaded_may_be_slow_and_one_run_settles_it():
+    """Each further device of a node adds 0.1 s on a shared bus, which 1x2 all but hides."""
+
+    def run(devices):
+        return f"1x{devices}", 10, math.hypot(0.5, 0.1 * (devices - 1))
+
+    imported([run(1), run(2)])
+    (row,) = forecast("1x8")
+    low, high = row["step_seconds_interval"]
+    assert low < 0.5 < run(8)[2] < high
+    assert row["narrowing_run"] == "--strategy ddp --topology 1x8"
+    assert "too uncertain to plan by" in prose("forecast", "--topology=1x8")
+    imported([run(1), run(2), run(8)])
+    (row,) = forecast("1x8", "t")
+    assert (row["step_seconds"], row["narrowing_run"]) == (pytest.approx(run(8)[2], rel=0.01), None)
+
+
+@pytest.mark.parametrize(("topology", "needed"), [("250000x8", "7813x2"), ("1x4096", "1x512")])
+def test_a_size_far_beyond_the_runs_is_not_forecast(topology, needed):
+    imported([("1x1", 10, 0.3), ("1x2", 10, 0.3), ("2x2", 10, 0.5)])
+    with pytest.raises(InputError, match=f"too far beyond .* a run at {needed}"):
+        forecast(topology)
+    assert "The fastest forecast is ddp at 4x2" in prose("forecast", f"--topology=4x2,{topology}")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_runs_give_an_interval_that_the_named_run_narrows(seed):
+    draw = random.Random(seed)
+    compute, local, network = (draw.choice([0.01, 0.1, 1]) * draw.uniform(0.5, 2) for _ in range(3))
+
+    def point(topology):
+        parts = compute, local * (topology.per_node > 1), network * (topology.nodes > 1)
+        seconds = math.hypot(*parts) * draw.uniform(0.97, 1.03)
+        return Point(topology, 8, seconds, seconds if topology.devices == 1 else None)
+
+    points = [point(Topology.parse(text)) for text in ("1x1", "1x2", "2x2")]
+    asked = Topology(nodes=draw.choice([1, 2, 4, 32]), per_node=draw.choice([4, 8]))
+    before = StepModel(points).predict(asked, 8)
+    after = StepModel([*points, point(before.narrowing_run.topology)]).predict(asked, 8)
+    assert 0 < before.interval[0] < before.seconds < before.interval[1]
+    assert after.interval[1] / after.interval[0] < before.interval[1] / before.interval[0]
 
 
 def test_one_node_does_not_predict_several():
@@ -151,7 +195,7 @@ def test_on_published_step_times():
     found = {(r["model"], r["topology"], r["batch"]): r for r in forecast("2x4,4x4,8x4")}
     pairs = [(rows[key], row) for key, row in found.items() if key in rows]
     assert len(pairs) == 83
-    assert median(abs(row["step_seconds"] / true - 1) for true, row in pairs) < 0.13
+    assert median(abs(row["step_seconds"] / true - 1) for true, row in pairs) < 0.12
     ends = [(true, *row["step_seconds_interval"]) for true, row in pairs]
-    assert 0.7 <= fmean(low <= true <= high for true, low, high in ends) <= 0.9
-    assert max(high / low for _, low, high in ends) < 1.7
+    assert fmean(low <= true <= high for true, low, high in ends) >= 0.8
+    assert max(high / low for _, low, high in ends) < 1.8

@@ -10,13 +10,15 @@ from epochbench.plan import traffic
 from epochbench.plan.case import BASELINE_STRATEGY
 from epochbench.plan.topology import ONE_DEVICE, Topology
 from epochbench.report.analysis import costs
+from epochbench.report.analysis.compute_time import Point
 from epochbench.report.analysis.scaling import WORTHWHILE_GAIN, Cell, Section
-from epochbench.report.analysis.step_model import Link, NeedsRun, Point, Prediction, StepModel
+from epochbench.report.analysis.step_model import Link, NeedsRun, Prediction, StepModel
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.check_result import CheckResult
 from epochbench.results.speedup import efficiency
 
 MOST_NODES = 64  # the search for the end of scaling stops here
+WIDEST_USEFUL = 2  # an interval's long end over its short end
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Forecast:
         samples = self.samples_per_second * self.prediction.seconds
         shortest, longest = self.prediction.interval
         return samples / longest, samples / shortest
+
+    @property
+    def is_too_wide(self) -> bool:
+        shortest, longest = self.prediction.interval
+        return longest > WIDEST_USEFUL * shortest
 
     @property
     def device_hours(self) -> float:
@@ -50,11 +57,22 @@ class Series:
     declined: Sequence[str]
     rests_on: str
     useful_up_to: Topology | None  # None: all the way, or only one node was forecast
-    helps_all_the_way: bool
+    helps_as_far_as: Topology | None  # the largest that could be forecast, if it still helps
 
     @property
     def kind(self) -> tuple[object, ...]:
         return _kind(self.section)
+
+    def narrowing_run(self, forecast: Forecast) -> str | None:
+        """The options of the one run that would narrow an interval which is too wide to use."""
+        run = forecast.prediction.narrowing_run
+        if not (run and forecast.is_too_wide):
+            return None
+        if run.batch is None:
+            return _options(self.like, run.topology)
+        if self.like.script:
+            return f"--topology 1x1, with a batch of {run.batch:.0f} in the script"
+        return f"--strategy {BASELINE_STRATEGY} --batch {run.batch:.0f}"
 
 
 def point_of(record: CaseRecord) -> Point | None:
@@ -117,22 +135,23 @@ class _Forecaster:
         share = efficiency(speed / baseline_speed, topology.devices, baseline_devices=1)
         return Forecast(topology, prediction, speed, share, self.training.samples / speed)
 
-    def end_of_scaling(self, per_node: int) -> Topology | None:
-        """The last topology that gives a worthwhile gain. None if that is the largest tried."""
+    def end_of_scaling(self, per_node: int) -> tuple[Topology | None, Topology | None]:
+        """The last topology that gives a worthwhile gain, and the largest that was tried."""
         ladder = [Topology(nodes=1, per_node=2**n) for n in range((per_node - 1).bit_length())]
         ladder += [Topology(nodes=2**n, per_node=per_node) for n in range(MOST_NODES.bit_length())]
         best_speed = 0.0
-        end = None
+        end = largest = None
         # A second node may cost more than it gives and a fourth still pay, so all are tried.
         for topology in ladder:
             if _obstacle(self._like, topology):
                 continue
             with suppress(NeedsRun):
                 speed = self.at(topology).samples_per_second
+                largest = topology
                 if speed > best_speed * (1 + WORTHWHILE_GAIN):
                     best_speed = speed
                     end = topology
-        return None if end == ladder[-1] else end
+        return end, largest
 
     def _predict(self, topology: Topology) -> tuple[Prediction, float]:
         """The step's time, and the samples a second."""
@@ -163,12 +182,12 @@ def _series(
         try:
             forecasts.append(forecaster.at(topology))
         except NeedsRun as needed:
-            declined.append(f"{topology}: {_advice(like, needed.topology)}")
+            declined.append(f"{topology}: {_advice(like, needed)}")
 
-    spans_nodes = any(forecast.topology.nodes > 1 for forecast in forecasts)
-    end = None
-    if spans_nodes:
-        end = forecaster.end_of_scaling(max(forecast.topology.per_node for forecast in forecasts))
+    end = largest = None
+    if any(forecast.topology.nodes > 1 for forecast in forecasts):
+        per_node = max(forecast.topology.per_node for forecast in forecasts)
+        end, largest = forecaster.end_of_scaling(per_node)
     return Series(
         section=section,
         strategy=strategy,
@@ -177,8 +196,8 @@ def _series(
         forecasts=forecasts,
         declined=declined,
         rests_on=_basis(cells, link),
-        useful_up_to=end,
-        helps_all_the_way=spans_nodes and not end,
+        useful_up_to=None if end == largest else end,
+        helps_as_far_as=end if end == largest else None,
     )
 
 
@@ -193,16 +212,23 @@ def _obstacle(like: CaseRecord, topology: Topology) -> str | None:
     return None
 
 
-def _advice(like: CaseRecord, needed: Topology) -> str:
-    if needed.devices == 1:
+def _advice(like: CaseRecord, needed: NeedsRun) -> str:
+    topology = needed.topology
+    if needed.is_out_of_reach:
+        return f"it is too far beyond the sizes that were run. It needs a run at {topology} or more"
+    if topology.devices == 1:
         return (
             "there is no run on one device to tell compute from communication. Add one, or run "
             "again with --profiling"
         )
+    why = "one node says little of several" if topology.nodes > 1 else "nothing shows what it costs"
+    return f"{why}. Run it with {_options(like, topology)}"
+
+
+def _options(like: CaseRecord, topology: Topology) -> str:
     strategy = "ddp" if like.strategy == BASELINE_STRATEGY else like.strategy
     option = "" if like.script else f"--strategy {strategy} "
-    why = "one node says little of several" if needed.nodes > 1 else "nothing shows what it costs"
-    return f"{why}. Run it with {option}--topology {needed}"
+    return f"{option}--topology {topology}"
 
 
 def _link(checks: Sequence[CheckResult], like: CaseRecord) -> Link | None:

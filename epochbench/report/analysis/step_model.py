@@ -1,37 +1,44 @@
-"""Predicts a step's time at a size that was not run. docs/forecast.md gives the method."""
+"""Predicts a step's time at a size that was not run. docs/forecast.md gives the method.
+
+step = sqrt(compute^2 + local^2 + network^2), where local is the communication within a node.
+The three overlap, so the longest hides most of the others.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from epochbench.plan.topology import Topology
+from epochbench.plan.topology import ONE_DEVICE, Topology
 from epochbench.plan.traffic import ring_share
+from epochbench.report.analysis.compute_time import ComputeTime, Point
 
-_Z_80 = 1.2816  # 80% of a normal distribution is within this many standard deviations
-# Standard deviations of log(step time). They add in quadrature.
-_NOISE = 0.06
-_FULLER_NODE = 0.07  # x log2(devices a node / the most that were run)^2
-_MORE_NODES = 0.002  # x (nodes - the most that were run)^2 x the network's share of the step
-_FEW_BATCHES = 0.15  # x |log2(batch / the nearest that was run)| x compute's share of the step
-_FROM_LINKS = 0.5  # of a network time that comes only from bytes and bandwidth
+# A forecast goes at most this many times beyond the nodes, and the devices a node, that were run.
+_NODES_REACH = 32
+_PER_NODE_REACH = 8
+
+# Distances from a forecast to the end of its 80% interval, in log(time).
+_NOISE = 0.08
+_FROM_LINKS = 0.64  # of a network time that comes only from bytes and bandwidth
+_MORE_NODES = 0.0026  # of the network's time, x (nodes - the most that were run)^2
+_PAST_TWO_NODES = 0.2  # of the network's time, downwards: with more nodes NCCL has more routes
+
+# Communication of this share of a step lengthens it by under 5%, so no run shows it.
+_HIDDEN = 0.3
+_EACH_NODE_OF_RING = 0.01  # the fitted growth is NCCL's all-reduce's. A ring's bytes grow as well
+_KEPT_RESIDUAL = 0.5  # of a run's distance from the fit. The rest is taken for noise
 
 
 class Constants(NamedTuple):
     """What the runs up to 2x2 cannot tell. `make perf ARGS=forecast` fits them."""
 
-    each_node: float = 0.01  # the network's time is proportional to 1 + each_node x nodes
-    spread: float = 0.14  # the standard deviation of log(network time)
-
-
-class Point(NamedTuple):
-    topology: Topology
-    batch: float  # on each device
-    seconds: float
-    compute_seconds: float | None = None  # from a profile, or all of one device's step
+    local_growth: float = 1.4  # for each doubling of a node's devices
+    network_growth: float = 1.1  # the same, for the network's time
+    each_node: float = 0.02  # the network's time is proportional to 1 + each_node x nodes
+    spread: float = 0.22  # from the network's time to the end of its interval, in log(time)
 
 
 class Link(NamedTuple):
@@ -41,158 +48,220 @@ class Link(NamedTuple):
     transfer_seconds: float | None  # a step's bytes / bandwidth, before the ring's (n - 1) / n
 
 
+class Run(NamedTuple):
+    topology: Topology
+    batch: float | None = None  # on each device, if it must be another
+
+
 class Prediction(NamedTuple):
     seconds: float
     interval: tuple[float, float]
     compute_seconds: float
     unseen: tuple[str, ...]  # what has widened the interval
+    narrowing_run: Run | None  # it would show what widens the interval most
 
 
 @dataclass(frozen=True)
 class NeedsRun(Exception):
     topology: Topology
+    is_out_of_reach: bool = False  # then it is the smallest run that would do
+
+
+class _Fit(NamedTuple):
+    """Of the runs at one topology: step = sqrt((slowdown x compute)^2 + communication^2)."""
+
+    slowdown: float
+    communication: float
+    residuals: dict[float, float]  # measured / fitted, by batch
+
+
+class _Parts(NamedTuple):
+    compute: float
+    local: float
+    network: float
+
+    def change(self, **parts: float) -> float:
+        """In log(step time), if these parts took other times."""
+        return math.log(math.hypot(*self._replace(**parts)) / math.hypot(*self))
+
+
+class _Doubt(NamedTuple):
+    """One way of going beyond the runs, and how far it may move log(step time)."""
+
+    name: str
+    down: float
+    up: float
+    run: Run
 
 
 class StepModel:
     """Compute follows the batch. Communication follows the topology, within nodes and between."""
 
     def __init__(
-        self,
-        points: Sequence[Point],
-        link: Link | None = None,
-        constants: Constants | None = None,
-        *,
-        is_ring: bool = False,
+        self, points: Sequence[Point], link: Link | None = None, *, is_ring: bool = False
     ) -> None:
         """A ring's bytes grow with its devices. NCCL's all-reduce can take a tree, whose do not."""
         self._is_ring = is_ring
         self._points = points
         self._link = link
-        self._constants = constants or Constants()
-        self._multi_node = [point for point in points if point.topology.nodes > 1]
-        self._single_node = [
-            point for point in points if point.topology.nodes == 1 and point.topology.devices > 1
-        ]
-        # A step on one device is the best measure, so it comes last and replaces a profile's.
-        compute_by_batch = {
-            point.batch: point.compute_seconds
-            for point in sorted(points, key=lambda point: -point.topology.devices)
-            if point.compute_seconds
-        }
-        self._compute_by_batch = dict(sorted(compute_by_batch.items()))
-        self._network_seconds = cache(self._fit_network)
+        self._topologies = list(dict.fromkeys(point.topology for point in points))
+        self._multi_node = [topology for topology in self._topologies if topology.nodes > 1]
+        self._single_node = [t for t in self._topologies if t.nodes == 1 and t.devices > 1]
+        self._most_nodes = max(topology.nodes for topology in self._topologies)
+        self._most_per_node = max(topology.per_node for topology in self._topologies)
+        self._compute = ComputeTime(points)
+        self._fit = cache(self._fit_topology)
 
-    def predict(self, topology: Topology, batch: float) -> Prediction:
-        if not self._compute_by_batch:
-            raise NeedsRun(Topology(nodes=1, per_node=1))
+    def predict(
+        self, topology: Topology, batch: float, constants: Constants | None = None
+    ) -> Prediction:
+        constants = constants or Constants()
+        self._require_runs(topology)
+        measured = self._multi_node if topology.nodes > 1 else []
+        anchor = _nearest(measured or self._single_node, topology)
+        if topology.devices == 1:
+            anchor = ONE_DEVICE
+        fit = self._fit(anchor)
+        compute = self._compute.seconds(batch)
+        local = self._local(topology.per_node, constants)
+        network = 0.0
+        if measured:
+            anchor_local = self._local(anchor.per_node, constants)
+            if anchor_local > fit.communication:
+                local *= fit.communication / anchor_local
+            anchor_network = math.sqrt(max(0, fit.communication**2 - anchor_local**2))
+            network = self._scaled_network(anchor_network, anchor, topology, constants)
+        elif topology.nodes > 1:
+            network = self._network_from_link(topology)
+        parts = _Parts(fit.slowdown * compute, local, network)
+        seconds = math.hypot(*parts) * fit.residuals.get(batch, 1) ** _KEPT_RESIDUAL
+
+        doubts = self._doubts(parts, anchor, topology, batch, constants)
+        spread = constants.spread if measured else 0
+        down = [parts.change(network=network / math.exp(spread)), *(doubt.down for doubt in doubts)]
+        up = [parts.change(network=network * math.exp(spread)), *(doubt.up for doubt in doubts)]
+        low = seconds / math.exp(math.hypot(_NOISE, *down))
+        high = seconds * math.exp(math.hypot(_NOISE, *up))
+        widest = max(doubts, key=lambda doubt: doubt.up - doubt.down, default=None)
+        unseen = tuple(doubt.name for doubt in doubts)
+        return Prediction(seconds, (low, high), compute, unseen, widest.run if widest else None)
+
+    def _require_runs(self, topology: Topology) -> None:
+        if not self._compute.batches:
+            raise NeedsRun(ONE_DEVICE)
         if topology.nodes == 1 and topology.devices > 1 and not self._single_node:
             raise NeedsRun(Topology(nodes=1, per_node=2))
-        compute = self._compute_seconds(batch)
-        seconds = self._on_one_node(topology.per_node, batch)
-        network_spread = network_share = 0.0
-        if topology.nodes > 1:
-            network, network_spread = self._between_nodes(topology)
-            seconds = _overlapped(seconds, network)
-            network_share = network / seconds
-        errors = self._extrapolation_errors(topology, batch, network_share, compute / seconds)
-        deviation = math.hypot(_NOISE, network_spread * network_share, *errors.values())
-        factor = math.exp(_Z_80 * deviation)
-        unseen = tuple(name for name, error in errors.items() if error)
-        return Prediction(seconds, (seconds / factor, seconds * factor), compute, unseen)
+        has_link = self._link and self._link.transfer_seconds
+        if topology.nodes > 1 and not (self._multi_node or has_link):
+            raise NeedsRun(Topology(nodes=2, per_node=topology.per_node))
+        nodes = math.ceil(topology.nodes / _NODES_REACH)
+        per_node = math.ceil(topology.per_node / _PER_NODE_REACH)
+        if nodes > self._most_nodes or per_node > self._most_per_node:
+            needed = Topology(nodes=nodes, per_node=max(per_node, self._most_per_node))
+            raise NeedsRun(needed, is_out_of_reach=True)
 
-    def _extrapolation_errors(
-        self, topology: Topology, batch: float, network_share: float, compute_share: float
-    ) -> dict[str, float]:
-        """A standard deviation of log(step time) for each way of going beyond the runs."""
-        most_per_node = max(point.topology.per_node for point in self._points)
-        node_doublings = max(0, math.log2(topology.per_node / most_per_node))
-        most_nodes = max(point.topology.nodes for point in self._points)
-        extra_nodes = max(0, topology.nodes - most_nodes)
-        batches = self._compute_by_batch.keys()
-        batch_doublings = 0.0
-        if not min(batches) <= batch <= max(batches):
-            batch_doublings = min(abs(math.log2(batch / measured)) for measured in batches)
-        return {
-            "fuller nodes": _FULLER_NODE * node_doublings**2,
-            "more nodes": min(_FROM_LINKS, _MORE_NODES * extra_nodes**2) * network_share,
-            "another batch": _FEW_BATCHES * batch_doublings * compute_share,
-        }
+    def _local(self, per_node: int, constants: Constants) -> float:
+        if per_node == 1:
+            return 0
+        nearest = _nearest(self._single_node, Topology(nodes=1, per_node=per_node))
+        growth: float = constants.local_growth ** math.log2(per_node / nearest.per_node)
+        return self._fit(nearest).communication * growth
 
-    def _compute_seconds(self, batch: float) -> float:
-        """Interpolates between the measured batches, and extends the line beyond them.
-
-        The slope is kept between 0 and seconds / batch, so the fixed cost is never negative.
-        """
-        batches = list(self._compute_by_batch)
-        seconds = list(self._compute_by_batch.values())
-        if batches[0] <= batch <= batches[-1]:
-            return float(np.interp(batch, batches, seconds))
-        end, inner = (0, 1) if batch < batches[0] else (-1, -2)
-        slope = seconds[end] / batches[end]
-        if len(batches) > 1:
-            measured_slope = (seconds[end] - seconds[inner]) / (batches[end] - batches[inner])
-            slope = min(slope, max(0, measured_slope))
-        return seconds[end] + slope * (batch - batches[end])
-
-    def _on_one_node(self, devices: int, batch: float) -> float:
-        """step = compute + the nearest run's excess over its compute, scaled as a ring's bytes."""
-        compute = self._compute_seconds(batch)
-        if devices == 1 or not self._single_node:
-            return compute
-
-        def distance(point: Point) -> tuple[float, float]:
-            return _log_distance(point.topology.devices, devices), _log_distance(point.batch, batch)
-
-        nearest = min(self._single_node, key=distance)
-        excess = nearest.seconds - self._compute_seconds(nearest.batch)
-        if excess < 0:  # a smaller batch may fit the caches, and run faster than its share
-            return compute * nearest.seconds / (nearest.seconds - excess)
-        return compute + excess * ring_share(devices) / ring_share(nearest.topology.devices)
-
-    def _between_nodes(self, topology: Topology) -> tuple[float, float]:
-        """The network's seconds, and the standard deviation of their logarithm."""
-        link = self._link
-        devices = topology.devices
-        if not self._multi_node:
-            if not (link and link.transfer_seconds):
-                raise NeedsRun(Topology(nodes=2, per_node=topology.per_node))
-            latency = 2 * (devices - 1) * link.hop_seconds  # a ring all-reduce's 2(n - 1) hops
-            return link.transfer_seconds * ring_share(devices) + latency, _FROM_LINKS
-
-        def distance(measured: Topology) -> tuple[float, int]:
-            within = _log_distance(measured.per_node, topology.per_node)
-            between = _log_distance(measured.nodes, topology.nodes)
-            return within + between, -measured.devices
-
-        nearest = min((point.topology for point in self._multi_node), key=distance)
-        ring_growth = ring_share(devices) / ring_share(nearest.devices)
-        network = self._network_seconds(nearest)
+    def _scaled_network(
+        self, network: float, anchor: Topology, topology: Topology, constants: Constants
+    ) -> float:
         if self._is_ring:
-            network *= ring_growth
-        if link:
-            network += 2 * max(0, devices - nearest.devices) * link.hop_seconds
+            network *= ring_share(topology.devices) / ring_share(anchor.devices)
         else:
-            each_node = self._constants.each_node
-            network *= (1 + each_node * topology.nodes) / (1 + each_node * nearest.nodes)
-        return network, math.hypot(self._constants.spread, math.log(ring_growth) / 3)
+            network *= constants.network_growth ** math.log2(topology.per_node / anchor.per_node)
+        if self._link:
+            return network + 2 * max(0, topology.devices - anchor.devices) * self._link.hop_seconds
+        each_node = _EACH_NODE_OF_RING if self._is_ring else constants.each_node
+        return network * (1 + each_node * topology.nodes) / (1 + each_node * anchor.nodes)
 
-    def _fit_network(self, topology: Topology) -> float:
-        """The network time that minimises the sum of log(predicted / measured)^2 at a topology.
+    def _network_from_link(self, topology: Topology) -> float:
+        assert self._link
+        latency = 2 * (topology.devices - 1) * self._link.hop_seconds  # a ring's 2(n - 1) hops
+        return (self._link.transfer_seconds or 0) * ring_share(topology.devices) + latency
 
-        It is the same for all batches, as each sends the same bytes.
+    def _doubts(
+        self,
+        parts: _Parts,
+        anchor: Topology,
+        topology: Topology,
+        batch: float,
+        constants: Constants,
+    ) -> list[_Doubt]:
+        doubts = []
+        if topology.per_node > anchor.per_node:
+            doubts.append(self._fuller_nodes(parts, anchor, topology, constants))
+        if topology.nodes > self._most_nodes:
+            doubts.append(self._more_nodes(parts, topology))
+        lowest, highest = self._compute.factors(batch)
+        if lowest < highest:
+            down = parts.change(compute=parts.compute * lowest)
+            up = parts.change(compute=parts.compute * highest)
+            doubts.append(_Doubt("another batch", down, up, Run(ONE_DEVICE, batch)))
+        return doubts
+
+    def _fuller_nodes(
+        self, parts: _Parts, anchor: Topology, topology: Topology, constants: Constants
+    ) -> _Doubt:
+        """At best each device has links of its own. At worst all share one bus, or one host.
+
+        A shared bus carries the bytes of n - 1 devices. A shared host pays each rank's fixed cost.
         """
-        points = [point for point in self._multi_node if point.topology == topology]
-        local = np.array([self._on_one_node(topology.per_node, point.batch) for point in points])
+        ratio = topology.per_node / anchor.per_node
+        seen = parts.local / constants.local_growth ** math.log2(ratio)
+        hidden = _HIDDEN * self._compute.shortest_seconds
+        bus = math.hypot(seen, hidden) * (topology.per_node - 1) / max(1, anchor.per_node - 1)
+        host = parts.compute + self._compute.host_seconds * (ratio - 1)
+        up = math.hypot(parts.change(local=bus), parts.change(compute=host))
+        network = parts.network / constants.network_growth ** math.log2(ratio)
+        run = Run(Topology(nodes=min(topology.nodes, 2), per_node=topology.per_node))
+        return _Doubt("fuller nodes", parts.change(local=seen, network=network), up, run)
+
+    def _more_nodes(self, parts: _Parts, topology: Topology) -> _Doubt:
+        """The network may slow down, and each step waits for the slowest of more hosts."""
+        up = min(_FROM_LINKS, _MORE_NODES * (topology.nodes - self._most_nodes) ** 2)
+        down = _PAST_TWO_NODES if self._most_nodes == 2 else 0
+        nodes = max(self._most_nodes + 1, math.ceil(topology.nodes / 2))
+        if not self._multi_node:
+            up = down = _FROM_LINKS
+            nodes = 2
+        network = math.hypot(parts.network, _HIDDEN * self._compute.shortest_seconds)
+        waiting = self._compute.host_seconds * (math.sqrt(topology.nodes / self._most_nodes) - 1)
+        return _Doubt(
+            "more nodes",
+            parts.change(network=parts.network / math.exp(down)),
+            parts.change(network=network * math.exp(up), compute=parts.compute + waiting),
+            Run(Topology(nodes=nodes, per_node=topology.per_node)),
+        )
+
+    def _fit_topology(self, topology: Topology) -> _Fit:
+        """Minimises the sum of log(fitted / measured)^2 over its batches, plus log(slowdown)^2.
+
+        Each batch sends the same bytes. A slowdown is a hotter device, or the slowest of several.
+        """
+        points = [point for point in self._points if point.topology == topology]
+        if topology == ONE_DEVICE:
+            return _Fit(1, 0, {})
+        compute = np.array([self._compute.seconds(point.batch) for point in points])
         measured = np.array([point.seconds for point in points])
-        candidates = measured.max() * np.geomspace(1e-3, 1, 2000)[:, None]
-        log_errors = np.log(_overlapped(local, candidates) / measured)
-        return float(candidates[np.square(log_errors).sum(axis=1).argmin(), 0])
+        slowdowns = np.geomspace(1 / 1.5, 1.5, 41)[:, None, None]
+        communications = np.linspace(0, 1.25 * measured.min(), 501)[None, :, None]
+        residuals = measured / np.hypot(slowdowns * compute, communications)
+        errors = np.square(np.log(residuals)).sum(axis=2) + np.square(np.log(slowdowns[:, :, 0]))
+        row, column = np.unravel_index(errors.argmin(), errors.shape)
+        batches = (point.batch for point in points)
+        by_batch = dict(zip(batches, residuals[row, column].tolist(), strict=True))
+        return _Fit(float(slowdowns[row, 0, 0]), float(communications[0, column, 0]), by_batch)
 
 
-def _overlapped(local: Any, network: Any) -> Any:
-    """step = sqrt(local^2 + network^2). The two overlap, so the longer hides most of the other."""
-    return (local**2 + network**2) ** 0.5
+def _nearest(measured: Sequence[Topology], topology: Topology) -> Topology:
+    def distance(other: Topology) -> tuple[float, int]:
+        within = abs(math.log(other.per_node / topology.per_node))
+        between = abs(math.log(other.nodes / topology.nodes))
+        return within + between, -other.devices
 
-
-def _log_distance(first: float, second: float) -> float:
-    return abs(math.log(first / second))
+    return min(measured, key=distance, default=ONE_DEVICE)

@@ -88,6 +88,13 @@ def read(sheet: Sheet, overrides: titles.Overrides, stated: set[str]) -> Table:
     footnotes = dict(filter(None, map(footnote, [*sheet.elsewhere, *sheet.below])))
     rows = []
     for index, (line, raw) in enumerate(records):
+        for cell in raw:
+            if without_marks(cell) == "10" and any(
+                m.isdigit() and m not in footnotes for m in marks(cell)
+            ):
+                raise InputError(
+                    f"in row {line}, a raised digit after 10 may be a power. Write it out."
+                )
         by_role = {role: cells[column][index] for role, column in used.items()}
         if settings:
             by_role["setting"] = ", ".join(_phrase(c, cells[c][index]) for c in settings)

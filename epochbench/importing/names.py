@@ -22,7 +22,7 @@ _MODEL = re.compile(
     r"|[-_]?(?:\d+|[sblh])(?![a-z\d]| ?gpu)){0,2}"
 )
 _HARDWARE = re.compile(
-    r"(?<![a-wyz])(?:[ahvpb][12]00|[ah]800|g[hb]200|a[134]0g?|a[456]000|l40?s?|t4|k80|mi\d{3}x?"
+    r"(?<![a-wyz\d])(?:[ahvpb][12]00|[ah]800|g[hb]200|a[134]0g?|a[456]000|l40?s?|t4|k80|mi\d{3}x?"
     r"|[rg]tx[-_ ]?a?\d{4}|[2-5]0[6-9]0(?= ?ti)|[345]090|tpu(?:[-_ ]?v\d)?|gaudi ?\d?|xeon|epyc)"
     r"(?![a-z\d])"
 )

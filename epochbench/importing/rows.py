@@ -89,6 +89,11 @@ def _failure(table: Table, row: Row) -> Failure | None:
         ending = statuses.read(words)
         if ending and ending != "passed":
             return ending, f"the source says: {words}"
+    failed = row.cells.get("failed", "")
+    if not (is_missing(failed) or failed.lower() in ("0", "false", "no", "n")):
+        title = table.columns["failed"].title
+        ending = statuses.read(title)
+        return "oom" if ending == "oom" else "crashed", f"the source says: {title} is {failed}"
     if cell.startswith((">", "≥")) and table.time.role not in RATES:
         return "timeout", f"the source gives only a bound: {cell}"
     if exit_code not in ("0", "0:0", "0.0"):

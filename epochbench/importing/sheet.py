@@ -145,7 +145,8 @@ class _Finder:
                 continue
             following = [other.cells for other in first if other.line > line and any(other.cells)]
             # A title such as `Time, by strategy` is followed by the header, and not by figures.
-            has_figures = any(cells.is_figure(cell) for after in following[:1] for cell in after)
+            nearby = [*row[1:], *(following[0] if following else [])]
+            has_figures = any(map(cells.is_figure, nearby))
             if not has_figures and any(map(self._is_header, following[:3])):
                 continue
             others = set(";\t|") - {delimiter}

@@ -37,6 +37,9 @@ def read(paths: Sequence[Path], options: Sequence[str], stated: set[str]) -> lis
 
 def _long(source: Sheet, overrides: titles.Overrides) -> Sheet:
     """Also gives each column a title, so that --column can name it."""
-    header, rows = wide.as_long(source.header, source.rows, overrides)
+    try:
+        header, rows = wide.as_long(source.header, source.rows, overrides)
+    except InputError as error:
+        raise InputError(f"{source.path}: {error}") from None
     header = [title or f"column {number}" for number, title in enumerate(header, start=1)]
     return replace(source, header=header, rows=rows)

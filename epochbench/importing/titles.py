@@ -39,6 +39,7 @@ _SPELLINGS = {
     "unit": "unit units time_unit",
     "final_loss": "final_loss loss train_loss training_loss",
     "status": "status state outcome success completed finished",
+    "failed": "failed oom crashed timed_out out_of_memory",
     "exit_code": "exit_code exitcode return_code returncode rc exit_status",
     "precision": "precision dtype",
     "batch": "batch batch_size bs",

@@ -86,8 +86,11 @@ def is_result(column: Column, column_cells: Sequence[str]) -> bool:
         return False
     if _RESULT.search(column.word) or (column.unit and column.word != column.title.lower()):
         return not re.search(r"len|steps|tokens$|size|limit|cap|bucket", column.word)
-    # Settings are whole numbers, and mostly round ones.
-    is_uneven = (not re.fullmatch(r"\d+ ?[a-zA-Z]*", value) for value in figures)
+    # A setting is a whole number, or as round as 0.5.
+    is_uneven = (
+        not re.fullmatch(r"\d+ ?[a-zA-Z]*", value) and len(re.sub(r"\D", "", value).strip("0")) > 2
+        for value in figures
+    )
     is_size = any(re.fullmatch(r"[\d.]+ ?[BMK]", value, re.IGNORECASE) for value in values)
     is_measured = any(is_uneven) and len(values) > len(column_cells) / 2 and not is_size
     return is_measured and not _VERSION.search(column.word)
@@ -111,7 +114,7 @@ def require_harmless(column: Column, column_cells: Sequence[str], roles: Sequenc
         why = f"may change the global batch, as it holds {shown}"
         raise unclear(column, why, "grad_accum", "tensor_parallel", "unused")
     for role, found_in in ("model", names.models_in), ("hardware", names.hardware_in):
-        mentions = set(map(found_in, column_cells))
+        mentions = {found_in(cell) for cell in column_cells if not cell.isdigit()}
         if not any(mentions) or len(mentions) == 1:
             continue
         if role not in roles or _NOTE.search(column.word):

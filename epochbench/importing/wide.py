@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from epochbench.errors import InputError
 from epochbench.importing import cells, names, sizes, titles
 from epochbench.importing.markdown import Record
 
@@ -33,9 +34,21 @@ def as_long(
     header: list[str], rows: list[Record], overrides: titles.Overrides
 ) -> tuple[list[str], list[Record]]:
     """An empty cell is a combination that was not run."""
+    has_time_row = any(titles.read(row[0], overrides).role in titles.TIMES for _, row in rows[:20])
+    if (
+        has_time_row
+        and is_wide(header, overrides)
+        and len({row[0] for _, row in rows}) == len(rows)
+    ):
+        return _transposed(header, rows)
     spread = _spread(header, overrides)
     if not spread:
         return header, rows
+    if len(set(spread.values.values())) < len(spread.values):
+        raise InputError(
+            "several of its columns have one title. If the line above tells them apart, make a "
+            "table of each group."
+        )
     kept = [index for index in range(len(header)) if index not in spread.values]
     long_rows = [
         Record(line, [*(row[other] for other in kept), value, row[index]])
@@ -45,6 +58,12 @@ def as_long(
     ]
     kept_titles = [_corner(header[index])[0] if index == 0 else header[index] for index in kept]
     return [*kept_titles, spread.title, spread.measure], long_rows
+
+
+def _transposed(header: list[str], rows: list[Record]) -> tuple[list[str], list[Record]]:
+    """For a table whose titles run down its first column."""
+    first, *others = zip(header, *(row for _, row in rows), strict=True)
+    return list(first), [Record(rows[0].line, list(column)) for column in others]
 
 
 def _corner(title: str) -> tuple[str, str]:

@@ -241,11 +241,17 @@ class _Finder:
                 for index, unit in enumerate(row[: len(sheet.header)]):
                     if _is_time_unit(unit):
                         sheet.header[index] += f" ({unit.strip('()[]')})"
-            elif not _has_times(row) and self._is_header(row):
+            elif self._is_next_header(sheet, row, follows_gap=follows_gap):
                 self._begin(row, delimiter)
             else:
                 self._add(sheet, Record(line, row))
             follows_gap = False
+
+    def _is_next_header(self, sheet: Sheet, row: list[str], *, follows_gap: bool) -> bool:
+        if _has_times(row) or not self._is_header(row):
+            return False
+        # In a transposed table, `Strategy, single, ddp` is a row.
+        return follows_gap or bool(self._text) or not wide.is_wide(sheet.header, self._overrides)
 
     def _comment(self, sheet: Sheet, line: int, row: list[str]) -> None:
         text = _as_text(row)

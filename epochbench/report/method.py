@@ -119,8 +119,10 @@ def _software(runs: Sequence[SavedRun]) -> str:
     versions: dict[str, list[str]] = {}
     for run in runs:
         of_nodes = [item for node in run.nodes for item in node.software.items()]
-        for name, version in (*of_nodes, *run.versions.items()):
-            if version and version != "not installed" and name != "commit":
+        # The run's other versions are of every library that was imported, which is too many.
+        of_gpus = [(name, run.versions.get(name)) for name in ("driver", "nccl")]
+        for name, version in (*of_nodes, *of_gpus):
+            if version and version != "not installed":
                 versions.setdefault(name, []).append(version)
     listed = [f"{name} {_listed(own, 'or')}" for name, own in versions.items()]
     return f"{', '.join(listed)}." if listed else ""
@@ -159,6 +161,8 @@ def _batch(section: Section) -> str:
                 f"each device takes a batch of {sizes}, so the global batch grows with the devices "
                 "(weak scaling)"
             )
+        elif all(record.topology.devices == 1 for record in deciding):
+            parts.append(f"the batch is {sizes}")
         else:
             parts.append(f"the batch is {sizes}, either of each device or of all")
     passes = section.record.grad_accum

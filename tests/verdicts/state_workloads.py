@@ -315,6 +315,60 @@ def with_a_frozen_offset(reduce, *, after_the_step=False):
     return mlp(model=network, loss=loss, after_step=follow if after_the_step else None)
 
 
+def collected(reduce, every=8):
+    """Each rank adds up its own inputs. Now and then their mean becomes an offset."""
+
+    def network():
+        model = layers()
+        model.register_buffer("offset", torch.zeros(16))
+        model.sums, model.steps = torch.zeros(16), 0
+        return model
+
+    def loss(model, batch):
+        model.sums += batch[0].sum(0).cpu()
+        return classify(model, (batch[0] - model.offset, batch[1]))
+
+    def after_step(model):
+        model.steps += 1
+        if model.steps % every == 0:
+            model.offset.copy_(reduce(model.sums.to(model.offset)) / (32 * every))
+            model.sums.zero_()
+
+    return mlp(model=network, loss=loss, after_step=after_step)
+
+
+class NotesOnItsWeight(nn.Linear):
+    def __init__(self, reduce):
+        super().__init__(16, 48)
+        self.reduce = reduce
+
+    def forward(self, x):
+        centred = x - getattr(self.weight, "centre", 0)
+        self.weight.centre = self.reduce(x.mean(0))
+        return super().forward(centred)
+
+
+def noted_on_a_weight(reduce):
+    return mlp(model=lambda: nn.Sequential(NotesOnItsWeight(reduce), *layers()[1:]))
+
+
+def balanced(share):
+    """A term's weight follows its share of the loss."""
+
+    def network():
+        model = layers()
+        model.register_buffer("balance", torch.tensor(1.0))
+        return model
+
+    def loss(model, batch):
+        fit, size = classify(model, batch), model(batch[0]).pow(4).mean() * 50
+        value = fit + model.balance.clone() * size
+        model.balance.lerp_(share(size.detach().clone(), (fit + size).detach()), 0.2)
+        return value
+
+    return mlp(model=network, loss=loss)
+
+
 class Curriculum(Dataset):
     def __init__(self, devices=1):
         self.devices, self.served = devices, 0

@@ -19,6 +19,7 @@ class Tolerance:
 
     rounding: float  # of one operation in a pass
     replay: float  # another process's gradient, from the same weights and batch
+    state: float  # a variable's move, from the same weights and batches
     audit: float  # the mean of given gradients. Autocast leaves them in the weights' type
     update: float  # an optimizer's step, from the same gradient
 
@@ -31,6 +32,7 @@ class Tolerance:
         return cls(
             rounding=rounding,
             replay=1e-3 if rounding <= epsilon(torch.float32) else 2e-2,
+            state=2e-5 if rounding <= epsilon(torch.float32) else 2e-2,
             audit=max(2e-5, 4 * (rounding if model.in_bf16 else weights)),
             update=1e-3 if trained <= epsilon(torch.float32) else 0.1,
         )

@@ -107,6 +107,9 @@ class Budget:
             raise MemoryError(f"{shortage}. {_ADVICE}")
         return steps, for_all_steps
 
+    def fits(self, demands: Demands, steps: int) -> bool:
+        return not self._shortage(demands, steps)
+
     def _shortage(self, demands: Demands, steps: int) -> Shortage | None:
         by_host = defaultdict[str, list[Need]](list)
         needs = self._rank.group.gather(self._need(demands, steps), Need)

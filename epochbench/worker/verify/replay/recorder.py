@@ -3,6 +3,7 @@
 import copy
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -48,6 +49,7 @@ from epochbench.worker.verify.state import State, Variables, changed, changes, o
 _LARGE_LOSS_SCALE, _SMALL_LOSS_SCALE = 2.0**14, 2.0**-12
 # The fp16 scaler skips steps while it halves its way down from 2**16.
 _MOST_SKIPPED_STEPS = 40
+_MOST_KEPT_STEPS = 128
 _HOST = torch.device("cpu")
 _AT_THE_START = "before the first step"
 
@@ -93,8 +95,14 @@ class Recorder(Observer):
         return recording
 
     def record_until(self, wanted: Collection[StateChange], most_steps: int) -> Recording:
-        """Trains until the state changes in one of these ways, and keeps the last steps only."""
-        recording, kept = self._recording, self._count_steps()
+        """Trains until the state changes in one of these ways, and keeps the last steps only.
+
+        One process starts from the state of the first that is kept, so the ranks must agree in it.
+        """
+        recording, fewest = self._recording, self._count_steps()
+        demands = replace(self._demands, sampled=self._sampled)
+        most = _MOST_KEPT_STEPS if self._budget.fits(demands, _MOST_KEPT_STEPS) else fewest
+        disagrees = deque[bool]()  # for each step that is kept
         recording.has_lead_in = True
         if self._rank.case.fewer_blocks:  # the other blocks' variables are not there
             wanted = [change for change in wanted if change.name in self._state.names]
@@ -102,14 +110,18 @@ class Recorder(Observer):
         with self._recording_steps():
             for number in range(most_steps + 1):
                 self._step(self._rank.case.epochs * number / (most_steps + 1), 1)
-                if len(recording.steps) > kept + 1:
-                    old = recording.steps[-kept - 1]
-                    recording.steps[-kept - 1] = Step(old.number, [])
-                if self._changes(recording.steps[-1:]).intersection(wanted):
+                found = self._changes(recording.steps[-1:])
+                disagrees.append(any(kind == "differs between ranks" for _, kind in found))
+                while len(disagrees) > most or (len(disagrees) > fewest and not disagrees[1]):
+                    oldest = -len(disagrees)
+                    recording.steps[oldest] = Step(recording.steps[oldest].number, [])
+                    disagrees.popleft()
+                if found.intersection(wanted):
                     recording.unseen = set()
                 if number and not recording.unseen:
                     break
             self._training.stop_counting()
+        recording.starts_with_disagreement = disagrees[0]
         return recording
 
     def _count_steps(self) -> int:

@@ -73,6 +73,7 @@ class Recording:
     disagreeing: set[str] = field(default_factory=set)  # those that differed between the ranks
     state_follows_ranks: bool = False  # rightly, so one rank's share alone moves it otherwise
     has_lead_in: bool = False  # its first steps were dropped
+    starts_with_disagreement: bool = False  # then one process's state at its start is unknown
     unseen: set[str] = field(default_factory=set)  # variables that it waited for in vain
     changed_module: str | None = None  # by the strategy, such as a dropout's probability
     changed_settings: Variables = field(default_factory=dict)  # as the strategy left them

@@ -50,6 +50,11 @@ class State:
         self._read()
         return {name for name, (scope, _) in self._places.items() if scope.holds_weights}
 
+    @property
+    def weight_attributes(self) -> set[str]:
+        self._read()
+        return {name for name, (scope, _) in self._places.items() if scope.is_on_a_weight}
+
     def digests(self) -> dict[str, int]:
         return {name: values.digest(value) for name, value in self._read().items()}
 

@@ -26,6 +26,7 @@ _MOST_OBJECTS = 256  # in one container
 _DEEPEST = 8
 _IMMUTABLE = int, float, str, tuple, np.generic, type(None)
 _ENGINES = "torch.distributed", "deepspeed", "lightning", "horovod", "epochbench"
+_ENGINES_ATTRIBUTES = "_", "ds_", "grad_"  # how the names begin that they give to weights
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 _HOOKS = [name for name in _TORCH_ATTRIBUTES if name.endswith("_hooks")]
 
@@ -41,6 +42,7 @@ class Scope:
     remove: Callable[[Any], object] = lambda _: None
     holds_buffers: bool = False
     holds_weights: bool = False  # of a module that is no part of the network
+    is_on_a_weight: bool = False
     ignored: set[Any] = field(default_factory=set)
 
     def name(self, key: object) -> str:
@@ -95,10 +97,22 @@ class _Search:
         attributes = vars(module)
         self._add_dict(prefix, attributes["_buffers"], holds_buffers=True, any_size=True)
         self._add_dict(prefix, attributes, ignored=_TORCH_ATTRIBUTES, any_size=True)
+        for key, weight in attributes["_parameters"].items():
+            if weight is not None:
+                self._add_weight_attributes(f"{prefix}{key}.", vars(weight))
         for kind in _HOOKS:
             for hook in attributes.get(kind, {}).values():
                 self._wait(f"{prefix}{getattr(hook, '__name__', type(hook).__name__)}", hook)
         self._wait("", type(module))
+
+    def _add_weight_attributes(self, prefix: str, attributes: dict[str, Any]) -> None:
+        def read() -> dict[str, Any]:
+            items = attributes.items()
+            return {key: value for key, value in items if not key.startswith(_ENGINES_ATTRIBUTES)}
+
+        scope = Scope(read, attributes.__setitem__, prefix, is_on_a_weight=True)
+        scope.remove = lambda key: attributes.pop(key, None)
+        self._add(scope)
 
     def _add_object(self, name: str, found: Any) -> None:
         self._wait("", type(found))

@@ -27,6 +27,14 @@ _MAY_MAKE_UP = (
     "{name} is not one process's, and can feed the loss. The model depends on the ranks and may "
     "make up for that, but its first steps do not show it. Keep {name} for all ranks' samples"
 )
+_STARTED_TOO_LATE = (
+    "{name} feeds the loss, and may follow what each rank has collected over more steps than the "
+    "check can keep"
+)
+_ON_A_SHARDED_WEIGHT = (
+    "{name} feeds the loss, and is an attribute of a weight that the engine replaces. Make it a "
+    "buffer"
+)
 
 
 def check(reference: Reference, recording: Recording, findings: Findings) -> None:
@@ -111,6 +119,12 @@ def _judge(courses: Courses, findings: Findings) -> None:
         alone = courses.differing(courses.on_ranks, courses.on_own_samples.after)
         recording.state_follows_ranks = bool(agreeing.intersection(alone))
         return
+    if recording.starts_with_disagreement and name not in recording.disagreeing:
+        findings.add(Finding.not_verified("state not followed", _STARTED_TOO_LATE, name=name))
+        return
+    if name in courses.reference.state.weight_attributes - recording.moved:
+        findings.add(Finding.not_verified("state not followed", _ON_A_SHARDED_WEIGHT, name=name))
+        return
     if not any(map(courses.is_trained, differing)) and per_rank.knows_the_ranks(courses, effect):
         state_of_loss = per_rank.state_that_explains_the_loss(courses, differing)
         if state_of_loss == "one process's":
@@ -152,7 +166,7 @@ def _fault(courses: Courses, name: str) -> Finding | None:
     figures: dict[str, float | str] = {"name": name, "step": courses.steps[index].number}
     if len(numbers) == 2 and all(number.numel() == 1 for number in numbers):
         figures |= {"value": float(numbers[0]), "expected": float(numbers[1])}
-        how = "is {value:.5g}, where one process on the same global batches has {expected:.5g}"
+        how = "is {value:.6g}, where one process on the same global batches has {expected:.6g}"
     elif name in courses.recording.disagreeing:
         how = "differs between the ranks, and from one process's on the same global batches"
     else:

@@ -12,6 +12,7 @@ from epochbench.worker.verify.state import Variables, changed, only, values
 class Effect:
     name: str
     state: Variables  # the ranks', with which it shows
+    reader_knows_the_ranks: bool = False
 
 
 def find_effect(
@@ -51,7 +52,7 @@ def find_effect(
 def _named(trials: Trials, expected: Variables, own: Variables) -> Effect:
     names = changed(expected, own)
     acting = (n for n in names if trials.surely_differ(expected, expected | only(own, [n])))
-    return Effect(next(acting, names[0]), own)
+    return Effect(next(acting, names[0]), own, trials.reader_knows_the_ranks(expected, own))
 
 
 def _shapes(state: Variables, name: str) -> list[object]:

@@ -121,7 +121,7 @@ class Distance:
                 epsilons = [tolerance.epsilon(tensor.dtype) for tensor in floats]
                 last_bits = max(*epsilons, 1e-6, self._in_bf16 * self._tolerance.rounding)
                 moved = min(size, gap(self._start.get(name), value))
-                parts.append(self._tolerance.replay * moved + last_bits * size)
+                parts.append(self._tolerance.state * moved + last_bits * size)
         return math.hypot(*parts)
 
     def differs(self, name: str, own: Sequence[Variables], expected: Sequence[Variables]) -> bool:

@@ -7,8 +7,8 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-from epochbench.accelerator import torch_private
 from epochbench.worker.verify.replay import joining
+from epochbench.worker.verify.replay.moving import peers
 from epochbench.worker.verify.replay.moving.courses import Courses
 from epochbench.worker.verify.replay.moving.effect import Effect
 from epochbench.worker.verify.replay.recording import Pass, Step
@@ -21,14 +21,14 @@ def knows_the_ranks(courses: Courses, effect: Effect | None) -> bool:
     """By a collective, by asking torch, or by a constant such as one from the environment."""
     recording, step = courses.recording, courses.steps[0]
     knows = recording.communicates or recording.first_pass.asks_world_size
-    with torch_private.watching_world_size() as world_size, courses.reference.state.preserved():
-        courses.reference.after_step(step)
-    knows = knows or world_size.called
+    knows = knows or bool(effect and effect.reader_knows_the_ranks)
     trials = courses.trials(step, step.passes)
     unmoved = courses.start.keys() - recording.moved
     constants = only(step.state, unmoved.intersection(changed(courses.start, step.state)))
     if effect and constants and not knows:
-        knows = trials.may_differ(effect.state, effect.state | constants)
+        with peers.watching() as dependence:  # a constant may guard a collective
+            knows = trials.may_differ(effect.state, effect.state | constants)
+        knows = knows or dependence.was_seen
     return bool(courses.group.largest(knows))
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from epochbench.worker import fingerprint, loading
 from epochbench.worker.data import identity
+from epochbench.worker.verify import signatures
+from epochbench.worker.verify.replay.moving import peers
 from epochbench.worker.verify.replay.recording import Pass, Step
 from epochbench.worker.verify.replay.reference import Reference
 from epochbench.worker.verify.state import Variables
@@ -33,6 +35,8 @@ class Trials:
     def differ(self, expected: Variables, other: Variables) -> bool:
         """Both are whole copies of the state. An exception of the workload's is passed on."""
         first, second = self._known_outcome(expected), self._known_outcome(other)
+        if len(first) != len(second):
+            return True
         if _are_close(first, second, [0.0] * len(first)):
             return False
         # Kernels that do not repeat themselves, or a generator that is out of reach
@@ -53,6 +57,19 @@ class Trials:
         except Exception:
             return False
 
+    def reader_knows_the_ranks(self, expected: Variables, other: Variables) -> bool:
+        """Whether the code through which the two differ also depends on the other ranks."""
+        try:
+            of_expected = self._pass_from(expected)
+            with peers.watching() as in_pass:
+                of_other = self._pass_from(other)
+            with peers.watching() as in_after_step:
+                self._reference.after_step(self._step)
+        except Exception:
+            return False
+        shows_in_pass = not _are_close(of_expected, of_other, [0.0] * len(of_other))
+        return in_pass.was_seen or (in_after_step.was_seen and not shows_in_pass)
+
     def _known_outcome(self, variables: Variables) -> list[Tensor]:
         for known, outcome in self._known:
             if known is variables:
@@ -62,21 +79,32 @@ class Trials:
 
     def _outcome(self, variables: Variables) -> list[Tensor]:
         """The batch, the schedule, the loss and the gradient."""
-        reference, step, parts = self._reference, self._step, []
+        reference, parts = self._reference, self._pass_from(variables)
+        if reference.workload.after_step:
+            with peers.watching() as dependence:
+                reference.after_step(self._step)
+            if dependence.was_seen:
+                # It may add up what each rank has collected. The variables that it then writes
+                # are compared once they move, so only what it does to the weights counts here.
+                parts += [torch.tensor(signatures.of(w)) for w in reference.weights.values()]
+            else:  # what it does shows in the pass that follows it
+                parts += self._pass()
+        schedule = fingerprint.sampled_schedule(reference.workload, reference.case.epochs)
+        return [*parts, torch.tensor(list(map(float, schedule)))]
+
+    def _pass_from(self, variables: Variables) -> list[Tensor]:
+        reference, parts = self._reference, []
         reference.put_weights(self._weights)
         reference.reset(variables)
         if reference.batches.dataset is not None:
             loading.seed_everything(0)
             batch = reference.fetch(self._passes[0].indices)
             parts.append(torch.tensor(identity.signature_of(batch)))
-        outcomes = [reference.run_alone(step, self._passes)]
-        if reference.workload.after_step:  # what it does shows in the pass that follows it
-            reference.after_step(step)
-            outcomes.append(reference.run_alone(step, self._passes))
-        for outcome in outcomes:
-            parts += [torch.tensor(outcome.loss), outcome.gradient.rows]
-        schedule = fingerprint.sampled_schedule(reference.workload, reference.case.epochs)
-        return [*parts, torch.tensor(list(map(float, schedule)))]
+        return [*parts, *self._pass()]
+
+    def _pass(self) -> list[Tensor]:
+        outcome = self._reference.run_alone(self._step, self._passes)
+        return [torch.tensor(outcome.loss), outcome.gradient.rows]
 
 
 def _gap(first: Tensor, second: Tensor) -> float:

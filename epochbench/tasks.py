@@ -167,6 +167,9 @@ class CheckEquivalence(RankTask):
     entry = "epochbench.worker.verify.equivalence:check"
     # If any are given, it trains until it sees one of them, and checks only the state around that.
     until: frozenset[StateChange] = frozenset()
+    at_the_end: frozenset[str] = (
+        frozenset()
+    )  # variables to check after as many steps as the run has
 
 
 class Checked(Record):

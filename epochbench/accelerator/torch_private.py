@@ -2,8 +2,8 @@
 
 import itertools
 import traceback
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, cast
 from unittest.mock import Mock, patch
@@ -104,10 +104,16 @@ def written_by(operator: Any, values: Sequence[Any], keywords: Mapping[str, Any]
     return [tensor for tensor in tree_leaves(written) if isinstance(tensor, Tensor)]
 
 
-def watching_world_size() -> AbstractContextManager[Mock]:
+@contextmanager
+def watching_world_size() -> Iterator[Mock]:
     """The mock is called whenever `get_world_size` is, under whatever name it was imported."""
     module = dist.distributed_c10d
-    return patch.object(module, "_get_group_size", wraps=module._get_group_size)
+    with (
+        # Every DataLoader asks, and only its DataPipes use the answer.
+        patch("torch.utils.data.dataloader._get_distributed_settings", return_value=(1, 0)),
+        patch.object(module, "_get_group_size", wraps=module._get_group_size) as mock,
+    ):
+        yield mock
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -96,6 +96,7 @@ class Findings(BaseModel):
     can_audit: bool = True
     loss_depends_on_split: bool = False
     state_changes: set[StateChange] = Field(default_factory=set)
+    may_act_later: frozenset[str] = frozenset()  # variables to check again at the run's end
     own_weights: frozenset[str] = frozenset()  # frozen weights that need not agree
 
     @property

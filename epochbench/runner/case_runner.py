@@ -13,7 +13,7 @@ from epochbench.plan.case import Case
 from epochbench.plan.hazard import Hazard
 from epochbench.plan.profiler import Profiler
 from epochbench.record import Record
-from epochbench.results.findings import Finding, Findings
+from epochbench.results.findings import Finding, Findings, StateChange
 from epochbench.results.result import Profile, RankReport, Result
 from epochbench.results.telemetry import Measurement
 from epochbench.results.verification import Verification
@@ -186,20 +186,27 @@ class CaseRunner(BaseRunner[Case]):
     def _check_later_changes(self, timed: Findings) -> None:
         """A variable may first move, or first differ between the ranks, after the check's steps."""
         while unseen := frozenset(timed.state_changes - self._checked.state_changes):
-            try:
-                of_ranks = self._check(until=unseen)
-            except CaseFailure as failure:
-                detail = failure.reason.partition("\n")[0]
-                template = "the check of {name}, which changed later in the run, failed ({detail})"
-                name = min(unseen).name
-                timed.add(Finding.not_verified("check raised", template, name=name, detail=detail))
-                return
-            for findings in of_ranks:
-                timed.include(findings)
+            seen = self._check_again(timed, min(unseen).name, until=unseen)
             # A check that saw none of them has trained as long as the timed run.
-            self._checked.state_changes |= (of_ranks[0].state_changes & unseen) or unseen
+            self._checked.state_changes |= (seen & unseen) or unseen
             if timed.found:
                 return
+        variables, self._checked.may_act_later = self._checked.may_act_later, frozenset()
+        if variables:
+            self._check_again(timed, min(variables), at_the_end=variables)
+
+    def _check_again(self, timed: Findings, name: str, **fields: Any) -> set[StateChange]:
+        """Adds to the timed run's findings, and returns the changes that it saw."""
+        try:
+            of_ranks = self._check(**fields)
+        except CaseFailure as failure:
+            detail = failure.reason.partition("\n")[0]
+            template = "the check of {name}, which changed later in the run, failed ({detail})"
+            timed.add(Finding.not_verified("check raised", template, name=name, detail=detail))
+            return set()
+        for findings in of_ranks:
+            timed.include(findings)
+        return of_ranks[0].state_changes
 
     def _check(self, **fields: Any) -> list[Findings]:
         task = partial(self._small(tasks.CheckEquivalence), **fields)

@@ -84,7 +84,7 @@ WRONG = [
     wrong(LOSS_BY_RANKS, "ddp", "the loss depends on the ranks", quick=True),
     wrong(LOSS_BY_RANKS, Z3, "the loss depends on the ranks", precision="bf16", **WEAK),
     wrong(LOSS_BY_RANKS, "Approximate PowerSGD ddp", "the loss depends on the ranks"),
-    wrong("dropout(loss=lambda m, b: classify(m, b) / dist.get_world_size())", "fsdp", "depends"),
+    wrong("dropout(loss=lambda m, b: classify(m, b) / dist.get_world_size())", "fsdp", "twice"),
     wrong("mlp(loss=lambda m, b: classify(m, b) + 10 * (WORLD > 1))", "ddp", "the loss is 11"),
     wrong("mlp(loss=partial(classify, label_smoothing=0.02 * RANK))", Z2, "differs from one"),
     wrong("mlp(model=lambda: layers(nn.Dropout(0.1 * WORLD)))", "ddp", "differs", **WEAK),

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections import deque
+from collections import Counter, deque
 from functools import partial
 
 import numpy as np
@@ -367,6 +367,70 @@ def balanced(share):
         return value
 
     return mlp(model=network, loss=loss)
+
+
+def with_a_history(share, *, is_read=True):
+    """Once 300 losses are known, their mean scales the loss."""
+    history = deque(maxlen=300)
+
+    def loss(model, batch):
+        each = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        scale = np.mean(history) if is_read and len(history) == 300 else 1
+        history.extend(share(each.detach()).tolist())
+        return each.mean() / scale
+
+    return mlp(loss=loss)
+
+
+def counted_labels():
+    """Only the sum of the ranks' counts is used."""
+    counts, progress = Counter(), {"steps": 0, "smoothing": 0.0}
+
+    def loss(model, batch):
+        counts.update(batch[1].tolist())
+        return F.cross_entropy(model(batch[0]), batch[1], label_smoothing=progress["smoothing"])
+
+    def after_step(model):
+        progress["steps"] += 1
+        if progress["steps"] == 9:
+            zeros = total(torch.tensor(counts[0], device=model[0].weight.device))
+            progress["smoothing"] = zeros.item() / 1000
+
+    return mlp(loss=loss, after_step=after_step)
+
+
+def with_a_late_teacher(on_ranks):
+    steps = [0]
+
+    def network():
+        model = layers()
+        model.hidden = [nn.Linear(16, 4).requires_grad_(False)]
+        if RANK in on_ranks:
+            model.hidden[0].weight.fill_(0.1)
+        return model
+
+    def loss(model, batch):
+        steps[0] += 1
+        value = classify(model, batch)
+        if steps[0] < 14:
+            return value
+        taught = F.linear(batch[0], model.hidden[0].weight.to(batch[0]))
+        return value + F.mse_loss(model(batch[0]), taught) / 10
+
+    return mlp(model=network, loss=loss)
+
+
+def told_by_the_schedule():
+    progress = {"done": 0.0}
+
+    def schedule(done, epochs):
+        progress["done"] = done / epochs
+        return 1 - progress["done"] / 2
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]) * (1 + progress["done"]), batch[1])
+
+    return mlp(loss=loss, schedule=schedule)
 
 
 class Curriculum(Dataset):

@@ -65,9 +65,11 @@ def _record(
         batches = open_batches(task.data, lambda: dataset, workload, rank.accelerator)
         rank = replace(rank, batches=batches)
     recorder = Recorder(rank, findings, budget.Budget(rank, memory.read_bytes()))
-    if not task.until:
-        return recorder.record()
-    return recorder.record_until(task.until, task.case.all_steps(task.data.samples))
+    if task.at_the_end:
+        return recorder.record_the_end(task.at_the_end, task.case.all_steps(task.data.samples))
+    if task.until:
+        return recorder.record_until(task.until, task.case.all_steps(task.data.samples))
+    return recorder.record()
 
 
 def _replay(reference: Reference, recording: Recording, findings: Findings) -> None:

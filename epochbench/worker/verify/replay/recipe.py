@@ -98,7 +98,8 @@ class Recipe:
         case, workload = self._reference.case, self._reference.workload
         engine_rates = [float(group.get("lr") or 0) for group in self._recording.groups]
         used = _table(engine_rates, self._recording.schedule)
-        schedule = fingerprint.sampled_schedule(workload, case.epochs)
+        with self._reference.state.preserved():
+            schedule = fingerprint.sampled_schedule(workload, case.epochs)
         expected = _table(rates_of(self._optimizer), schedule)
         differs = ~used.isclose(expected, rtol=1e-5, atol=0)
         if not differs.any():

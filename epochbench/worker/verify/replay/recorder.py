@@ -113,8 +113,7 @@ class Recorder(Observer):
                 found = self._changes(recording.steps[-1:])
                 disagrees.append(any(kind == "differs between ranks" for _, kind in found))
                 while len(disagrees) > most or (len(disagrees) > fewest and not disagrees[1]):
-                    oldest = -len(disagrees)
-                    recording.steps[oldest] = Step(recording.steps[oldest].number, [])
+                    self._forget(-len(disagrees))
                     disagrees.popleft()
                 if found.intersection(wanted):
                     recording.unseen = set()
@@ -123,6 +122,21 @@ class Recorder(Observer):
             self._training.stop_counting()
         recording.starts_with_disagreement = disagrees[0]
         return recording
+
+    def record_the_end(self, variables: Collection[str], steps: int) -> Recording:
+        """Trains as long as the timed run, and keeps the last steps."""
+        recording, kept = self._recording, self._count_steps()
+        recording.has_lead_in, recording.only_variables = True, variables
+        with self._recording_steps():
+            for number in range(steps + 1):
+                self._step(self._rank.case.epochs * number / (steps + 1), 1)
+                if number >= kept:
+                    self._forget(-kept - 1)
+            self._training.stop_counting()
+        return recording
+
+    def _forget(self, index: int) -> None:
+        self._recording.steps[index] = Step(self._recording.steps[index].number, [])
 
     def _count_steps(self) -> int:
         steps, shortage = self._budget.steps_that_fit(replace(self._demands, sampled=self._sampled))
@@ -177,7 +191,8 @@ class Recorder(Observer):
         groups, own = strategy.optimizer.param_groups, set(map(id, model.parameters()))
         recording.groups = [{k: v for k, v in group.items() if k != "params"} for group in groups]
         recording.flattens = not any(id(w) in own for group in groups for w in group["params"])
-        recording.schedule = fingerprint.sampled_schedule(rank.workload, rank.case.epochs)
+        with self._state.preserved():
+            recording.schedule = fingerprint.sampled_schedule(rank.workload, rank.case.epochs)
 
     def _build(self) -> tuple[Objective, bool]:
         """Also returns whether the strategy takes it on the meta device.

@@ -1,5 +1,6 @@
 """What the engine's steps left behind: all that is needed to make them again."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -74,6 +75,7 @@ class Recording:
     state_follows_ranks: bool = False  # rightly, so one rank's share alone moves it otherwise
     has_lead_in: bool = False  # its first steps were dropped
     starts_with_disagreement: bool = False  # then one process's state at its start is unknown
+    only_variables: Collection[str] = ()  # if the check is of these alone
     unseen: set[str] = field(default_factory=set)  # variables that it waited for in vain
     changed_module: str | None = None  # by the strategy, such as a dropout's probability
     changed_settings: Variables = field(default_factory=dict)  # as the strategy left them

@@ -2,7 +2,7 @@
 
 from epochbench.results.findings import Cause, Finding, Findings
 from epochbench.worker.verify.replay import joining
-from epochbench.worker.verify.replay.moving import per_rank
+from epochbench.worker.verify.replay.moving import constants, per_rank
 from epochbench.worker.verify.replay.moving.courses import Courses
 from epochbench.worker.verify.replay.moving.effect import Effect, find_effect
 from epochbench.worker.verify.replay.moving.one_process import CannotFollowError
@@ -15,6 +15,8 @@ from epochbench.worker.verify.replay.moving.other_values import (
 from epochbench.worker.verify.replay.recording import Recording
 from epochbench.worker.verify.replay.reference import Reference
 from epochbench.worker.verify.state import Variables, only, values
+
+_MOST_EARLIER_STEPS = 8
 
 _OWN_SAMPLES = Cause.of(
     "own samples", "it follows one rank's samples only. Reduce over the ranks what goes into it"
@@ -43,6 +45,9 @@ def check(reference: Reference, recording: Recording, findings: Findings) -> Non
     if not courses.names:
         return
     findings.checks.append("state")
+    if not recording.has_lead_in:
+        findings.add(constants.check(courses))
+    findings.may_act_later = frozenset(courses.filling())
     try:
         if _needs_whole_batches(courses):
             _judge(courses, findings)
@@ -83,7 +88,8 @@ def _may_feed_the_loss(courses: Courses) -> bool:
     own_samples = courses.reference.case.micro_batch * courses.steps_taken
     counters = [name for name in courses.names if is_counter(last.get(name))]
     # Only one process can show how far any other counter gets in the baseline.
-    if not all(counts_calls(start.get(name), last[name], own_samples) for name in counters):
+    all_count_calls = all(counts_calls(start.get(n), last[n], own_samples) for n in counters)
+    if courses.group.largest(not all_count_calls):
         return True
     step = courses.early_step  # a weight that is annealed has not reached its end there
     trials = courses.trials(step, step.passes)
@@ -111,6 +117,7 @@ def _batch_matters(courses: Courses) -> bool:
 def _judge(courses: Courses, findings: Findings) -> None:
     group, recording = courses.group, courses.recording
     differing = courses.beyond_noise()
+    findings.may_act_later = findings.may_act_later.intersection(differing)
     effect = _effect(courses, differing) if differing else None
     name = group.first(effect.name if effect else None)
     if not name:
@@ -122,7 +129,7 @@ def _judge(courses: Courses, findings: Findings) -> None:
     if recording.starts_with_disagreement and name not in recording.disagreeing:
         findings.add(Finding.not_verified("state not followed", _STARTED_TOO_LATE, name=name))
         return
-    if name in courses.reference.state.weight_attributes - recording.moved:
+    if group.largest(name in courses.reference.state.weight_attributes - recording.moved):
         findings.add(Finding.not_verified("state not followed", _ON_A_SHARDED_WEIGHT, name=name))
         return
     if not any(map(courses.is_trained, differing)) and per_rank.knows_the_ranks(courses, effect):
@@ -145,7 +152,8 @@ def _effect(courses: Courses, differing: list[str]) -> Effect | None:
     trials = courses.trials(step, passes)
     for name in filter(courses.is_trained, differing):
         return Effect(name, expected[last])
-    for index in [last, *range(last)]:  # a weight may have been annealed to its end by the last
+    # A weight may have been annealed to its end by the last step.
+    for index in [last, *range(0, last, 1 + last // _MOST_EARLIER_STEPS)]:
         own = expected[index] | only(courses.on_ranks[index], differing)
         to_the_end = courses.to_the_end if index == last else 1
         effect = find_effect(trials, courses.start, expected[index], own, courses.names, to_the_end)

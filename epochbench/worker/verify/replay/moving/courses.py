@@ -6,6 +6,7 @@ from functools import cached_property
 
 from epochbench.worker.verify.replay import joining
 from epochbench.worker.verify.replay.moving.one_process import Course, Distance, OneProcess
+from epochbench.worker.verify.replay.moving.other_values import is_filling
 from epochbench.worker.verify.replay.moving.trials import Trials
 from epochbench.worker.verify.replay.recording import Pass, Recording, Step
 from epochbench.worker.verify.replay.reference import Reference
@@ -37,7 +38,7 @@ class Courses:
         known = reference.state.names - generators_in(reference.state.copy()).keys()
         # An engine may also lose what one process keeps.
         moved = (recording.moved | reference.moved()) - recording.caches
-        self.names = self._of_any_rank([*(known & moved), *self.edited])
+        self.names = self._of_any_rank(recording.only_variables or [*(known & moved), *self.edited])
         self._one_process = OneProcess(reference, recording, self.start)
         self._distance = Distance(reference, self.start)
         self._whole_passes: dict[int, list[Pass]] = {}
@@ -57,9 +58,20 @@ class Courses:
 
         return self._one_process.follow(self.steps, twice)
 
-    def differing(self, own: Sequence[Variables], expected: Sequence[Variables]) -> list[str]:
-        """On any rank."""
-        return self._of_any_rank(n for n in self.names if self._distance.differs(n, own, expected))
+    def differing(
+        self,
+        own: Sequence[Variables],
+        expected: Sequence[Variables],
+        among: Iterable[str] | None = None,
+    ) -> list[str]:
+        """On any rank. By default, among the variables that moved."""
+        names = self.names if among is None else among
+        return self._of_any_rank(n for n in names if self._distance.differs(n, own, expected))
+
+    def filling(self) -> list[str]:
+        """Histories and tables of counts, which may act only once they are full."""
+        early, last = self.on_ranks[0], self.on_ranks[-1]  # a cache is made in the first pass
+        return self._of_any_rank(n for n in self.names if is_filling(early.get(n), last.get(n)))
 
     def beyond_noise(self) -> list[str]:
         """What differs from one process's by more than dropout or rounding can explain."""

@@ -49,6 +49,9 @@ class OneProcess:
             passes = passes_of(step)
             with self._together():
                 passes = self._read(passes, repeat)
+                if reference.workload.schedule and step.epochs_done is not None:
+                    # It may leave the progress in a variable for the loss.
+                    reference.workload.schedule(step.epochs_done, reference.case.epochs)
             if step is not steps[0]:
                 course.after.append(reference.state.copy() | edited)
             if step is steps[-1]:

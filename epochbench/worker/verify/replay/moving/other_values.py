@@ -18,6 +18,22 @@ def is_counter(value: Any) -> bool:
     return bool(numbers) and all(number is not None for number in numbers)
 
 
+def is_filling(early: Any, late: Any) -> bool:
+    """Whether it has grown, or is a table of whole numbers of which none has fallen."""
+    before, after = values.tensors(early), values.tensors(late)
+    if sum(map(Tensor.numel, after)) > sum(map(Tensor.numel, before)):
+        return True
+    pairs = zip(before, after, strict=False)
+    return any(_are_counts(*pair) for pair in pairs)
+
+
+def _are_counts(early: Tensor, late: Tensor) -> bool:
+    is_table = late.layout == torch.strided and late.numel() > 1 and early.shape == late.shape
+    if not is_table or late.is_floating_point() or late.is_complex():
+        return False
+    return bool((late >= early).all() and (late > early).any())
+
+
 def extrapolated(start: Variables, now: Variables, names: Iterable[str], times: float) -> Variables:
     """`now`, with these counters `times` as far from their `start`."""
     return now | {name: _extrapolated(start.get(name), now[name], times) for name in names}

@@ -95,7 +95,7 @@ RIGHT = [
     right("annealed(weight=lambda seen: ramp(seen * WORLD), noise=True)", "ddp", quick=True),
     right("annealed(weight=lambda seen: ramp(total(seen)))", "fsdp"),
     unsure("annealed(weight=lambda seen: seen * WORLD > 400)", "ddp", "may make up for that"),
-    right("counted_in_a_global(WORLD, 'loss')", "ddp", grad_accum=2),
+    right("counted_in_a_global(WORLD, 'loss')", "ddp", quick=True, grad_accum=2),
     right("counted_after_each_step(32)", Z2),
     right("with_a_target(lambda x: len(x) * WORLD)", "ddp", quick=True),
     right("with_a_frozen_offset(mean)", "ddp"),

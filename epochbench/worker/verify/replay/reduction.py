@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -25,10 +26,17 @@ def check(reference: Reference, recording: Recording, findings: Findings) -> Non
     is_split_otherwise = samples != in_baseline
     baseline = case.baseline().with_batch(case.batch)
     order = Sampler(baseline, data.samples, 0, is_stream=data.is_stream).epoch(1).flatten()
-    probe = _Probe(reference, recording, order)
+    probes = [_Probe(reference, recording, order)]
+    if recording.moved:  # a loss may read a count of samples before or after it adds its batch
+        probes.append(_Probe(reference, recording, order, evens_counts=True))
+    losses = None
     try:
-        is_summed = probe.is_summed(max(case.recipe.min_batch_size, 2, samples // 4))
-        losses = probe.split(samples, in_baseline) if is_split_otherwise and not is_summed else None
+        smallest = max(case.recipe.min_batch_size, 2, samples // 4)
+        is_summed = all(probe.is_summed(smallest) for probe in probes)
+        if is_split_otherwise and not is_summed:
+            losses = probes[0].split(samples, in_baseline)
+        if losses and not all(probe.split(samples, in_baseline) for probe in probes[1:]):
+            losses = None
     except Exception as error:
         if is_split_otherwise:
             template = (
@@ -61,19 +69,27 @@ def check(reference: Reference, recording: Recording, findings: Findings) -> Non
 
 
 def _summed_loss(samples: int, in_baseline: int) -> Finding:
-    cause = Cause.of("sum", 'a loss, or a term of it, with reduction="sum". Use the mean')
+    template = 'a term follows their number, as with reduction="sum". Use the mean'
     return Finding.wrong(
         "summed loss",
         "the loss grows with the samples in a pass, which holds {samples} here and {in_baseline} "
         "in the baseline.",
         samples=samples,
         in_baseline=in_baseline,
-    ).because(cause)
+    ).because(Cause.of("sum", template))
 
 
 class _Probe:
-    def __init__(self, reference: Reference, recording: Recording, order: Tensor) -> None:
-        self._reference, self._order = reference, order
+    def __init__(
+        self,
+        reference: Reference,
+        recording: Recording,
+        order: Tensor,
+        *,
+        evens_counts: bool = False,
+    ) -> None:
+        """With `evens_counts`, a smaller batch follows a pass of as many samples as it lacks."""
+        self._reference, self._order, self._evens_counts = reference, order, evens_counts
         # Every pass starts from these, so that only its samples and its noise part it from another.
         state = reference.state.copy()
         self._state = only(state, recording.moved - generators_in(state).keys())
@@ -86,13 +102,15 @@ class _Probe:
         """A sum grows in step with the copies of a batch, and a mean stays as it is."""
         first, second = self._order[torch.arange(2 * samples) % len(self._order)].chunk(2)
 
+        loss_of = partial(self._loss, largest=4 * samples)
+
         def measure() -> list[float]:
             once, twice, four_times = (
-                (self._loss(first.repeat(copies)) + self._loss(second.repeat(copies))) / 2
+                (loss_of(first.repeat(copies)) + loss_of(second.repeat(copies))) / 2
                 for copies in (1, 2, 4)
             )
             # Pairs of samples, as in a contrastive loss, grow too. But they do not simply add.
-            mixed = self._loss(torch.cat([first, second]))
+            mixed = loss_of(torch.cat([first, second]))
             return [four_times - once, four_times - 3 * twice + 2 * once, mixed - twice, once]
 
         (growth, bend, pairing, loss), errors = self._significant(measure)
@@ -106,9 +124,10 @@ class _Probe:
         """The mean loss of a batch's parts and its loss as a whole, if the two differ."""
 
         def measure(size: int) -> list[float]:
-            parts, together = self._order[:size].split(samples), self._loss(self._order[:size])
+            parts = self._order[:size].split(samples)
+            together = self._loss(self._order[:size], size)
             tokens = [(part, self._tokens(part)) for part in parts]
-            counted = [(self._loss(part), count) for part, count in tokens if count]
+            counted = [(self._loss(part, size), count) for part, count in tokens if count]
             return [fmean(*zip(*counted, strict=True)) - together, together] if counted else [0, 0]
 
         # Two parts show it. Only the remark needs them all.
@@ -140,10 +159,15 @@ class _Probe:
             else 1
         )
 
-    def _loss(self, indices: Tensor) -> float:
-        model, (trains, has_gradients) = self._reference.model, self._ways[0]
+    def _loss(self, indices: Tensor, largest: int) -> float:
         self._reference.state.restore(self._state)
         self._reference.put_weights(self._weights)
+        if self._evens_counts and largest > len(indices):
+            self._pass(self._order[torch.arange(largest - len(indices)) % len(self._order)])
+        return self._pass(indices)
+
+    def _pass(self, indices: Tensor) -> float:
+        model, (trains, has_gradients) = self._reference.model, self._ways[0]
         model.train() if trains else model.turn_dropout_off()
         try:
             with torch.set_grad_enabled(has_gradients):
@@ -152,4 +176,4 @@ class _Probe:
             if len(self._ways) == 1:
                 raise
         del self._ways[0]
-        return self._loss(indices)
+        return self._pass(indices)

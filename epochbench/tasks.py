@@ -135,6 +135,24 @@ class ScriptTask(CaseTask):
 
 class TimeScript(ScriptTask, TimedRun):
     entry = "epochbench.worker.script.run:time_script"
+    checks: bool = True  # off only after they have failed
+    counts_flops: bool = False
+    recording: Path | None = None  # a folder, for what the replay needs
+
+
+class ReplayScript(ScriptTask):
+    """On one rank. Its case is the baseline."""
+
+    entry = "epochbench.worker.script.run:replay_script"
+    recording: Path
+    has_same_batch: bool  # the recorded run's global batch is the baseline's
+    is_sliced: bool
+    precision: str  # of the recorded run
+    baseline_start: str | None
+
+
+class Replayed(Record):
+    findings: Findings
 
 
 class ProfileScript(ScriptTask, ProfileSteps):

@@ -36,6 +36,7 @@ NEEDS_VALUES = DataDependentOutputException, DynamicOutputShapeException  # of f
 
 # What DDP, Fabric, torch.compile and the older FSDP put into a parameter's name.
 WRAPPERS = {"module", "_forward_module", "_original_module", "_orig_mod", "_fsdp_wrapped_module"}
+COMPILED, CHECKPOINT_WRAPPER = "_orig_mod", "_checkpoint_wrapped_module"
 
 LAZY_IMPORTS = "torch._dynamo", "torch.utils.serialization.config"  # slow, and at first use
 
@@ -166,6 +167,12 @@ def is_pickling(keywords: Mapping[str, object]) -> bool:
 def has_step_hooks(optimizer: Optimizer) -> bool:
     own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     return any([*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks])
+
+
+def set_loss_scale(scaler: Any, scale: float) -> None:
+    """Of a GradScaler that has been used. Its own `update` would also forget an overflow."""
+    if scaler._scale is not None:
+        scaler._scale.fill_(scale)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -1,6 +1,7 @@
 """What was seen of a script as it ran."""
 
 from pathlib import Path
+from typing import Literal
 
 from epochbench.plan.settings import BatchMode
 from epochbench.record import Record
@@ -8,14 +9,34 @@ from epochbench.results.fingerprint import Fingerprint
 
 
 class Scale(Record):
-    """Of one audited update. Its gradient is that of `loss`, which is `factor` times the mean of
-    what the ranks computed before they multiplied it by constants.
+    """Of one audited update. Its gradient is `factor` times the mean of what the ranks computed
+    before they multiplied it by constants.
     """
 
     optimizer: int
     factor: float
-    loss: float
-    norm: float  # of the gradient, after any clipping
+
+
+class Setting(Record):
+    """One of an optimizer's settings, such as `lr`, in one of its parameter groups."""
+
+    optimizer: int
+    group: int
+    name: str
+    values: tuple[float, ...]  # at each update, up to its last change
+
+    def at(self, update: int) -> float:
+        return self.values[min(update, len(self.values) - 1)]
+
+
+class Coverage(Record):
+    """What all ranks together read in one epoch."""
+
+    # How two samples are told apart. By `count`, those of different ranks are taken to differ.
+    by: Literal["index", "content", "count"]
+    read: int
+    distinct: int
+    is_whole: bool = True  # else it is of the start of a long stream
 
 
 class Reads(Record):
@@ -41,3 +62,10 @@ class Observation(Record):
     scales: tuple[Scale, ...]
     audit_fault: str | None = None  # of a baseline, which then edits its gradients itself
     fingerprint: Fingerprint | None
+    start: str | None = None  # a digest of the weights before the first update
+    settings: tuple[Setting, ...] = ()
+    follows_its_loss: bool = False  # its schedule does, so no two runs need have the same
+    coverage: tuple[Coverage, ...] = ()
+    is_stream: bool = False
+    is_sliced: bool = False  # it trains on only a part of each of its loader's batches
+    flops_per_sample: float | None = None

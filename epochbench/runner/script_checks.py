@@ -1,140 +1,136 @@
-"""Judges what was seen of a script against the same script at 1x1."""
+"""Judges what was seen of a script against the same script at 1x1, and against its replay."""
 
 import math
-from collections.abc import Iterator, Sequence
-from statistics import fmean
+from collections.abc import Callable, Iterator, Sequence
 
 from epochbench.plan.case import BatchMode
 from epochbench.plan.script_case import ScriptCase
-from epochbench.results import findings
-from epochbench.results.findings import GRADIENTS_DIFFER, NOT_SYNCHRONISED, Cause, Finding, Findings
+from epochbench.results.findings import GRADIENTS_DIFFER, NOT_SYNCHRONISED, Finding, Findings
 from epochbench.results.result import RankReport
 from epochbench.results.script import Observation, Scale
+from epochbench.runner import script_data, script_schedule
+
+Replay = Callable[[Observation, Observation], Findings]  # given the run's and the baseline's
 
 _ROUNDING = 0.03  # relative
-# The loss ratio counts as 1, or as the gradient ratio, within this fraction of their gap.
-_NEAR = 0.4
+# At 1x1 the audit has no ranks to compare, so its findings say only how a script is written.
+_OF_THE_AUDIT = GRADIENTS_DIFFER, "no finite gradient", "unreadable gradients"
 
 _EDITS_GRADIENTS = Finding.not_verified(
     "edits gradients", "it changes its gradients itself, which the audit cannot follow"
 )
-_NO_BASELINE = Finding.not_verified(
-    "no baseline", "there is no audited run at 1x1 to compare its gradients' scale with"
-)
 _OTHER_WEIGHTS = Finding.wrong(
     "other parameters", "it trains weights of other shapes than at 1x1, so it does other work."
 )
-_UNKNOWN_SCALE = Finding.not_verified(
-    "unknown scale", "the scale of its gradients cannot be compared with that at 1x1"
-)
+
+
+def of_baseline(reports: Sequence[RankReport]) -> list[RankReport]:
+    """A baseline keeps its time. What would make another case wrong is a remark here."""
+    (report,) = reports
+    assert report.script
+    audit_fault = _audit_fault(report.findings)
+    message = audit_fault.describe() if audit_fault else None
+    faults = (finding for finding in report.findings.found if finding.kind not in _OF_THE_AUDIT)
+    changes = {
+        "script": report.script.model_copy(update={"audit_fault": message}),
+        "findings": Findings(),
+        "remarks": (*(fault.describe().removesuffix(".") for fault in faults), *report.remarks),
+    }
+    return [report.model_copy(update=changes)]
 
 
 def against_baseline(
-    reports: Sequence[RankReport], baseline: Observation | None, case: ScriptCase
+    reports: Sequence[RankReport], baseline: Observation | Finding, case: ScriptCase, replay: Replay
 ) -> list[RankReport]:
-    """All ranks have the same findings, so rank 0's report gets the judged ones."""
+    """All ranks have the same findings, so rank 0's report gets the judged ones.
+
+    In place of a baseline, a finding may say why there is none.
+    """
     first, observation = reports[0], reports[0].script
     assert observation
-    if case.is_baseline:
-        audit_fault = _audit_fault(first.findings)
-        message = audit_fault.describe() if audit_fault else None
-        observation = observation.model_copy(update={"audit_fault": message})
-        return [first.model_copy(update={"script": observation, "findings": Findings()})]
-
-    judged = list(_judge(first.findings, observation, baseline, case.ranks))
-    mode = _batch_mode(observation, baseline, case)
-    remarks = _remarks(observation, baseline, mode) if baseline else ()
-    changes = {
-        "findings": first.findings.model_copy(update={"found": judged}),
-        "remarks": (*first.remarks, *remarks),
-        "script": observation.model_copy(update={"batch_mode": mode}),
-    }
+    findings = first.findings.model_copy(deep=True)
+    remarks = list(first.remarks)
+    if isinstance(baseline, Finding):
+        findings.found = [*_of_ranks(findings, passes_alone=False), baseline]
+    else:
+        mode = _batch_mode(observation, baseline, case)
+        observation = observation.model_copy(update={"batch_mode": mode})
+        remarks += _remarks(observation, baseline)
+        if observation.fingerprint:  # else its weights could not be read
+            _judge(findings, observation, baseline, case, replay)
+    changes = {"findings": findings, "remarks": tuple(remarks), "script": observation}
     others = (report.model_copy(update={"findings": Findings()}) for report in reports[1:])
     return [first.model_copy(update=changes), *others]
 
 
 def _judge(
-    of_rank: Findings, observation: Observation, baseline: Observation | None, ranks: int
-) -> Iterator[Finding]:
-    if of_rank.found and not of_rank.fault:  # the rank could not read its gradients
-        yield from of_rank.found
-        return
-    # A script that fails the audit at 1x1 too edits its gradients, which need not be a mistake.
-    passes_alone = baseline is not None and not baseline.audit_fault
-    for finding in of_rank.found:
+    findings: Findings,
+    observation: Observation,
+    baseline: Observation,
+    case: ScriptCase,
+    replay: Replay,
+) -> None:
+    findings.found = list(_of_ranks(findings, passes_alone=not baseline.audit_fault))
+    if baseline.fingerprint != observation.fingerprint:
+        findings.add(_OTHER_WEIGHTS)
+    findings.add(script_data.judge(observation, baseline, case.ranks))
+    findings.include(script_schedule.judge(observation, baseline, case.ranks))
+    if not findings.fault:
+        replayed = replay(observation, baseline)
+        if "whole batch" in replayed.checks and not replayed.found:  # its edits were replayed too
+            findings.found = [found for found in findings.found if found != _EDITS_GRADIENTS]
+        elif _EDITS_GRADIENTS in findings.found:
+            replayed.found = []
+        findings.include(replayed)
+        findings.add(_late_change(observation.scales, baseline.scales))
+
+
+def _of_ranks(findings: Findings, *, passes_alone: bool) -> Iterator[Finding]:
+    """A script that fails the audit at 1x1 too edits its gradients, which need not be a mistake."""
+    for finding in findings.found:
         may_be_an_edit = finding.kind == GRADIENTS_DIFFER and finding.cause != NOT_SYNCHRONISED
         yield _EDITS_GRADIENTS if may_be_an_edit and not passes_alone else finding
-    if not (baseline and baseline.scales):
-        yield _NO_BASELINE
-        return
-    if baseline.fingerprint not in (None, observation.fingerprint):
-        yield _OTHER_WEIGHTS
-    if _audit_fault(of_rank):
-        return
-    for optimizer in dict.fromkeys(scale.optimizer for scale in observation.scales):
-        run_scales = [scale for scale in observation.scales if scale.optimizer == optimizer]
-        baseline_scales = [scale for scale in baseline.scales if scale.optimizer == optimizer]
-        finding_of_scale = baseline_scales and _judge_scale(run_scales, baseline_scales, ranks)
-        if finding_of_scale:
-            yield finding_of_scale
 
 
 def _audit_fault(of_rank: Findings) -> Finding | None:
     return next((finding for finding in of_rank.found if finding.kind == GRADIENTS_DIFFER), None)
 
 
-def _judge_scale(
-    run_scales: list[Scale], baseline_scales: list[Scale], ranks: int
-) -> Finding | None:
-    """The factors are exact, but miss a constant inside the loss. The loss's value shows that."""
-    usual = baseline_scales[0].factor
-    if all(_is_same(scale.factor, usual) for scale in run_scales):
+def _late_change(run: Sequence[Scale], baseline: Sequence[Scale]) -> Finding | None:
+    """The replay sees only the first steps. A constant that scales the loss must stay so."""
+    factors, usual = ([s.factor for s in scales if s.optimizer == 0] for scales in (run, baseline))
+    early, late = factors[:-2], factors[-2:]
+    if len(early) < 2 or not all(map(_is_steady, (usual, early, late))):
         return None
-    if _is_same(run_scales[0].norm, baseline_scales[0].norm, 1e-3):
-        return None  # it clips them to one norm, with code of its own
-    gradient_ratio = run_scales[0].factor / usual if usual else 0
-    both = run_scales, baseline_scales
-    is_steady = all(_is_same(scale.factor, run[0].factor) for run in both for scale in run)
-    # The earliest steps, as the two runs' losses part later.
-    run_loss, baseline_loss = (abs(fmean(scale.loss for scale in run[:2])) for run in both)
-    if not (is_steady and gradient_ratio > 0 and run_loss and baseline_loss):
-        return _UNKNOWN_SCALE
-    # 0 where the loss makes up for the factor, and 1 where it is off as far as the factor.
-    fraction = math.log(run_loss / baseline_loss) / math.log(gradient_ratio)
-    if fraction < _NEAR:
+    if _is_same(early[0], late[0]) or not early[0]:
         return None
-    if fraction > 1 - _NEAR:
-        template = "its gradients are {ratio:.3g} times those at 1x1."
-        fault = Finding.wrong("gradient scale", template, ratio=gradient_ratio)
-        return fault.because(_cause(gradient_ratio, ranks))
-    return _UNKNOWN_SCALE
+    return Finding.not_verified(
+        "scale changes",
+        "after its timed steps, its gradients are scaled {ratio:.2g} times as much as before them, "
+        "which they are not at 1x1",
+        ratio=late[0] / early[0],
+    )
 
 
-def _cause(ratio: float, ranks: int) -> Cause | None:
-    if _is_same(ratio, ranks):
-        return findings.summed(ranks, "they")
-    if _is_same(ratio, 1 / ranks):
-        return findings.divided_twice(ranks, "they")
-    return None
+def _is_steady(factors: list[float]) -> bool:
+    return all(math.isclose(factor, factors[0], rel_tol=1e-3) for factor in factors)
 
 
-def _is_same(first: float, second: float, within: float = _ROUNDING) -> bool:
-    return math.isclose(first, second, rel_tol=within)
+def _is_same(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_ROUNDING)
 
 
 def _batch_mode(
-    observation: Observation, baseline: Observation | None, case: ScriptCase
+    observation: Observation, baseline: Observation, case: ScriptCase
 ) -> BatchMode | None:
-    ratio = observation.global_batch / baseline.global_batch if baseline else 0
+    ratio = observation.global_batch / baseline.global_batch
     if _is_same(ratio, 1):
         return "global"
     return "per-device" if _is_same(ratio, case.ranks) else None
 
 
-def _remarks(
-    observation: Observation, baseline: Observation, mode: BatchMode | None
-) -> Iterator[str]:
-    if not mode:
+def _remarks(observation: Observation, baseline: Observation) -> Iterator[str]:
+    if not observation.batch_mode:
         yield (
             f"its global batch is {observation.global_batch}, and {baseline.global_batch} at 1x1, "
             "which is neither strong nor weak scaling"

@@ -126,7 +126,8 @@ class Training:
     def _runner(self, case: AnyCase, measured: Result | None) -> CaseRunner | ScriptRunner:
         trained = measured.case if measured else case
         if isinstance(trained, ScriptCase):
-            return ScriptRunner(self._run, trained, self.results.get(case.baseline()))
+            baseline = self.results.get(case.baseline()) or self.records.get(case.baseline())
+            return ScriptRunner(self._run, trained, None if case.is_baseline else baseline)
         return CaseRunner(self._run, trained, is_too_large=self._is_too_large(case))
 
     def _measure(self, case: AnyCase, runner: CaseRunner | ScriptRunner) -> Result:
@@ -236,6 +237,9 @@ class Training:
                 added["flops_per_sample"] = self._flops_per_sample(case, runner)
         elif given_peak:
             added |= {"peak_tflops": given_peak, "peak_tflops_source": "given"}
+        elif result.script and len(runner.gpu_names) == 1 and not result.peak_tflops:
+            peak = peak_tflops(result.hardware, result.script.precision)
+            added |= {"peak_tflops": peak, "peak_tflops_source": "published" if peak else None}
         if profiler.is_on and (not result.profile.folder or result.profile.error):
             added["profile"] = runner.profile(profiler)
         return result.model_copy(update=added)

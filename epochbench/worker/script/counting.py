@@ -1,8 +1,9 @@
 """Counts the samples, tokens and loss of a script's steps. Nothing here waits for the device."""
 
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,8 @@ from torch.optim import Optimizer
 
 from epochbench.errors import InputError
 from epochbench.worker.data.batches import every_tensor
-from epochbench.worker.script.events import Loader, ScriptListener
+from epochbench.worker.script.events import Fetch, ScriptListener
+from epochbench.worker.script.loaders import Loader
 from epochbench.worker.script.watcher import Watcher
 
 _READ_AHEAD = 1.1  # a loader that is a batch ahead moves a few samples across a window's ends
@@ -18,8 +20,15 @@ _READ_AHEAD = 1.1  # a loader that is a batch ahead moves a few samples across a
 
 @dataclass
 class Tally:
-    samples: int = 0
+    rows: int = 0  # along the batch dimension of the first tensor
+    # Of a loader: the data set's samples. Of a model: the rows of all its calls together.
+    count: int = 0
     tokens: list[Any] = field(default_factory=list)
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.count += other.count
+        self.tokens += other.tokens
 
 
 @dataclass
@@ -29,44 +38,53 @@ class Step:
     losses: list[Tensor] = field(default_factory=list)
 
 
-class Counter(ScriptListener):
-    """A script may slice its loader's batches, or pass one through its models several times.
+class Totals(NamedTuple):
+    """Over all ranks."""
 
-    So both are counted, and the smaller count is the samples that it trained on.
+    samples: Tensor  # of each step
+    tokens: int | None
+    is_sliced: bool  # it trains on only a part of each batch
+
+
+class Counter(ScriptListener):
+    """A batch's samples are counted as it is collated, so they need not be its rows.
+
+    A script may slice its loader's batches, or have no loader. So its models' rows are counted too.
     """
 
     def __init__(self, watcher: Watcher) -> None:
         self.steps = [Step()]
-        self.loader: Loader | None = None  # the one that it trains on
         self._watcher = watcher
-        self._last: Loader | None = None
         self._unused: dict[Loader, Tally] = {}
         self._pass = Tally()
         self._losses: list[Tensor] = []
 
-    def loader_gave(self, loader: Loader, batch: Any) -> None:
-        self._last, tally = loader, self._unused.setdefault(loader, Tally())
-        tally.samples += loader.samples_in(_shape(batch))
-        tally.tokens += _tokens([batch]) if loader.trains or not self.loader else []
+    def loader_gave(self, fetch: Fetch) -> None:
+        loader = fetch.loader
+        rows = loader.samples_in(_shape(fetch.batch))
+        may_train = loader.trains or not self._watcher.loaders.main
+        tokens = count_tokens([fetch.batch]) if may_train else []
+        self._unused.setdefault(loader, Tally()).add(Tally(rows, fetch.size or rows, tokens))
 
     def before_forward(self, model: nn.Module, inputs: Any) -> None:
         shape = _shape(inputs) if torch.is_grad_enabled() else ()
         if not shape:
             return
-        samples = self.loader.samples_in(shape) if self.loader else shape[0]
-        if samples > self._pass.samples:
+        loader = self._watcher.loaders.main
+        rows = loader.samples_in(shape) if loader else shape[0]
+        if model in self._watcher.models:  # and not the module inside a wrapper
+            self._pass.count += rows
+        if rows > self._pass.rows:
             arguments, keywords = inputs
-            self._pass = Tally(samples, _tokens([keywords, *arguments]))
+            self._pass.rows, self._pass.tokens = rows, count_tokens([keywords, *arguments])
 
     def before_backward(self, loss: Tensor) -> None:
-        step = self.steps[-1]
-        if self._last:
-            self.loader, self._last.trains = self._last, True
-        loaded = self._unused.get(self.loader, Tally()) if self.loader else Tally()
-        for total, part in ((step.loaded, loaded), (step.passed, self._pass)):
-            total.samples += part.samples
-            total.tokens += part.tokens
-        self._unused, self._last, self._pass = {}, None, Tally()
+        step, loader = self.steps[-1], self._watcher.loaders.main
+        if loader in self._unused:
+            step.loaded.add(self._unused[loader])
+        self._pass.count = max(self._pass.count, self._pass.rows)
+        step.passed.add(self._pass)
+        self._unused, self._pass = {}, Tally()
         self._losses.append(loss)
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -86,29 +104,46 @@ class Counter(ScriptListener):
             [sum(float(x.sum()) for x in step.losses) for step in self.steps[steps]]
         )
 
-    def totals(self, steps: slice) -> tuple[Tensor, int | None, bool]:
-        """Over all ranks: each step's samples, the tokens, and whether batches were sliced."""
-        rows = [
-            [(tally.samples, sum(map(int, tally.tokens))) for tally in (step.loaded, step.passed)]
+    def fullness(self, step: slice, usual: slice) -> float:
+        """The size of one step beside the usual, as the last of an epoch may be smaller."""
+        (own,) = self.steps[step]
+        is_loaded = bool(own.loaded.count) and own.loaded.count != own.loaded.rows
+        sizes = [s.loaded.count if is_loaded else s.passed.rows for s in (own, *self.steps[usual])]
+        return sizes[0] / (statistics.median_high(sizes[1:]) or 1) or 1
+
+    def totals(self, steps: slice, *, ranks_load_alike: bool) -> Totals:
+        table = [
+            [(t.rows, t.count, sum(map(int, t.tokens))) for t in (step.loaded, step.passed)]
             for step in self.steps[steps]
         ]
-        loaded, passed = self._watcher.group.sum(torch.tensor(rows)).permute(1, 2, 0)
-        is_passed = passed[0].any() and not 0 < _READ_AHEAD * loaded[0].sum() < passed[0].sum()
-        (samples, tokens), other = (passed, loaded) if is_passed else (loaded, passed)
-        if not samples.any():
+        loaded, passed = self._watcher.group.sum(torch.tensor(table)).permute(1, 2, 0)
+        loaded_rows, samples, loaded_tokens = loaded.sum(dim=1).tolist()
+        passed_rows, rows_of_all_calls, passed_tokens = passed.sum(dim=1).tolist()
+        if not (samples or passed_rows):
             raise InputError(
                 f"{self._watcher.case.model.path.name} has no batch that can be seen, so its "
                 "samples cannot be counted. Read them through a DataLoader."
             )
-        count = tokens.sum() or other[1].sum() * samples.sum() // other[0].sum().clamp(min=1)
-        return samples, int(count) or None, bool(_READ_AHEAD * samples.sum() < loaded[0].sum())
+        rows_are_samples = loaded_rows == samples
+        if ranks_load_alike:
+            is_sliced = 0 < _READ_AHEAD * passed_rows < loaded_rows
+        else:
+            is_sliced = rows_are_samples and 0 < _READ_AHEAD * rows_of_all_calls < loaded_rows
+        is_close = 1 / _READ_AHEAD <= passed_rows / max(1, samples) <= _READ_AHEAD
+        if is_sliced:
+            tokens = passed_tokens or loaded_tokens * passed_rows // loaded_rows
+            return Totals(passed[0] * samples // loaded_rows, tokens or None, is_sliced=True)
+        if not samples or (rows_are_samples and is_close):
+            tokens = passed_tokens or loaded_tokens * passed_rows // max(1, samples)
+            return Totals(passed[0], tokens or None, is_sliced=False)
+        return Totals(loaded[1], loaded_tokens or passed_tokens or None, is_sliced=False)
 
 
 def _shape(batch: Any) -> tuple[int, ...]:
     return next((tuple(tensor.shape) for tensor in every_tensor(batch) if tensor.ndim), ())
 
 
-def _tokens(candidates: list[Any]) -> list[Any]:
+def count_tokens(candidates: list[Any]) -> list[Any]:
     """Where a batch has transformers' names for them."""
     for batch in candidates:
         ids = batch.get("input_ids") if isinstance(batch, Mapping) else None

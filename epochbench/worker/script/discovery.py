@@ -7,11 +7,14 @@ import inspect
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim import Optimizer
 
+from epochbench.accelerator.torch_private import COMPILED, WRAPPERS
 from epochbench.plan.precision import NUMERICS
 from epochbench.results.findings import SourceLine
 from epochbench.worker.events import Listener
@@ -48,16 +51,20 @@ class Discovery(Listener):
         self._watcher = watcher
         self._depth = 0
         self._outermost: dict[nn.Module, None] = {}
+        self._entries: dict[nn.Module, None] = {}
+        self._entry_depth = 0  # of the entry that is running, or 0
+        self._roots: dict[nn.Module, bool] = {}  # with whether it trains
         self._callers: set[str] = set()
 
     @contextmanager
     def first_step(self) -> Iterator[None]:
+        self._watcher.listeners.insert(0, self)  # the others need the models at the first update
         with (
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
-            self._watcher.listening(self),
         ):
             yield
+        self._watcher.listeners.remove(self)
         self._watcher.watch_models(list(self._outermost))
         if self.precision == "fp32" and self._watcher.accelerator.uses_tf32():
             self.precision = "tf32"
@@ -76,19 +83,33 @@ class Discovery(Listener):
             parts = str(frame.f_globals.get("__name__")).split(".")
             self._callers |= {parts[0], ".".join(parts[:2])}
 
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._watcher.entries = list(self._entries)
+        self._watcher.roots = sorted(self._roots, key=lambda root: not self._roots[root])
+
     def _enter(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling():
             return
         self._depth += 1
         is_outermost = self._depth == 1 and not self._watcher.in_backward
-        if is_outermost and any(weight.requires_grad for weight in module.parameters()):
+        if is_outermost and _is_trainable(module):
             self._outermost[module] = None
+        if is_outermost and (any(True for _ in module.parameters()) or list(module.buffers())):
+            root = _owner_of(module)
+            trains = torch.is_grad_enabled() and _is_trainable(module)
+            self._roots[root] = self._roots.get(root, False) or trains
+        if not (self._entry_depth or self._watcher.in_backward or _is_wrapper(module)):
+            self._entry_depth = self._depth
+            if _is_trainable(module):
+                self._entries[module] = None
         device = self._watcher.case.device
         if torch.is_autocast_enabled(device):
             self._note(torch.get_autocast_dtype(device))
 
     def _leave(self, _: nn.Module, __: object, output: object) -> None:
         if not torch.compiler.is_compiling():
+            if self._depth == self._entry_depth:
+                self._entry_depth = 0
             self._depth -= 1
             if isinstance(output, Tensor):
                 self._note(output.dtype)
@@ -96,3 +117,24 @@ class Discovery(Listener):
     def _note(self, dtype: torch.dtype) -> None:
         if self.precision == "fp32" and dtype in _PRECISIONS and torch.is_grad_enabled():
             self.precision, self.precision_line = _PRECISIONS[dtype], script_line()
+
+
+def _is_trainable(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    """Whether the script might not call it at 1x1. Lightning calls its module only under DDP."""
+    children = {name for name, _ in module.named_children()}
+    if COMPILED in children:  # no hook can look inside
+        return False
+    return hasattr(module, "training_step") or bool(children and children <= WRAPPERS)
+
+
+def _owner_of(module: nn.Module) -> nn.Module:
+    """The outermost module that calls it from a method of its own, such as `training_step`."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
+        if issubclass(type(caller), nn.Module) and module in cast(nn.Module, caller).modules():
+            module = cast(nn.Module, caller)
+    return module

@@ -2,20 +2,20 @@
 
 import inspect
 import traceback
-import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from epochbench import locations
-from epochbench.accelerator.torch_private import is_flat_parameter, whole
+from epochbench.accelerator.torch_private import is_flat_parameter, local, whole
 from epochbench.results.findings import SourceLine
 from epochbench.worker.events import Listener
+from epochbench.worker.script.loaders import Loader
+from epochbench.worker.verify.gradients import Projection
 
 
 def script_line() -> SourceLine | None:
@@ -28,29 +28,30 @@ def script_line() -> SourceLine | None:
     return None
 
 
-@dataclass(eq=False)
-class Loader:
-    source: "weakref.ref[DataLoader[Any]]"  # weak, so that its workers end when they would
-    line: SourceLine | None
-    batch_size: int
-    first_shape: tuple[int, ...] = ()
-    trains: bool = False  # its batch was the last before a backward pass
-    sampler_epochs: list[int | None] = field(default_factory=list)  # as each pass over it began
+@dataclass
+class Fetch:
+    """One batch of a loader. The replay puts another in its place."""
 
-    def samples_in(self, shape: tuple[int, ...]) -> int:
-        """Of its batch's first tensor, or of what a script made of that. Time may come first."""
-        first = self.first_shape = self.first_shape or shape
-        if len(shape) < 2:
-            return shape[0] if shape else self.batch_size
-        is_collated_so = first[0] != self.batch_size and first[1:2] == (self.batch_size,)
-        is_transposed = shape[0] != self.batch_size == shape[1] and shape[1:2] != first[1:2]
-        return shape[1] if is_collated_so or is_transposed else shape[0]
+    loader: Loader
+    batch: Any
+    size: int | None  # in samples of the data set, if the loader collates them
+    samples: str | None  # as `Collated` has them
 
-    @property
-    def sampler(self) -> Any:
-        loader = self.source()
-        inner = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-        return getattr(loader, "sampler", None) if inner is None else inner
+
+class Clip(NamedTuple):
+    """One call of torch's gradient clipping."""
+
+    weights: list[Tensor]
+    is_by_norm: bool  # by the 2-norm, and so by nothing but each gradient's own norm
+
+
+class Reading(NamedTuple):
+    """The gradients of one update."""
+
+    own: Projection  # what this rank computed, scaled so that the ranks' mean is `reduced`
+    reduced: Projection  # what the optimizer would have got without clipping
+    applied: Projection
+    clipped_from: Tensor | None  # each gradient's norm as the clipping found it, if there was any
 
 
 class Update:
@@ -61,16 +62,27 @@ class Update:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
+        self.number = 0  # among the script's optimizers, in the order of their first updates
+        self.trained_shapes: list[tuple[int, ...]] = []  # at its first update
 
     @property
     def weights(self) -> list[nn.Parameter]:
-        held = (weight for group in self.optimizer.param_groups for weight in group["params"])
-        return [weight for weight in held if weight.requires_grad]
+        """The frozen ones too, as they may be thawed. Not a copy that FSDP has freed."""
+        return [weight for weight in self.held if not _is_freed(weight)]
+
+    @property
+    def held(self) -> list[nn.Parameter]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     @property
     def loss_scale(self) -> float:
         """Where the engine scales the loss without a GradScaler."""
         return 1
+
+    @property
+    def clip_norm(self) -> float:
+        """Where the engine clips as a part of its update. 0 is no clipping."""
+        return 0
 
     def is_partitioned(self, weight: Tensor) -> bool:
         """Into flat parts, one for each rank."""
@@ -86,6 +98,11 @@ class Update:
             yield weight, gradient if gradient is None or scale is None else gradient / scale
 
 
+def _is_freed(weight: Tensor) -> bool:
+    own = local(weight)
+    return type(own) is nn.Parameter and own.numel() > 0 and not own.untyped_storage().size()
+
+
 class ScriptListener(Listener):
     """A script has any number of loaders and optimizers, and does more than train.
 
@@ -95,13 +112,22 @@ class ScriptListener(Listener):
 
     def before_fetch(self, loader: Loader) -> None: ...
 
-    def loader_gave(self, loader: Loader, batch: Any) -> None: ...
+    def loader_gave(self, fetch: Fetch) -> None: ...
+
+    def before_scaling(self, scaler: Any) -> None:
+        """Of the loss, by a GradScaler that is enabled."""
+
+    def update_skipped(self) -> None:
+        """By a GradScaler, as the gradients have overflowed."""
 
     def backward_starts_at(self, root: Tensor) -> None: ...
 
     def after_backward(self) -> None: ...
 
-    def clipping(self) -> AbstractContextManager[None]:
+    def read_update(self, reading: Reading) -> None:
+        """From the `GradientReader`. All ranks get this event together."""
+
+    def clipping(self, clip: Clip) -> AbstractContextManager[None]:
         return nullcontext()
 
     def before_saving(self) -> None: ...

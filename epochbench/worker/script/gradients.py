@@ -1,25 +1,36 @@
 """Reads the gradients of a script's updates: those that a rank computes, and those applied.
 
-An optimizer must get a multiple of the ranks' mean. Only the same script at 1x1 can tell which
-multiple is right, so the reader notes it as a `Scale`, for the leader to judge.
+An optimizer must get a multiple of the ranks' mean. Only the replay can tell which multiple is
+right. The reader notes it as a `Scale`, so that the leader can see whether it changes later.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from epochbench.accelerator.torch_private import local
 from epochbench.results.findings import Finding, SourceLine
 from epochbench.results.script import Scale
 from epochbench.worker.events import Gradients
-from epochbench.worker.script.events import ScriptListener, Update, script_line
+from epochbench.worker.script.events import (
+    Clip,
+    Fetch,
+    Reading,
+    ScriptListener,
+    Update,
+    script_line,
+)
 from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.verify.gradients import Projection, project
 
@@ -29,10 +40,17 @@ _SHARDED = Finding.not_verified(
 )
 
 
-@dataclass
-class _Backward:
-    loss: float = 0  # times the gradient that the pass starts from
+@dataclass(eq=False)
+class Backward:
+    """One backward pass."""
+
+    line: SourceLine | None
+    has_new_batch: bool
+    is_under_no_sync: bool
     factor: float = 0  # the product of the constants that the script multiplied its loss by
+    was_reduced_early: bool = False  # although another pass of the step followed
+    was_zeroed: bool = False
+    was_applied: bool = False
 
 
 @dataclass
@@ -40,22 +58,22 @@ class _Window:
     """One optimizer's gradients, from one of its updates to the next."""
 
     own: Projection
-    passes: defaultdict[str, dict[int, _Backward]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
+    passes: defaultdict[str, list[Backward]] = field(default_factory=lambda: defaultdict(list))
     held: set[str] = field(default_factory=set)  # those that had a gradient after the last pass
+    left_over: set[str] = field(default_factory=set)  # those that still have the last update's
     clipped: tuple[Projection, Projection] | None = None  # from, and to
 
 
 class GradientReader(ScriptListener):
     def __init__(self, watcher: Watcher) -> None:
         self.scales: list[Scale] = []
-        # The lines at which a backward pass began with gradients that were already reduced.
-        self.reduced_early: list[SourceLine | None] = []
+        self.passes: list[Backward] = []
+        self.left_over: list[str] = []  # weights that were updated with an earlier gradient too
         self._watcher = watcher
         self._names = watcher.names
         self._windows: dict[Update, _Window] = {}
-        self._pass: _Backward | None = None
+        self._pass: Backward | None = None
+        self._has_new_batch = False
 
     @contextmanager
     def steps(self) -> Iterator[None]:
@@ -65,15 +83,31 @@ class GradientReader(ScriptListener):
         self._open_window(watcher.first_update)
         with ExitStack() as self._hooks, watcher.listening(self):
             self._hooked: set[int] = set()
-            for update in watcher.updates.values():
-                for weight in update.weights:
-                    self._hook(weight, weight)
+            self._hook_trained()
             modules = {module for model in watcher.models for module in model.modules()}
             for module in (module for module in modules if isinstance(module, FSDPModule)):
                 sharded = dict(module.named_parameters())
                 hook = torch.compiler.disable(partial(self._hook_gathered, sharded))
                 self._hooks.enter_context(module.register_forward_pre_hook(hook))
             yield
+
+    def loader_gave(self, fetch: Fetch) -> None:
+        self._has_new_batch |= fetch.loader.trains
+
+    def before_forward(self, model: nn.Module, inputs: Any) -> None:
+        self._hook_trained()  # a layer may just have been thawed
+
+    def update_skipped(self) -> None:
+        for update, window in self._windows.items():
+            if not self._read(update).is_finite:
+                for backward in (backward for each in window.passes.values() for backward in each):
+                    backward.was_applied = True  # it was no mistake to zero it
+                self._open_window(update)
+
+    def _hook_trained(self) -> None:
+        for update in self._watcher.updates.values():
+            for weight in update.weights:
+                self._hook(weight, weight)
 
     def _hook_gathered(self, sharded: Mapping[str, Tensor], module: nn.Module, _: object) -> None:
         for name, weight in module.named_parameters():
@@ -97,29 +131,44 @@ class GradientReader(ScriptListener):
                 self._watcher.unreadable = _SHARDED
                 continue
             window.own.add(name, gradient)
-            window.passes[name][id(self._pass)] = self._pass
+            window.passes[name].append(self._pass)
 
     def backward_starts_at(self, root: Tensor) -> None:
         for update, window in self._windows.items():
-            held = self._held(update)
-            for name in window.held - held.keys():  # it was zeroed
-                window.own.forget(name)
-                window.passes.pop(name, None)
-                window.clipped = None
-            if any(self._was_reduced(window, name, weight) for name, weight in held.items()):
-                self.reduced_early.append(script_line())
-        self._pass = backward = _Backward()
+            self._look_at_held(update, window)
+        wrappers = (module for model in self._watcher.models for module in model.modules())
+        is_under_no_sync = any(
+            isinstance(module, DistributedDataParallel) and not module.require_backward_grad_sync
+            for module in wrappers
+        )
+        self._pass = backward = Backward(script_line(), self._has_new_batch, is_under_no_sync)
+        self.passes.append(backward)
+        self._has_new_batch = False
         node = root.grad_fn
         if root.numel() != 1 or node is None:
             return
-        value = root.item()
-        node.register_prehook(lambda start: setattr(backward, "loss", value * _number(start)))
         while node.name().startswith(("MulBackward", "DivBackward")):
             inputs = [following for following, _ in node.next_functions if following]
             if len(inputs) > 1:
                 break
             (node,) = inputs
         node.register_prehook(lambda start: setattr(backward, "factor", _number(start)))
+
+    def _look_at_held(self, update: Update, window: _Window) -> None:
+        """Before a pass, `.grad` shows what the script has done since the last one."""
+        held = self._held(update)
+        for name in window.held - held.keys():  # it was zeroed
+            window.own.forget(name)
+            for backward in window.passes.pop(name, ()):
+                backward.was_zeroed = True
+            window.clipped = None
+        window.left_over &= held.keys()
+        for name, gradient in held.items():
+            if name not in window.passes:
+                if local(gradient).to_dense().any():
+                    window.left_over.add(name)
+            elif name not in window.left_over and self._was_reduced(window, name, gradient):
+                window.passes[name][-1].was_reduced_early = True
 
     def after_backward(self) -> None:
         self._pass = None
@@ -136,21 +185,25 @@ class GradientReader(ScriptListener):
         }
 
     def _was_reduced(self, window: _Window, name: str, gradient: Tensor) -> bool:
-        if isinstance(gradient, DTensor) or name not in window.passes:
+        if isinstance(gradient, DTensor):
             return False
         own = window.own.rows[window.own.names.index(name)]
         return bool((project(gradient).cpu() - own).norm() > _TOLERANCE * own.norm())
 
     @contextmanager
-    def clipping(self) -> Iterator[None]:
+    def clipping(self, clip: Clip) -> Iterator[None]:
         before = {update: self._read(update) for update in self._windows if update.keeps_gradients}
         yield
+        clipped_ids = set(map(id, clip.weights))
         for update, unclipped in before.items():
             window = self._windows[update]
-            window.clipped = (window.clipped or [unclipped])[0], self._read(update)
+            if not clipped_ids.isdisjoint(map(id, update.weights)):
+                window.clipped = (window.clipped or [unclipped])[0], self._read(update)
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._open_window(self._watcher.current_update)
+        live = self._watcher.updates.values()
+        self._windows = {update: w for update, w in self._windows.items() if update in live}
 
     def _open_window(self, update: Update) -> None:
         self._windows[update] = _Window(Projection(self._names_in(update)))
@@ -158,40 +211,50 @@ class GradientReader(ScriptListener):
     def before_update(self, optimizer: Optimizer) -> None:
         update = self._watcher.current_update
         window = self._windows.get(update)
-        if window is None:
+        if window is None or window.own.names != self._names_in(update):
+            for backward in self.passes:
+                backward.was_applied = True  # for all that is known
             return
+        for backward in (backward for each in window.passes.values() for backward in each):
+            backward.was_applied = True
         group, own, applied = self._watcher.group, window.own, self._read(update)
         if group.largest(not (own.known.any() and own.is_finite and applied.is_finite)):
             return
-        norm = float(applied.sizes.norm())
+        self.left_over += sorted(window.left_over & window.passes.keys())
+        reduced, clipped_from = applied, None
         if window.clipped:
             unclipped, clipped = window.clipped
             since = _ratio(applied.rows, clipped.rows)
-            is_last = applied.rows.allclose(since * clipped.rows, rtol=1e-3, atol=1e-6 * norm)
+            rounding = 1e-6 * float(applied.sizes.norm())
+            is_last = applied.rows.allclose(since * clipped.rows, rtol=1e-3, atol=rounding)
             if group.largest(not is_last):  # each rank clips its own, before they are reduced
                 own.scale(_ratio(clipped.rows, unclipped.rows))
             else:
-                applied = unclipped
-                applied.scale(since)
+                reduced, clipped_from = copy.deepcopy(unclipped), unclipped.sizes
+                reduced.scale(since)
         mean = group.mean(own.rows)
         if not mean.any():
             return
-        multiple = float(group.mean(torch.tensor([_ratio(applied.rows, mean)])))
+        multiple = float(group.mean(torch.tensor([_ratio(reduced.rows, mean)])))
         own.scale(multiple)
-        self._tell_listeners(own, applied)
-        passes = window.passes[own.names[int(own.sizes.argmax())]].values()
-        sums = [sum(part.factor for part in passes), sum(part.loss for part in passes)]
-        factor, loss = (multiple * group.mean(torch.tensor(sums, dtype=torch.float64))).tolist()
-        number = list(self._watcher.updates.values()).index(update)
-        self.scales.append(Scale(optimizer=number, factor=factor, loss=loss, norm=norm))
+        self._tell_listeners(Reading(own, reduced, applied, clipped_from))
+        passes = set(window.passes[own.names[int(own.sizes.argmax())]])
+        factors = torch.tensor([sum(part.factor for part in passes)], dtype=torch.float64)
+        factor = multiple * float(group.mean(factors))
+        self.scales.append(Scale(optimizer=update.number, factor=factor))
 
-    def _tell_listeners(self, own: Projection, applied: Projection) -> None:
-        step = self._watcher.steps + 1
+    def _tell_listeners(self, reading: Reading) -> None:
         gradients = Gradients(
-            step=step, own=own, applied=applied, tolerance=_TOLERANCE, is_fitted=True
+            step=self._watcher.steps + 1,
+            own=reading.own,
+            applied=reading.reduced,
+            tolerance=_TOLERANCE,
+            is_fitted=True,
         )
         for listener in self._watcher.listeners:
             listener.read_gradients(gradients)
+            if isinstance(listener, ScriptListener):
+                listener.read_update(reading)
 
     def _read(self, update: Update) -> Projection:
         projection = Projection(self._names_in(update))

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from epochbench.worker.group import Group
-from epochbench.worker.script.events import Loader, ScriptListener
+from epochbench.worker.script.events import ScriptListener
+from epochbench.worker.script.loaders import Loader
 from epochbench.worker.stopwatch import Activity, Steps, Stopwatch
 
 

@@ -26,6 +26,7 @@ from epochbench.worker import group
 from epochbench.worker.script import profiled, timed
 from epochbench.worker.script.access.reads import ReadLog
 from epochbench.worker.script.access.writes import Writes
+from epochbench.worker.script.replay import replaying
 from epochbench.worker.script.watcher import Watcher
 
 T = TypeVar("T", bound=tasks.ScriptTask)
@@ -41,6 +42,10 @@ def time_script(task: tasks.TimeScript, job: Job) -> NoReturn:
     _run(task, job, partial(timed.plan, read_log=read_log), task.case.steps_needed)
 
 
+def replay_script(task: tasks.ReplayScript, job: Job) -> NoReturn:
+    _run(task, job, replaying.plan, task.case.steps_needed)
+
+
 def profile_script(task: tasks.ProfileScript, job: Job) -> NoReturn:
     _run(task, job, profiled.plan, profiled.steps_needed(task))
 
@@ -51,9 +56,19 @@ def _run(task: T, job: Job, plan: Callable[[T, Watcher], Plan], steps: int) -> N
     job.enter(Stage.SETTING_UP)
     peers = group.beside_a_script(accelerator)
     _export(task)
-    writes = Writes(job.sandbox) if job.sandbox else None
     watcher = Watcher(task, accelerator, peers, job, end=partial(_end, job))
     watcher.follow(plan(task, watcher))
+    try:
+        _run_to_its_end(task, job, watcher, steps)
+    except Exception as error:
+        if isinstance(task, tasks.ReplayScript):
+            watcher.interrupt(error)
+        raise
+
+
+def _run_to_its_end(task: tasks.ScriptTask, job: Job, watcher: Watcher, steps: int) -> NoReturn:
+    """It comes back only if the script ends before the measurement does."""
+    writes = Writes(job.sandbox) if job.sandbox else None
     try:
         _execute(task, job)
     except SystemExit as stop:

@@ -1,23 +1,24 @@
 """The timed run of a script: a warm-up with the checks, the timed steps, and the checks again."""
 
 from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
 
 from epochbench import tasks
 from epochbench.launch.heartbeat import Stage
 from epochbench.plan.case import CHECKED_STEPS, WARM_UP_STEPS
-from epochbench.results.findings import Findings, prefix
+from epochbench.results.findings import prefix
 from epochbench.results.result import RankReport
 from epochbench.results.script import Observation, Reads
-from epochbench.worker import checks
 from epochbench.worker.meters import Meters
 from epochbench.worker.script.access.reads import ReadLog
-from epochbench.worker.script.checks import weights
-from epochbench.worker.script.checks.overlap import Overlap
-from epochbench.worker.script.checks.remarks import Shuffling, Waits
+from epochbench.worker.script.checks.suite import Checks, NoChecks
 from epochbench.worker.script.counting import Counter
 from epochbench.worker.script.discovery import Discovery
-from epochbench.worker.script.gradients import GradientReader
+from epochbench.worker.script.flops import FlopCounter
 from epochbench.worker.script.pauses import Pauses
+from epochbench.worker.script.replay.recorder import Recorder
 from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.stopwatch import Stopwatch
 
@@ -31,79 +32,77 @@ def plan(
     meters = Meters(task, watcher.accelerator, group, heartbeat)
     counter = Counter(watcher)
     discovery = Discovery(watcher)
-    start = weights.StartingWeights(watcher)
-    overlap = Overlap()
-    shuffling = Shuffling()
-    waits = Waits(watcher)
+    checks = Checks(watcher) if task.checks else NoChecks()
+    recording: AbstractContextManager[None] = nullcontext()
+    if task.recording and isinstance(checks, Checks):
+        recording = Recorder(watcher, task.recording, checks.start).steps()
+    flops = FlopCounter(watcher)
     stopwatch = Stopwatch(watcher)
     pauses = Pauses(stopwatch)
 
-    with watcher.listening(counter):
-        with meters.memory.first_steps(), watcher.listening(start):
-            # cuDNN tries its algorithms out in any free memory.
-            with meters.memory.uncounted(), discovery.first_step():
+    with watcher.listening(counter), checks.throughout():
+        with recording:
+            with meters.memory.first_steps(), checks.first_steps():
+                # cuDNN tries its algorithms out in any free memory.
+                with meters.memory.uncounted(), discovery.first_step():
+                    yield
+                heartbeat.enter(Stage.WARMING_UP)
+                heartbeat.finish_step()
                 yield
-            heartbeat.enter(Stage.WARMING_UP)
-            heartbeat.finish_step()
-            yield
-        reader = GradientReader(watcher)
-        all_checks = checks.for_source(watcher)
-        with meters.memory.uncounted(), reader.steps(), watcher.listening(overlap, *all_checks):
-            yield from _steps(CHECKED_STEPS)
-        yield from _steps(WARM_UP_STEPS - watcher.steps)
-        loader = counter.loader.source() if counter.loader else None
-        meters.end_startup(getattr(loader, "num_workers", 0))
+            with meters.memory.uncounted(), checks.reading_gradients():
+                with checks.checked_steps():
+                    yield from _steps(CHECKED_STEPS)
+                yield from _steps(WARM_UP_STEPS - watcher.steps)
+        loader = watcher.loaders.main
+        meters.end_startup(loader.parts.num_workers if loader else 0)
 
         with stopwatch.running(meters.begin_epoch(1, timed_steps)), watcher.listening(pauses):
             yield from _steps(timed_steps)
         meters.end_epochs()
 
-        with reader.steps(), watcher.listening(overlap, *all_checks), waits.steps():
-            yield from _steps(CHECKED_STEPS)
+        with checks.reading_gradients(), checks.checked_steps(are_last=True):
+            yield from _steps(CHECKED_STEPS - 1)
+            with flops.step() if task.counts_flops else nullcontext():
+                yield
 
+    reads = read_log.finish()  # before the checks read more of the data
     timed = slice(WARM_UP_STEPS, WARM_UP_STEPS + timed_steps)
-    samples, tokens, is_sliced = counter.totals(timed)
+    last = slice(-2, -1)
+    ranks_load_alike = checks.ranks_load_alike()
+    samples, tokens, is_sliced = counter.totals(timed, ranks_load_alike=ranks_load_alike)
+    judgement = checks.judge(is_sliced=is_sliced)
+    tokens = tokens and round(tokens * judgement.useful_share)
     epoch = pauses.take_out(stopwatch.read(counter.losses(timed), tokens), group)
+    all_flops = float(group.sum(torch.tensor([flops.total], dtype=torch.float64)))
+    global_batch = int(samples.median()) or max(1, int(samples.float().mean()))
 
-    findings = Findings(checks=["counters"])
-    is_readable = watcher.why_unreadable() is None
-    if group.size > 1 and is_readable:
-        findings.checks.append("data")
-        findings.add(start.fault)
-        findings.add(overlap.fault(group, counter.loader, is_sliced=is_sliced))
-    checks.judge(all_checks, findings)
-
+    loader = watcher.loaders.main
     observation = Observation(
         engine=discovery.engine,
-        samples=int(samples.sum()),
-        global_batch=int(samples.median()),
+        samples=round(int(samples.sum()) * judgement.useful_share),
+        global_batch=global_batch,
         precision=discovery.precision,
         precision_line=prefix(discovery.precision_line),
-        data_line=prefix(counter.loader.line if counter.loader else None),
+        data_line=prefix(loader.line if loader else None),
         evaluation_seconds=epoch.evaluation_seconds,
         checkpoint_seconds=epoch.checkpoint_seconds,
-        scales=tuple(reader.scales),
-        fingerprint=weights.fingerprint_of(watcher) if is_readable else None,
+        is_stream=bool(loader and loader.is_stream),
+        is_sliced=is_sliced,
+        flops_per_sample=all_flops / global_batch / counter.fullness(last, timed) or None,
+        **judgement.observed,
     )
-    reads = read_log.finish()
-    remarks = *shuffling.remarks(counter.loader), *waits.remarks(), *_remarks(reader, reads)
     return meters.report(
         [epoch.steps],
-        findings,
+        judgement.findings,
         starting_loss=float(counter.losses(slice(1))),
-        closing_loss=float(counter.losses(slice(-2, -1))),
-        remarks=remarks,
+        closing_loss=float(counter.losses(last)),
+        remarks=(*judgement.remarks, *_remarks_on_reads(reads)),
         reads=reads,
         script=observation,
     )
 
 
-def _remarks(reader: GradientReader, reads: Reads) -> Iterator[str]:
-    if reader.reduced_early:
-        yield (
-            f"{prefix(reader.reduced_early[0])}gradients are all-reduced after every part of a "
-            "step. Put all parts but the last under model.no_sync()"
-        )
+def _remarks_on_reads(reads: Reads) -> Iterator[str]:
     if reads.problem:
         yield (
             f"only the files that Python opened are known as its inputs ({reads.problem}). Raise "

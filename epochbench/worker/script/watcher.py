@@ -7,10 +7,10 @@ import os
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, wraps
+from types import TracebackType
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -33,12 +33,27 @@ from epochbench.record import Record
 from epochbench.results.findings import Finding
 from epochbench.worker.events import NO_FINITE_GRADIENT, Source
 from epochbench.worker.group import Group
-from epochbench.worker.script.events import Loader, ScriptListener, Update, script_line
+from epochbench.worker.script.events import Clip, Fetch, ScriptListener, Update, script_line
+from epochbench.worker.script.loaders import Collated, Loader, Loaders
 from epochbench.worker.script.named_weights import Names, replicated_weights
 
 _MOST_PASSES_A_STEP = 1024
 _CLIPPING = "clip_grad_norm_", "clip_grad_value_"
 _WRAPPED = "module", "_orig_mod"  # where DDP and the engines, and torch.compile, keep the model
+_STEPS_TO_MEET_ALL_OPTIMIZERS = 2
+
+
+class _Guard:
+    """Surrounds listeners. Their fault ends the rank, as the script might catch it and go on."""
+
+    def __init__(self, end: Callable[[BaseException], NoReturn]) -> None:
+        self._end = end
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        if isinstance(error, Exception):
+            self._end(error)
 
 
 class Watcher(Source):
@@ -60,11 +75,14 @@ class Watcher(Source):
         self.passes = 0
         self.unreadable: Finding | None = None  # on this rank
         self.models: list[nn.Module] = []  # the outermost modules that train
+        self.entries: list[nn.Module] = []  # the same, but inside the wrappers of any engine
+        self.roots: list[nn.Module] = []  # those that hold all its weights, the frozen ones too
         self.updates: dict[int, Update] = {}  # by their optimizer's id, the first one first
-        self.loaders: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
+        self.loaders = Loaders()
+        self.guard = _Guard(end)
         self.in_backward = False
         self._hooks = ExitStack()
-        self._update_depth = self._passes_at_step = 0
+        self._update_depth = self._passes_at_step = self._updates_begun = 0
         self._unscaled: Tensor | None = None
         self._has_deepspeed = False
         self._still_to_be_called: set[nn.Module] = set()  # by the wrapper whose pass has begun
@@ -80,8 +98,8 @@ class Watcher(Source):
 
     @cached_property
     def names(self) -> Names:
-        """Ask only once the first steps have shown the models."""
-        return Names(self.models)
+        """Ask only from the first update on, when the models are known."""
+        return Names(self.roots)
 
     def replicated_weights(self) -> Iterator[tuple[str, Tensor]]:
         for update in self.updates.values():
@@ -102,6 +120,7 @@ class Watcher(Source):
         self._hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
         self._wrap(torch.autograd, "backward", self._backward)
         self._wrap(torch.amp.GradScaler, "scale", self._scale)
+        self._wrap(torch.amp.GradScaler, "step", self._step_or_skip)
         self._wrap(DataLoader, "__iter__", self._begin_epoch)
         self._wrap(torch_private.LoaderIterator, "__next__", self._fetch)
         self._wrap(torch, "save", self._save)
@@ -114,6 +133,13 @@ class Watcher(Source):
             self._wrap(owner, "start_processes", self._spawn)
         os.register_at_fork(after_in_child=self.listeners.clear)  # a loader's workers
         next(measurement)
+
+    def interrupt(self, error: BaseException) -> None:
+        """Tells the measurement that the script has ended. It may return what it has so far."""
+        try:
+            self._measurement.throw(error)
+        except StopIteration as done:
+            self.end(done.value)
 
     def watch_models(self, outermost: list[nn.Module]) -> None:
         self.models = outermost
@@ -144,8 +170,9 @@ class Watcher(Source):
         self._tick()
         is_same_pass = module in self._still_to_be_called
         self._still_to_be_called = self._inside.get(module, set())
-        for listener in self._script_listeners if is_same_pass else self.listeners:
-            listener.before_forward(module, (args, kwargs))
+        with self.guard:
+            for listener in self._script_listeners if is_same_pass else self.listeners:
+                listener.before_forward(module, (args, kwargs))
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kw: Any) -> None:
         if self.in_backward:  # checkpointing has passes of its own
@@ -158,58 +185,75 @@ class Watcher(Source):
             )
         self._watch_deepspeed()
         root = tensors if isinstance(tensors, Tensor) else tensors[0]
-        loss = (root if self._unscaled is None else self._unscaled).detach()
+        # A copy, as a script may go on to reduce its loss in place, for a log.
+        loss = (root if self._unscaled is None else self._unscaled).detach().clone()
         self._unscaled = None
         self._tick()
-        for listener in self.listeners:
-            listener.before_backward(loss)
-        for listener in self._script_listeners:
-            listener.backward_starts_at(root)
+        self.loaders.note_backward()
+        with self.guard:
+            for listener in self.listeners:
+                listener.before_backward(loss)
+            for listener in self._script_listeners:
+                listener.backward_starts_at(root)
         self.in_backward = True
         try:
             backward(tensors, *args, **kw)
         finally:
             self.in_backward = False
-        for listener in self._script_listeners:
-            listener.after_backward()
+        with self.guard:
+            for listener in self._script_listeners:
+                listener.after_backward()
         return None
 
     def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         self._unscaled = outputs if isinstance(outputs, Tensor) else None
+        with self.guard:
+            for listener in self._script_listeners if scaler.is_enabled() else ():
+                listener.before_scaling(scaler)
         return scale(scaler, outputs)
 
-    def _begin_epoch(self, begin: Callable[..., Any], loader: DataLoader[Any]) -> Any:
-        if loader not in self.loaders:
-            self.loaders[loader] = Loader(
-                weakref.ref(loader), script_line(), loader.batch_size or 0
-            )
-        known = self.loaders[loader]
-        known.sampler_epochs.append(getattr(known.sampler, "epoch", None))
-        with self._fetching(known):
-            iterator = begin(loader)
-        self.loaders[iterator] = known
+    def _step_or_skip(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        begun = self._updates_begun
+        result = step(*args, **kwargs)
+        with self.guard:
+            for listener in self._script_listeners if begun == self._updates_begun else ():
+                listener.update_skipped()
+        return result
+
+    def _begin_epoch(self, begin: Callable[..., Any], source: DataLoader[Any]) -> Any:
+        loader = self.loaders.begin_epoch(source, script_line())
+        with self._fetching(loader), self.loaders.tapping(source, loader):
+            iterator = begin(source)
+        self.loaders.add_iterator(iterator, loader)
         return iterator
 
-    def _fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:
-        loader = self.loaders.get(iterator)
+    def _fetch(self, next_batch: Callable[..., Any], iterator: Any) -> Any:
+        loader = self.loaders.of_iterator(iterator)
         if loader is None:
-            return fetch(iterator)
-        with self._fetching(loader):
-            batch = fetch(iterator)
-        for listener in self._script_listeners:
-            listener.loader_gave(loader, batch)
-        if loader.trains:
-            for any_listener in self.listeners:
-                any_listener.after_fetch(batch)
-        return batch
+            return next_batch(iterator)
+        try:
+            with self._fetching(loader):
+                batch = next_batch(iterator)
+        except StopIteration:
+            loader.is_exhausted = True
+            raise
+        fetch = Fetch(loader, *(batch if isinstance(batch, Collated) else Collated(batch)))
+        self.loaders.note_batch(loader)
+        with self.guard:
+            for listener in self._script_listeners:
+                listener.loader_gave(fetch)
+            for any_listener in self.listeners if loader.trains else ():
+                any_listener.after_fetch(fetch.batch)
+        return fetch.batch
 
     @contextmanager
     def _fetching(self, loader: Loader) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield  # no step waits for a thread that reads ahead
             return
-        for listener in self._script_listeners:
-            listener.before_fetch(loader)
+        with self.guard:
+            for listener in self._script_listeners:
+                listener.before_fetch(loader)
         asked = time.perf_counter()
         try:
             yield
@@ -224,11 +268,19 @@ class Watcher(Source):
                 listener.before_saving()
         return save(*args, **kwargs)
 
-    def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
+    def _clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        is_by_norm = clip.__name__ != "clip_grad_value_"
+        if clip.__name__ == "clip_grad_norm_":
+            is_by_norm = kwargs.get("norm_type", args[1] if len(args) > 1 else 2) == 2
+        stack = ExitStack()
+        with self.guard:
             for listener in self._script_listeners:
-                stack.enter_context(listener.clipping())
-            return clip(*args, **kwargs)
+                stack.enter_context(listener.clipping(Clip(weights, is_by_norm)))
+        result = clip(weights, *args, **kwargs)
+        with self.guard:
+            stack.close()
+        return result
 
     def _spawn(self, *_: object, **__: object) -> NoReturn:
         self._refuse(
@@ -237,11 +289,12 @@ class Watcher(Source):
         )
 
     def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._updates_begun += 1
         self._update_depth += 1
         if self._update_depth > 1:  # inside an engine's own
             return None
         if id(optimizer) not in self.updates:
-            self.updates[id(optimizer)] = Update(optimizer)
+            self._add_update(id(optimizer), Update(optimizer))
         update = self.updates[id(optimizer)]
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -271,7 +324,7 @@ class Watcher(Source):
 
         def step(take_step: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
             if id(engine) not in self.updates:
-                self.updates[id(engine)] = ZeroUpdate(engine)
+                self._add_update(id(engine), ZeroUpdate(engine))
             update = self.updates[id(engine)]
             self._before_update(update)
             self._update_depth += 1
@@ -282,17 +335,30 @@ class Watcher(Source):
         self._has_deepspeed = True
         self._wrap(deepspeed.DeepSpeedEngine, deepspeed_private.MODEL_STEP, step)
 
+    def _add_update(self, key: int, update: Update) -> None:
+        """A later optimizer for the first one's weights takes its place, as after thawing."""
+        trained = (weight for weight in update.weights if weight.requires_grad)
+        update.trained_shapes = [update.shape_of(weight) for weight in trained]
+        is_late = self.steps >= _STEPS_TO_MEET_ALL_OPTIMIZERS
+        if is_late and set(map(id, update.held)).intersection(map(id, self.first_update.held)):
+            self.updates = {key: update} | dict(list(self.updates.items())[1:])
+        else:
+            update.number = len(self.updates)
+            self.updates[key] = update
+
     def _before_update(self, update: Update) -> None:
         if not self.steps:
             self._require_the_cases_devices(update)
         self.current_update = update
-        for listener in self.listeners:
-            listener.before_update(update.optimizer)
+        with self.guard:
+            for listener in self.listeners:
+                listener.before_update(update.optimizer)
 
     def _after_update(self, update: Update) -> None:
         self.current_update = update
-        for listener in self.listeners:
-            listener.after_update(update.optimizer)
+        with self.guard:
+            for listener in self.listeners:
+                listener.after_update(update.optimizer)
         if update is not self.first_update:
             return
         self._passes_at_step = self.passes
@@ -312,7 +378,7 @@ class Watcher(Source):
                 f"has not joined a process group of {ranks} ranks, so each would train on its own. "
                 "Call torch.distributed.init_process_group(), as under torchrun."
             )
-        devices = {weight.device for weight in update.weights}
+        devices = {weight.device for weight in update.held}
         if update.is_resident and wanted not in devices:
             self._refuse(
                 f"trains on {min(map(str, devices))}, and this rank's device is {wanted}. Have it "

@@ -18,8 +18,12 @@ class ZeroUpdate(Update):
         self._engine = engine
 
     @property
-    def weights(self) -> list[nn.Parameter]:
+    def held(self) -> list[nn.Parameter]:
         return [weight for weight in self._engine.module.parameters() if weight.requires_grad]
+
+    @property
+    def clip_norm(self) -> float:
+        return float(self._engine.gradient_clipping())
 
     @property
     def loss_scale(self) -> float:

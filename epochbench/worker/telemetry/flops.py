@@ -31,7 +31,7 @@ def count(task: tasks.CountFlops, heartbeat: Heartbeat) -> Measurement:
         for batch in batches:
             shapes = tuple(tensor.shape for tensor in every_tensor(batch))
             if shapes not in by_shapes:
-                with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED_BY_TORCH) as counter:
+                with FlopCounterMode(display=False, custom_mapping=UNCOUNTED_BY_TORCH) as counter:
                     model(batch).backward()
                 by_shapes[shapes] = counter.get_total_flops()
             counts.append(by_shapes[shapes])
@@ -61,7 +61,7 @@ def _attention(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> in
 
 
 _aten = torch.ops.aten
-_UNCOUNTED_BY_TORCH: dict[Any, Any] = {
+UNCOUNTED_BY_TORCH: dict[Any, Any] = {
     _aten.mkldnn_rnn_layer: _mkldnn_rnn,
     _aten.mkldnn_rnn_layer_backward: lambda *shapes, **_: 2 * _mkldnn_rnn(*shapes),
     torch_private.cudnn_rnn: _cudnn_rnn,

@@ -1,84 +1,67 @@
-"""Finds ranks that read the same samples."""
+"""Finds ranks that train on the same batches."""
 
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
 
-from epochbench.accelerator import host_random
 from epochbench.results.findings import Finding
 from epochbench.worker.data.batches import digest_of, every_tensor
-from epochbench.worker.group import Group
-from epochbench.worker.script.events import Loader, ScriptListener
-
-_ADVICE = "Give the DataLoader a DistributedSampler."
-_SAMPLES_COMPARED = 4
+from epochbench.worker.script.events import Fetch, ScriptListener
+from epochbench.worker.script.loaders import Loader
+from epochbench.worker.script.watcher import Watcher
 
 
 class Overlap(ScriptListener):
-    """Listens on untimed steps."""
+    """Listens on untimed steps. All ranks call its other methods together."""
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
         self._loaded: defaultdict[Loader | None, list[str]] = defaultdict(list)
         self._passed: list[str] = []
 
-    def loader_gave(self, loader: Loader, batch: Any) -> None:
-        self._loaded[loader] += _digests(batch)
+    def loader_gave(self, fetch: Fetch) -> None:
+        self._loaded[fetch.loader] += _digests(fetch.batch)
 
     def before_forward(self, model: nn.Module, inputs: Any) -> None:
         if torch.is_grad_enabled():
             self._passed += _digests(inputs)
 
-    def fault(self, group: Group, loader: Loader | None, *, is_sliced: bool) -> Finding | None:
-        """Ask this last of the script's data, as it reseeds the generators."""
+    def ranks_load_alike(self) -> bool:
+        return self._same_batches(self._loaded[self._watcher.loaders.main]) is not None
+
+    def fault(self, *, is_sliced: bool) -> Finding | None:
+        loader = self._watcher.loaders.main
+        ranks = self._same_batches(self._passed)
         # A script that slices its loader's batches may load the same ones on every rank.
-        fault = _same_batches(group, self._passed)
         if not is_sliced:
-            fault = fault or _same_batches(group, self._loaded[loader])
-            fault = fault or _whole_data_set(group, loader)
-        return fault and fault.at(loader.line if loader else None)
+            ranks = ranks or self._same_batches(self._loaded[loader])
+        if not ranks:
+            return None
+        template = "ranks {first} and {rank} train on the same batches. " + how_to_split(loader)
+        fault = Finding.wrong("samples repeat", template, first=ranks[0], rank=ranks[1])
+        return fault.at(loader.line if loader else None)
+
+    def _same_batches(self, own_digests: list[str]) -> tuple[int, int] | None:
+        by_rank = self._watcher.group.gather(own_digests, list[str])
+        for rank, digests in enumerate(by_rank):
+            first = by_rank.index(digests)
+            if digests and first < rank:
+                return first, rank
+        return None
 
 
-def _same_batches(group: Group, own_digests: list[str]) -> Finding | None:
-    by_rank = group.gather(own_digests, list[str])
-    for rank, digests in enumerate(by_rank):
-        first = by_rank.index(digests)
-        if digests and first < rank:
-            template = "ranks {first} and {rank} train on the same batches. " + _ADVICE
-            return Finding.wrong("samples repeat", template, first=first, rank=rank)
-    return None
-
-
-def _whole_data_set(group: Group, loader: Loader | None) -> Finding | None:
-    passes = group.gather(_one_pass(loader), tuple[list[str], int] | None)
-    first = passes[0]
-    if first and first[0] and passes.count(first) > 1:
-        template = "each rank reads the whole data set, in an order of its own. " + _ADVICE
-        return Finding.wrong("samples repeat", template)
-    return None
+def how_to_split(loader: Loader | None) -> str:
+    if loader is None:
+        return "Give each rank its own samples, or its own seed to draw them with."
+    if loader.is_stream:
+        return "An iterable data set takes no sampler: split the stream by rank."
+    if getattr(loader.sampler, "num_replicas", None):
+        return "Give the sampler this process's global rank, and the world size."
+    return "Give the DataLoader a DistributedSampler."
 
 
 def _digests(batch: Any) -> list[str]:
     tensors = list(every_tensor(batch))
     return [digest_of(tensors).hex()] if tensors else []
-
-
-def _one_pass(loader: Loader | None) -> tuple[list[str], int] | None:
-    """Some of the data set's samples and its size, if one pass of this rank takes them all."""
-    source: Any = loader and loader.source()
-    if not loader or source is None or isinstance(source.dataset, IterableDataset):
-        return None
-    try:
-        size, batch_size = len(source.dataset), source.batch_sampler.batch_size
-        taken = len(source) * batch_size
-    except (AttributeError, TypeError):  # it has no length, or batches of its own making
-        return None
-    if taken <= max(size - batch_size, batch_size) or getattr(loader.sampler, "replacement", False):
-        return None
-    digests = []
-    for index in range(0, size, max(1, size // _SAMPLES_COMPARED)):
-        host_random.seed(index)  # for the same augmentation on each rank
-        digests += _digests(source.collate_fn([source.dataset[index]]))
-    return digests, size

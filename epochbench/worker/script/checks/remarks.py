@@ -12,7 +12,8 @@ from torch.utils.data import DistributedSampler
 
 from epochbench.locations import is_users
 from epochbench.results.findings import SourceLine, prefix
-from epochbench.worker.script.events import Loader, script_line
+from epochbench.worker.script.events import script_line
+from epochbench.worker.script.loaders import Loader
 from epochbench.worker.script.watcher import Watcher
 
 _WAITING = "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__format__", "__repr__"

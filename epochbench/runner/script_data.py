@@ -1,0 +1,46 @@
+"""An epoch of a script must have the distinct samples that it has at 1x1."""
+
+from epochbench.results.findings import Finding
+from epochbench.results.script import Coverage, Observation
+
+_CHANCE = 0.8  # two runs that sample with replacement draw at least this share of each other's
+_FEW = 0.01  # of an epoch: a stream's last records, or duplicates in the data
+
+
+def judge(run: Observation, baseline: Observation, ranks: int) -> Finding | None:
+    pairs = ((own, usual) for own in run.coverage for usual in baseline.coverage)
+    own, usual = next(((a, b) for a, b in pairs if a.by == b.by), (None, None))
+    if own is None or usual is None:
+        return None
+    # The last batches may be dropped or padded, and a stream's in each worker.
+    slack = run.global_batch + ranks + _FEW * usual.read
+    has_replacement = usual.distinct < (1 - _FEW) * usual.read
+    missing = usual.distinct - own.distinct if own.is_whole else 0
+    is_short = own.distinct < _CHANCE * usual.distinct if has_replacement else True
+    repeats = not has_replacement and own.read - own.distinct > min(slack, own.read / 4)
+    if repeats and own.by == "content" and not (own.is_whole and usual.is_whole):
+        repeats = own.read - own.distinct > 2 * _FEW * own.read + slack  # of other samples
+    if repeats or (is_short and missing > slack):
+        return _describe(run, own, usual, repeats=repeats)
+    return None
+
+
+def _describe(run: Observation, own: Coverage, usual: Coverage, *, repeats: bool) -> Finding:
+    figures = {"read": own.read, "distinct": own.distinct, "usual": usual.distinct}
+    if not own.is_whole:
+        template = "of the first {read:,} samples that the ranks read, only {distinct:,} differ."
+    elif repeats:
+        template = (
+            "in an epoch the ranks read {read:,} samples, of which {distinct:,} differ. At 1x1 "
+            "it reads {usual:,} different ones."
+        )
+    else:
+        template = "in an epoch the ranks read only {distinct:,} of the {usual:,} samples of 1x1."
+    if not repeats:
+        advice = "Split the data among the ranks only once."
+    elif run.is_stream:
+        advice = "Split the stream by rank, before any shuffle that has a seed for each rank."
+    else:
+        advice = "Give the ranks shards that do not overlap, and shuffle with one seed on all."
+    kind = "samples repeat" if repeats else "samples left out"
+    return Finding.wrong(kind, f"{{line}}{template} {advice}", line=run.data_line, **figures)

@@ -1,0 +1,41 @@
+"""The state of the global random generators that a script draws from."""
+
+import random
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epochbench.accelerator import Accelerator
+
+
+class Draws(NamedTuple):
+    python: Any
+    numpy: Any
+    host: Tensor
+    device: Tensor | None
+
+    @classmethod
+    def now(cls, accelerator: Accelerator | None = None) -> Self:
+        """With no accelerator, of the host alone."""
+        device = None
+        if accelerator and accelerator.has_own_memory:
+            device = torch.get_device_module(accelerator.device).get_rng_state(accelerator.device)
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), device)
+
+    def restore(self, accelerator: Accelerator) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.host)
+        if self.device is not None:
+            module = torch.get_device_module(accelerator.device)
+            module.set_rng_state(self.device, accelerator.device)
+
+    def is_at(self, other: "Draws") -> bool:
+        """Whether no number was drawn between the two."""
+        if self.device is not None and other.device is not None:
+            if not self.device.equal(other.device):
+                return False
+        is_same_numpy = all(map(np.array_equal, self.numpy, other.numpy))
+        return bool(self.python == other.python and is_same_numpy and self.host.equal(other.host))

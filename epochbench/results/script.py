@@ -39,6 +39,13 @@ class Coverage(Record):
     is_whole: bool = True  # else it is of the start of a long stream
 
 
+class StepSamples(Record):
+    """The rows that all ranks together gave their models in one step."""
+
+    read: int
+    new: int  # that no earlier step had
+
+
 class Reads(Record):
     """By one rank, of all that is neither installed nor ours."""
 
@@ -65,7 +72,9 @@ class Observation(Record):
     start: str | None = None  # a digest of the weights before the first update
     settings: tuple[Setting, ...] = ()
     follows_its_loss: bool = False  # its schedule does, so no two runs need have the same
+    overflows: tuple[int, ...] = ()  # the step of each update that a loss scaler skipped
     coverage: tuple[Coverage, ...] = ()
+    first_steps: tuple[StepSamples, ...] = ()
     is_stream: bool = False
     is_sliced: bool = False  # it trains on only a part of each of its loader's batches
     flops_per_sample: float | None = None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from epochbench import files, locations, tasks
-from epochbench.errors import CaseFailure
+from epochbench.errors import CaseFailure, InputError
 from epochbench.launch.heartbeat import Progress, Stage
 from epochbench.launch.watch import Job
 from epochbench.masking import Masker, secrets_in_environment
@@ -236,6 +236,7 @@ class ScriptRunner(BaseRunner[ScriptCase]):
     def _with_cause(self, failure: CaseFailure) -> CaseFailure:
         """One line, with the script's own last frame. The logs have the rest."""
         first, name = failure.reason.partition("\n")[0], self._case.model.path.name
+        first = first.removesuffix(".")
         frames = re.findall(r'File "(.*?)", line (\d+)', failure.reason)
         if failure.status == "timeout":  # a stack is printed from the inside out
             frames.reverse()

@@ -1,6 +1,7 @@
 """A script's optimizer settings must follow those at 1x1, step by step."""
 
 import math
+from bisect import bisect
 
 from epochbench.plan.case import CHECKED_STEPS
 from epochbench.results.findings import Cause, Finding, Findings
@@ -31,8 +32,15 @@ def _at_same_batch(
     # Padding or a dropped batch can make an epoch a step longer, and a schedule with it.
     own_epoch, usual_epoch = _steps_per_epoch(run), _steps_per_epoch(baseline)
     stretch = 0 if own_epoch == usual_epoch else 1 / min(own_epoch[0], usual_epoch[0])
-    for update in range(updates):
-        shift = math.ceil(stretch * (update + 1))
+    # A schedule may go on through the updates that a loss scaler skips, which differ by chance.
+    skipped = _skips_apart(run.overflows, baseline.overflows)
+    if skipped and len(expected.values) > 1:
+        # Near either end, the update to compare with is one that 1x1 skipped or never made.
+        compared = range(skipped, updates - skipped)
+    else:
+        compared = range(updates)
+    for update in compared:
+        shift = math.ceil(stretch * (update + 1)) + skipped
         near = [expected.at(n) for n in range(max(0, update - shift), update + shift + 1)]
         margin = (_ROUNDING + stretch) * max(map(abs, near))
         if not min(near) - margin <= own.at(update) <= max(near) + margin:
@@ -46,6 +54,12 @@ def _at_same_batch(
                 expected=expected.at(update),
             ).because(_cause(own, expected, ranks))
     return None
+
+
+def _skips_apart(own: tuple[int, ...], usual: tuple[int, ...]) -> int:
+    """The most by which one run was ahead of the other in skipped updates."""
+    gaps = (bisect(own, step) - bisect(usual, step) for step in (*own, *usual))
+    return max(map(abs, gaps), default=0)
 
 
 def _steps_per_epoch(observation: Observation) -> tuple[int, int]:

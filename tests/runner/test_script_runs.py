@@ -17,7 +17,7 @@ from epochbench import InputError
 from epochbench.errors import CaseFailure
 from epochbench.plan import script
 from epochbench.plan.options import Options
-from epochbench.worker.script.events import Loader
+from epochbench.worker.script.loaders import Loader
 
 TELLS = """
 import json, os, sys, torch
@@ -157,7 +157,7 @@ def test_an_option_that_cannot_apply_is_refused(flag, value):
     ids=["as it is", "transposed", "collated with time first", "sliced"],
 )
 def test_samples_are_counted_along_the_batchs_dimension(loaded, passed, samples):
-    loader = Loader(source=None, line=None, batch_size=32)
+    loader = Loader(line=None, batch_size=32)
     assert (loader.samples_in(loaded), loader.samples_in(passed)) == (32, samples)
 
 

@@ -52,8 +52,9 @@ def test_summed_gradients_of_a_summed_loss_are_verified(rig):
     assert on_two(rig, "plain.py by_hand summed sum_loss strong").verification.verdict == "verified"
 
 
-def test_gradients_that_it_edits_at_1x1_too_are_not_verified(rig):
-    assert "changes its gradients itself" in on_two(rig, "plain.py edits").verification.reason
+def test_gradients_that_it_edits_at_1x1_too_are_verified_by_the_whole_batch(rig):
+    found = on_two(rig, "plain.py edits").verification
+    assert (found.verdict, "whole batch" in found.checks) == ("verified", True)
 
 
 def test_each_bad_habit_gets_a_remark_with_its_line(rig, baseline):

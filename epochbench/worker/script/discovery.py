@@ -85,7 +85,12 @@ class Discovery(Listener):
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._watcher.entries = list(self._entries)
-        self._watcher.roots = sorted(self._roots, key=lambda root: not self._roots[root])
+        held = set(map(id, self._watcher.current_update.held))
+
+        def order(root: nn.Module) -> tuple[bool, bool]:
+            return held.isdisjoint(map(id, root.parameters())), not self._roots[root]
+
+        self._watcher.roots = sorted(self._roots, key=order)
 
     def _enter(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling():

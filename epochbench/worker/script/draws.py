@@ -34,8 +34,7 @@ class Draws(NamedTuple):
 
     def is_at(self, other: "Draws") -> bool:
         """Whether no number was drawn between the two."""
-        if self.device is not None and other.device is not None:
-            if not self.device.equal(other.device):
-                return False
+        if not (self.device is None or other.device is None or self.device.equal(other.device)):
+            return False
         is_same_numpy = all(map(np.array_equal, self.numpy, other.numpy))
         return bool(self.python == other.python and is_same_numpy and self.host.equal(other.host))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from epochbench import locations
@@ -26,6 +27,12 @@ def script_line() -> SourceLine | None:
             name = Path(file).name.encode(errors="backslashreplace").decode()  # it may not be UTF-8
             return SourceLine(file=name, number=number)
     return None
+
+
+def is_data(tensor: Tensor) -> bool:
+    """A number, such as a count of all ranks' tokens, is the script's own business."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_plain and tensor.ndim > 0 and not tensor.requires_grad
 
 
 @dataclass
@@ -83,6 +90,12 @@ class Update:
     def clip_norm(self) -> float:
         """Where the engine clips as a part of its update. 0 is no clipping."""
         return 0
+
+    @property
+    def overflow(self) -> Tensor | bool:
+        """A fused optimizer is called even after an overflow, and skips the update itself."""
+        found_inf = getattr(self.optimizer, "found_inf", None)
+        return False if found_inf is None else found_inf
 
     def is_partitioned(self, weight: Tensor) -> bool:
         """Into flat parts, one for each rank."""

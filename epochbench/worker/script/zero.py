@@ -29,6 +29,11 @@ class ZeroUpdate(Update):
     def loss_scale(self) -> float:
         return float(getattr(self.optimizer, "loss_scale", getattr(self.optimizer, "cur_scale", 1)))
 
+    @property
+    def overflow(self) -> Tensor | bool:
+        """Known only after the update."""
+        return getattr(self.optimizer, "overflow", False)
+
     def shape_of(self, weight: Tensor) -> tuple[int, ...]:
         return tuple(getattr(weight, "ds_shape", weight.shape))
 

@@ -7,7 +7,7 @@ import itertools
 import operator
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +52,7 @@ def read_epoch(watcher: Watcher, *, is_sliced: bool) -> Epoch:
 
 def _of_indexed(watcher: Watcher, loader: Loader | None) -> Epoch:
     group = watcher.group
-    dataset, indices = _indices(watcher, loader) if loader else (None, [])
+    dataset, indices = _indices(watcher, loader) if loader else ((), [])
     probes = _probes(dataset) if indices else []
     # A data set that draws each sample at random, whatever its index, has no epoch to cover.
     if group.largest(len(set(probes)) < 2):
@@ -98,7 +98,8 @@ def _indices(watcher: Watcher, loader: Loader) -> tuple[Any, list[int]]:
         length = len(sampler)
         for batch in itertools.islice(sampler, length):
             batches += 1
-            indices += map(operator.index, batch if isinstance(batch, Sized) else [batch])  # type: ignore[arg-type]
+            is_list = isinstance(batch, Iterable) and getattr(batch, "ndim", 1)
+            indices += map(operator.index, batch if is_list else [batch])
             watcher.heartbeat.tick()
             if len(indices) > _MOST_INDICES:
                 break

@@ -14,6 +14,7 @@ from epochbench.worker.verify.gradients import NOT_ZEROED
 
 def kept_share(passes: list[Backward]) -> float:
     """Of the batches. A pass that is thrown away and made again, as for an attack, loses none."""
+    passes = [backward for backward in passes if backward.was_zeroed or backward.was_applied]
     lost = sum(1 for _ in _thrown_away(passes))
     return 1 - lost / len(passes) if lost else 1
 

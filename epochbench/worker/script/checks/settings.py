@@ -11,19 +11,30 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from epochbench.results.findings import Finding
 from epochbench.results.script import Setting
-from epochbench.worker.events import Listener
+from epochbench.worker.script.events import ScriptListener
 from epochbench.worker.script.watcher import Watcher
 
 NAMES = "lr", "weight_decay", "momentum", "dampening", "nesterov", "betas", "eps", "alpha", "rho"
 _MOST_GROUPS = 8  # layer-wise decay makes hundreds, which move together
 
 
-class Settings(Listener):
+class Settings(ScriptListener):
     """Nothing here waits for the device before the last step."""
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._history = defaultdict[tuple[int, int, str], list[Any]](list)
+        self._overflows: list[tuple[int, Tensor | bool]] = []  # with the step
+
+    @property
+    def overflows(self) -> tuple[int, ...]:
+        return tuple(step for step, has_overflowed in self._overflows if has_overflowed)
+
+    def update_skipped(self) -> None:
+        self._overflows.append((self._watcher.steps + 1, True))
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._overflows.append((self._watcher.steps + 1, self._watcher.current_update.overflow))
 
     def before_update(self, optimizer: Optimizer) -> None:
         update, groups = self._watcher.current_update, optimizer.param_groups

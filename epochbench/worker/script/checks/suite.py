@@ -11,6 +11,7 @@ from epochbench.worker.script.checks import passes, settings, weights
 from epochbench.worker.script.checks.epoch import read_epoch
 from epochbench.worker.script.checks.overlap import Overlap
 from epochbench.worker.script.checks.remarks import Shuffling, Waits
+from epochbench.worker.script.checks.repeats import Repeats, one_batch_only
 from epochbench.worker.script.gradients import GradientReader
 from epochbench.worker.script.watcher import Watcher
 
@@ -58,13 +59,14 @@ class Checks(NoChecks):
         self._settings = settings.Settings(watcher)
         self._modes = passes.Modes(watcher)
         self._overlap = Overlap(watcher)
+        self._repeats = Repeats(watcher)
         self._shuffling = Shuffling()
         self._waits = Waits(watcher)
         self._reader: GradientReader | None = None
 
     @contextmanager
     def throughout(self) -> Iterator[None]:
-        with self._watcher.listening(self._settings):
+        with self._watcher.listening(self._settings, self._repeats):
             yield
 
     @contextmanager
@@ -106,6 +108,8 @@ class Checks(NoChecks):
         observed: dict[str, Any] = {
             "scales": tuple(reader.scales),
             "settings": tuple(self._settings.read()),
+            "overflows": self._settings.overflows,
+            "first_steps": tuple(self._repeats.count()),
             "follows_its_loss": settings.follows_its_loss(),
             "start": self.start.digest,
             "fingerprint": None,
@@ -121,7 +125,10 @@ class Checks(NoChecks):
                 own.append(self._overlap.fault(is_sliced=is_sliced))
                 findings.checks.append("data")
             epoch = read_epoch(watcher, is_sliced=is_sliced)
-            findings.found += filter(None, [*own, epoch.finding])
+            stuck = one_batch_only(observed["first_steps"], epoch.coverage, loader)
+            findings.found += filter(
+                None, [*own, epoch.finding, watcher.group.first_finding(stuck)]
+            )
             remarks += *on_weights, *on_modes
             observed |= {"coverage": tuple(epoch.coverage), "fingerprint": self._fingerprint}
             useful_share = epoch.new_share * -watcher.group.largest(

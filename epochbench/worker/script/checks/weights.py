@@ -35,6 +35,12 @@ def excerpt(weight: Tensor) -> Tensor:
     return flat[:: len(flat) // _ELEMENTS | 1].real.to("cpu", torch.float32, copy=True)
 
 
+def excerpts(watcher: Watcher) -> dict[str, Tensor]:
+    """All ranks call this together."""
+    weights = watcher.names.weights
+    return {name: excerpt(named_weights.read(weight)) for name, weight in weights.items()}
+
+
 class Start(Listener):
     """Looks at the weights before each optimizer's first update."""
 
@@ -53,10 +59,7 @@ class Start(Listener):
         if update in self._compared:
             return
         if not self._compared:
-            self.excerpts = {
-                name: excerpt(named_weights.read(weight))
-                for name, weight in watcher.names.weights.items()
-            }
+            self.excerpts = excerpts(watcher)
         self._compared.add(update)
         weights = named_weights.replicated_weights(update, watcher.names)
         fault = replicas.compare(weights, watcher.group, "before the first step", _DIFFERENT_START)

@@ -62,7 +62,7 @@ class AsRanks(TorchDispatchMode):
         **kwargs: Any,
     ) -> Tensor:
         lengths = self._lengths(len(input)) if training else None
-        rest = running_mean, running_var, weight, bias, training, *args
+        rest: tuple[Any, ...] = running_mean, running_var, weight, bias, training, *args
         if lengths is None:
             return self._batch_norm(input, *rest, **kwargs)
         return torch.cat([self._batch_norm(part, *rest, **kwargs) for part in input.split(lengths)])

@@ -28,6 +28,11 @@ _CUT_OFF = Cause.of(
     "the loss has the same value, but no gradient flows back through what the ranks exchange. "
     "Use the collectives in torch.distributed.nn.functional",
 )
+_SUMMED_LOSS = Cause.of(
+    "summed loss",
+    "its loss is a sum over the samples, or is divided by the global batch, and the ranks' "
+    "gradients are averaged too. Take the mean over each rank's samples",
+)
 _DEPENDS_ON_SPLIT = Finding.not_verified(
     "depends on the split",
     "its loss depends on how the global batch is split, so it trains otherwise than at 1x1. If "
@@ -89,6 +94,7 @@ class Judge:
             gradients.optimizer for recorded in rounds for gradients in recorded.gradients
         }
         found.add(self._judge_buffers())
+        found.add(self._judge_edits())
         for optimizer in sorted(optimizers | {0}):
             own = [each for each in comparisons if each.recorded.optimizer == optimizer]
             finding = self._judge_gradients(own, interruption)
@@ -167,13 +173,21 @@ class Judge:
         off_wholes = [each for each in off if each.is_whole and each.outcome.is_exact]
         off_shares = [each for each in off if not each.is_whole]
         scaled = self._scaled([each for each in wholes if self._counts(each)])
-        if any(each.matches for each in wholes) and not off_wholes:
-            if all(each.matches for each in wholes) or not off_shares:
-                return self._judge_inputs() if all(c.matches for c in wholes) else self._split(all_)
+        if wholes and all(each.matches for each in wholes):
+            return self._judge_inputs()
+        if any(each.matches for each in wholes) and not off_wholes and not off_shares:
+            return self._split(all_)
         if not off_shares and any(each.matches and each.outcome.trial.rank for each in shares):
             if not self._has_same_batch:
                 return self._judge_inputs()
-            return scaled or (_DEPENDS_ON_SPLIT if off_wholes else self._split(all_))
+            if scaled:
+                return scaled.because(
+                    _SUMMED_LOSS if float(scaled.figures["ratio"]) < 1 else scaled.cause
+                )
+            if not off_wholes:
+                return self._split(all_)
+            if all(each.matches for each in shares):
+                return _DEPENDS_ON_SPLIT
         # A loss that is a sum over the samples differs by a factor in each share, and is right.
         if not any(abs(math.log(each.norm_ratio or 1e-9)) < math.log(1.3) for each in wholes):
             scaled = scaled or self._scaled([each for each in shares if self._counts(each)])
@@ -192,9 +206,9 @@ class Judge:
             cause = findings.divided_twice(self._ranks, "they")
         elif len(factors) < 2 or not self._is_repeatable or abs(ratio - 1) < _PLAINLY:
             return None
-        if any(recorded.shares_tensors for recorded in self._rounds(comparisons[0].outcome)):
-            if ratio < 1 and self._has_same_loss(comparisons[0]):
-                cause = _CUT_OFF
+        shares_tensors = any(r.shares_tensors for r in self._rounds(comparisons[0].outcome))
+        if shares_tensors and ratio < 1 and self._has_same_loss(comparisons[0]):
+            cause = _CUT_OFF
         template = "its gradients are {ratio:.2g} times those at 1x1, on the same samples."
         return Finding.wrong("gradient scale", template, ratio=ratio).because(cause)
 
@@ -208,11 +222,13 @@ class Judge:
             exchanges = any(r.shares_tensors or r.shared_numbers for r in rounds)
             if each.is_whole:
                 has_same_loss = self._has_same_loss(each)
-                if has_same_loss or (shares and not outcome.has_split):
+                is_share_off = any(not share.factor for share in shares)
+                if has_same_loss or is_share_off or (shares and not outcome.has_split):
                     return _differs(each).because(_CUT_OFF if has_same_loss and exchanges else None)
-            elif not exchanges and not each.factor:
-                if not self._has_same_batch or outcome.parts == self._ranks:
-                    return _differs(each)
+                continue
+            has_ranks_batch = not self._has_same_batch or outcome.parts == self._ranks
+            if has_ranks_batch and not exchanges and not each.factor:
+                return _differs(each)
         return None
 
     def _has_same_loss(self, comparison: Comparison) -> bool:
@@ -300,6 +316,19 @@ class Judge:
                     step=each.outcome.trial.step,
                     norm=float(recorded.norm()),
                     expected=float(reading.applied.sizes.norm()),
+                )
+        return None
+
+    def _judge_edits(self) -> Finding | None:
+        """With a larger batch, a decay or an average may rightly be made stronger."""
+        for outcome in self._outcomes if self._has_same_batch else ():
+            if outcome.edited_otherwise and outcome.is_at_its_step and outcome.is_exact:
+                return Finding.not_verified(
+                    "edits weights",
+                    "at step {step}, it changes {name} outside its optimizer, and otherwise than "
+                    "at 1x1. Make a decay or a moving average the same at any number of ranks",
+                    step=outcome.trial.step,
+                    name=outcome.edited_otherwise,
                 )
         return None
 

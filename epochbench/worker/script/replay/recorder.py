@@ -1,6 +1,7 @@
 """Records the warm-up of a script's timed run. It changes nothing of the training."""
 
 import json
+import shutil
 import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 
+from epochbench import text
 from epochbench.worker.script import named_weights
-from epochbench.worker.script.checks.weights import Start
+from epochbench.worker.script.checks.weights import Start, excerpts
 from epochbench.worker.script.draws import Draws
 from epochbench.worker.script.events import Fetch, Reading
 from epochbench.worker.script.replay.exchanges import Exchanges
@@ -75,12 +77,28 @@ class Recorder(Rounds):
         watcher = self.watcher
         if self.round == RECORDED_STEPS.start:
             self._patches.enter_context(self._exchanges.watching())
+            self._recording.obstacle = self._why_no_room()
+        if self._recording.obstacle:
+            return
         held = (weight for update in watcher.updates.values() for weight in update.weights)
         self._round = self._recording.rounds[self.round] = Round(
             weights=self._put_weights([*watcher.names.weights.values(), *held]),
             buffers={name: self._tape.put(buffer) for name, _, buffer in watcher.names.buffers()},
         )
         self._exchanges.forget()
+
+    def _why_no_room(self) -> str | None:
+        """All ranks call this together. Others may need the disk too."""
+        weights = self.watcher.names.weights.values()
+        needed = sum(
+            getattr(weight, "ds_numel", weight.numel())
+            * weight.element_size()
+            * (len(RECORDED_STEPS) if weight.requires_grad else 1)
+            for weight in weights
+        )
+        if self.watcher.group.largest(2 * needed > shutil.disk_usage(self._folder).free):
+            return f"its weights need {text.size(needed)}, over half of the room for --results-dir"
+        return None
 
     def end_round(self) -> None:
         if self.round == RECORDED_STEPS.start - 1:
@@ -134,6 +152,11 @@ class Recorder(Rounds):
         if self._round:
             self._round.passes, self._round.shared_numbers = [], []
         super().update_skipped()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._round and not self._round.excerpts:
+            own = excerpts(self.watcher)
+            self._round.excerpts = {name: self._tape.put(x) for name, x in own.items()}
 
     def read_update(self, reading: Reading) -> None:
         if self._round:
@@ -189,7 +212,7 @@ class Recorder(Rounds):
         if self._is_first:
             recording.updates = updates.recorded
             recording.start = {name: self._tape.put(x) for name, x in self._start.excerpts.items()}
-        recording.obstacle = updates.obstacle
+        recording.obstacle = recording.obstacle or updates.obstacle
         if self._tape.problem:
             recording.obstacle = f"its steps could not be recorded ({self._tape.problem})"
         with suppress(OSError):  # the leader misses the file

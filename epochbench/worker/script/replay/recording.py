@@ -57,6 +57,7 @@ class Round(_Data):
     """A step, with the updates of any other optimizers that follow it."""
 
     weights: dict[str, Tree] = Field(default_factory=dict)  # at its start. Only rank 0 has them
+    excerpts: dict[str, Tree] = Field(default_factory=dict)  # of those, before its first update
     buffers: dict[str, Tree] = Field(default_factory=dict)
     epoch: int = 0
     loss_scale: float | None = None

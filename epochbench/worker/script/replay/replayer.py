@@ -14,6 +14,7 @@ from torch import Tensor
 
 from epochbench.accelerator.torch_private import BatchNorm, local, set_loss_scale
 from epochbench.worker.script import named_weights, tape
+from epochbench.worker.script.checks.weights import excerpts
 from epochbench.worker.script.draws import Draws
 from epochbench.worker.script.events import Clip, Reading
 from epochbench.worker.script.replay.as_ranks import AsRanks
@@ -25,6 +26,8 @@ from epochbench.worker.script.replay.trials import MIDDLE, Trial, Trials
 from epochbench.worker.script.tape import Player, Tree
 from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.verify import tolerance
+
+_EDIT_TOLERANCE = 0.1  # of what a script changes a weight by, between two updates
 
 
 class CannotReplayError(Exception):
@@ -46,6 +49,7 @@ class Outcome:
     replaced: list[str] = field(default_factory=list)  # digests of the script's own inputs
     is_fed: bool = False
     changed_buffers: list[str] = field(default_factory=list)
+    edited_otherwise: str | None = None  # a weight that the script itself changed
     readings: dict[int, Reading] = field(default_factory=dict)  # by the index of the `Gradients`
     clipped_alike: bool = True  # the clipping was given gradients of the recorded norms
 
@@ -98,6 +102,7 @@ class Replayer(Rounds):
         self._rescaled: set[int] = set()
         self._read: list[int] = []
         self._set_weights(self._round.weights)
+        self._excerpts = excerpts(self.watcher)
         self._set_buffers(trial)
         if trial.rank is None and self._parts < len(self._recordings):
             passes = (p for r in self._recordings for p in r.rounds[trial.step].passes)
@@ -192,9 +197,9 @@ class Replayer(Rounds):
         if self._is_replacing and all(self.targets < len(p.targets) for p in self._recorded):
             recorded = self._joined([p.targets[self.targets] for p in self._recorded])
             rows = sum(map(_rows_in, self._recorded))
-            if recorded is not None and rows and len(recorded) % rows == 0:
-                if not _is_close(target, recorded):
-                    self._replace(target, recorded)
+            is_per_sample = recorded is not None and rows and len(recorded) % rows == 0
+            if recorded is not None and is_per_sample and not _is_close(target, recorded):
+                self._replace(target, recorded)
 
     def _joined(self, trees: list[Tree]) -> Tensor | None:
         if len({tuple(tree["shape"][1:]) for tree in trees}) > 1:
@@ -262,6 +267,18 @@ class Replayer(Rounds):
             local(weight.grad).mul_(factor)
             self._rescaled.add(id(weight))
         return True
+
+    def before_update(self, optimizer: Any) -> None:
+        outcome = self._outcome
+        if not outcome or self._read or not outcome.is_at_its_step:
+            return
+        for name, own in excerpts(self.watcher).items():
+            if name in self._round.excerpts and name in self._excerpts:
+                recorded, start = self._player.get(self._round.excerpts[name]), self._excerpts[name]
+                edit = max((own - start).norm(), (recorded - start).norm())
+                rounding = tolerance.epsilon(self.watcher.names.weights[name].dtype) * own.norm()
+                if (own - recorded).norm() > _EDIT_TOLERANCE * edit + 4 * rounding:
+                    outcome.edited_otherwise = name
 
     def read_update(self, reading: Reading) -> None:
         index = self._next_gradients()

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from epochbench.accelerator.torch_private import COMPILED
 from epochbench.worker.data.batches import every_tensor
-from epochbench.worker.script.events import Fetch, ScriptListener
+from epochbench.worker.script.events import Fetch, ScriptListener, is_data
 from epochbench.worker.script.loaders import Loader
 from epochbench.worker.script.replay.recording import RECORDED_STEPS
 from epochbench.worker.script.watcher import Watcher
@@ -117,7 +117,7 @@ class Rounds(ScriptListener, ABC):
             return
         self.depth += 1
         if self.depth == 1 and torch.is_grad_enabled() and not self.watcher.in_backward:
-            inputs = [tensor for tensor in every_tensor((args, kwargs)) if _is_data(tensor)]
+            inputs = [tensor for tensor in every_tensor((args, kwargs)) if is_data(tensor)]
             with self.watcher.guard:
                 self.before_call(inputs)
             self.calls += 1
@@ -146,14 +146,8 @@ class _Targets(TorchFunctionMode):
             return
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         if torch.is_grad_enabled() and any(tensor.grad_fn for tensor in tensors):
-            for target in filter(_is_data, tensors):
+            for target in filter(is_data, tensors):
                 if rounds.targets < _MOST_TARGETS:
                     with rounds.watcher.guard:
                         rounds.meet_target(target)
                     rounds.targets += 1
-
-
-def _is_data(tensor: Tensor) -> bool:
-    """A number, such as a count of all ranks' tokens, is the script's own business."""
-    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return is_plain and tensor.ndim > 0 and not tensor.requires_grad

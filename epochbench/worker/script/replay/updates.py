@@ -28,11 +28,6 @@ _MOST_BYTES = 128 * MIB  # of the weights whose updates are recorded, the smalle
 _TOLERANCE = 0.05  # of an update's norm. Muon works in bf16
 
 
-def _has_overflowed(optimizer: Optimizer) -> bool:
-    """A fused optimizer is called all the same, and skips the update itself."""
-    return bool(getattr(optimizer, "found_inf", None) or 0)
-
-
 class UpdateRecorder(Listener):
     def __init__(self, watcher: Watcher, tape: Tape) -> None:
         self.recorded: list[RecordedUpdate] = []
@@ -47,7 +42,7 @@ class UpdateRecorder(Listener):
         if self._is_updating:
             self.obstacle = "its optimizer computes several gradients for one update"
         self._is_updating, self._weights = True, {}
-        if not update.is_resident or watcher.group.largest(_has_overflowed(optimizer)):
+        if not update.is_resident or watcher.group.largest(bool(update.overflow)):
             return
         self._weights = {watcher.names[id(weight)]: weight for weight in _smallest(update)}
         scale = getattr(optimizer, "grad_scale", None)
@@ -104,7 +99,7 @@ class UpdateReplay(Listener):
         update, get = self._watcher.current_update, self._player.get
         waiting = self._waiting[update.number]
         self._current = None
-        if not waiting or not update.is_resident or _has_overflowed(optimizer):
+        if not waiting or not update.is_resident or update.overflow:
             return
         self._weights = {self._watcher.names[id(weight)]: weight for weight in update.weights}
         recorded = waiting.pop(0)

@@ -33,7 +33,7 @@ def _judge_first_steps(run: Observation, baseline: Observation, ranks: int) -> F
     return Finding.wrong(
         "samples repeat",
         "{line}of the first {read:,} samples that the ranks train on, only {new:,} differ. At 1x1 "
-        "all do. Give the ranks shards that do not overlap, and have each go through all of its own.",
+        "all do. Give the ranks shards that do not overlap, and have each read all of its own.",
         line=run.data_line,
         read=read,
         new=new,

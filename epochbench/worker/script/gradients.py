@@ -35,6 +35,7 @@ from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.verify.gradients import Projection, project
 
 _TOLERANCE = 2**-5  # a script may reduce its gradients in bf16
+_LEAST_LOSS_SCALE = 100
 _SHARDED = Finding.not_verified(
     "unreadable gradients", "its weights are sharded in a way that the audit cannot follow"
 )
@@ -69,6 +70,7 @@ class GradientReader(ScriptListener):
         self.scales: list[Scale] = []
         self.passes: list[Backward] = []
         self.left_over: list[str] = []  # weights that were updated with an earlier gradient too
+        self.clips_scaled = False  # it clips before it takes out a loss scaler's scale
         self._watcher = watcher
         self._names = watcher.names
         self._windows: dict[Update, _Window] = {}
@@ -232,6 +234,8 @@ class GradientReader(ScriptListener):
             else:
                 reduced, clipped_from = copy.deepcopy(unclipped), unclipped.sizes
                 reduced.scale(since)
+                shrinking = _ratio(clipped.rows, unclipped.rows)
+                self.clips_scaled |= max(since, shrinking) < 1 / _LEAST_LOSS_SCALE
         mean = group.mean(own.rows)
         if not mean.any():
             return

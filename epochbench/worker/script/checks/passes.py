@@ -45,7 +45,13 @@ def fault(reader: GradientReader) -> Finding | None:
     ).at(thrown.line)
 
 
-def remarks(passes: list[Backward]) -> Iterator[str]:
+def remarks(reader: GradientReader) -> Iterator[str]:
+    if reader.clips_scaled:
+        yield (
+            "it clips its gradients while they are still scaled, so they end far below the limit. "
+            "Call scaler.unscale_(optimizer) first"
+        )
+    passes = reader.passes
     early = next((part for part in passes if part.was_reduced_early and part.was_applied), None)
     if not early:
         return

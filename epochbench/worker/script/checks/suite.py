@@ -103,7 +103,7 @@ class Checks(NoChecks):
         remarks = [
             *self._shuffling.remarks(loader),
             *self._waits.remarks(),
-            *passes.remarks(reader.passes),
+            *passes.remarks(reader),
         ]
         observed: dict[str, Any] = {
             "scales": tuple(reader.scales),

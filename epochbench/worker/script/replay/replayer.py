@@ -268,7 +268,7 @@ class Replayer(Rounds):
             self._rescaled.add(id(weight))
         return True
 
-    def before_update(self, optimizer: Any) -> None:
+    def _compare_edits(self) -> None:
         outcome = self._outcome
         if not outcome or self._read or not outcome.is_at_its_step:
             return
@@ -281,6 +281,7 @@ class Replayer(Rounds):
                     outcome.edited_otherwise = name
 
     def read_update(self, reading: Reading) -> None:
+        self._compare_edits()
         index = self._next_gradients()
         if self._outcome and index is not None:
             gradients = self._round.gradients[index]

@@ -41,3 +41,11 @@ def test_a_script_that_stays_on_the_cpu_is_refused(cuda, tmp_path):
     (tmp_path / "own.py").write_text(f"import torch; {code}")
     with pytest.raises(CaseFailure, match="trains on cpu, and this rank's device is cuda:0"):
         cuda.script(str(tmp_path / "own.py"), "1x1").train()
+
+
+@pytest.mark.parametrize(
+    "command", ["objectives.py fp16 clip batch_norm", "with_deepspeed.py 2 fp16"]
+)
+def test_fp16_is_replayed(cuda, command):
+    found = on_two(cuda, command).verification
+    assert (found.verdict, "replay" in found.checks) == ("verified", True), found

@@ -13,7 +13,7 @@ from epochbench.runner.case_runner import CaseRunner
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import Display
 from epochbench.runner.script_runner import ScriptRunner
-from support.scripts import PREAMBLE, TRAINING
+from support.scripts import FORKED, PREAMBLE, TRAINING
 
 
 def losses(result):
@@ -49,7 +49,7 @@ class Rig:
         *_, case = matrix.of_scripts(
             script.parse([command]), given | settings, self.nodes.allocation
         )
-        is_forked = case.model.path.name == "plain.py" and case.device == "cpu"
+        is_forked = case.model.path.name in FORKED and case.device == "cpu"
         return (ForkedScriptRunner if is_forked else ScriptRunner)(run, case, baseline)
 
     def own_script(self, code, arguments="", *, copies=False, **options):

@@ -13,7 +13,9 @@ def test_it_is_timed_and_verified(rig, command, engine):
     result = on_two(rig, command, baseline)
     found, seen = result.verification, result.script
     assert (found.verdict, seen.engine, result.remarks) == ("verified", engine, ()), found
-    assert found.checks == ("data", "gradient audit", "counters", "replicas")
+    assert {"replay", "data", "gradient audit", "replicas", "schedule"} <= set(found.checks)
+    assert ("updates" in found.checks) == (engine != "DeepSpeed")
+    assert result.flops_per_sample.value > 0
     assert (baseline.script.global_batch, seen.global_batch) == (16, 32)
     assert (result.samples_per_epoch, seen.batch_mode) == (32 * STEPS, "per-device")
     assert result.starting_loss == pytest.approx(baseline.starting_loss, rel=0.5)
@@ -26,3 +28,16 @@ def test_it_is_timed_and_verified(rig, command, engine):
 def test_the_second_optimizer_is_audited_too(rig):
     with pytest.raises(CaseFailure, match=r"wrong: at step 4, .*gradients are not synchronised"):
         on_two(rig, "gan.py forgets_the_generator")
+
+
+@pytest.mark.parametrize("command", ["with_trainer.py {out} stream", "with_deepspeed.py 3 strong"])
+@pytest.mark.slow
+def test_an_engines_own_way_to_split_a_step_is_replayed(rig, command):
+    found = on_two(rig, command).verification
+    assert (found.verdict, "replay" in found.checks) == ("verified", True), found
+
+
+@pytest.mark.slow
+def test_a_mistake_under_deepspeed_is_wrong(rig):
+    with pytest.raises(CaseFailure, match=r"wrong: its gradients are 0.5 times those at 1x1"):
+        on_two(rig, "with_deepspeed.py 2 divided")

@@ -139,7 +139,10 @@ def _is_wrapper(module: nn.Module) -> bool:
 def _owner_of(module: nn.Module) -> nn.Module:
     """The outermost module that calls it from a method of its own, such as `training_step`."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
+        code = frame.f_code
+        caller = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if not hasattr(type(caller), code.co_name):  # a function that was given a model
+            continue
         if issubclass(type(caller), nn.Module) and module in cast(nn.Module, caller).modules():
             module = cast(nn.Module, caller)
     return module

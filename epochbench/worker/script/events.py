@@ -50,6 +50,7 @@ class Clip(NamedTuple):
 
     weights: list[Tensor]
     is_by_norm: bool  # by the 2-norm, and so by nothing but each gradient's own norm
+    given_norm: Tensor | None  # if the script took the norm itself, before this call
 
 
 class Reading(NamedTuple):

@@ -273,10 +273,13 @@ class Watcher(Source):
         is_by_norm = clip.__name__ != "clip_grad_value_"
         if clip.__name__ == "clip_grad_norm_":
             is_by_norm = kwargs.get("norm_type", args[1] if len(args) > 1 else 2) == 2
+        given_norm = None
+        if clip.__name__.endswith("with_norm_"):
+            given_norm = kwargs.get("total_norm", args[1] if len(args) > 1 else None)
         stack = ExitStack()
         with self.guard:
             for listener in self._script_listeners:
-                stack.enter_context(listener.clipping(Clip(weights, is_by_norm)))
+                stack.enter_context(listener.clipping(Clip(weights, is_by_norm, given_norm)))
         result = clip(weights, *args, **kwargs)
         with self.guard:
             stack.close()

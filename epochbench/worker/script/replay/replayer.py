@@ -4,6 +4,7 @@ The `Feed` gives it the batches. Where those do not lead to the recorded inputs,
 DataLoader, the inputs of its models and the targets of its loss are replaced too.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from epochbench.accelerator.torch_private import BatchNorm, local, set_loss_scale
+from epochbench.errors import InputError
 from epochbench.worker.script import named_weights, tape
 from epochbench.worker.script.checks.weights import excerpts
 from epochbench.worker.script.draws import Draws
@@ -30,7 +32,7 @@ from epochbench.worker.verify import tolerance
 _EDIT_TOLERANCE = 0.1  # of what a script changes a weight by, between two updates
 
 
-class CannotReplayError(Exception):
+class CannotReplayError(InputError):
     """The message says why, as a part of a sentence."""
 
 
@@ -245,7 +247,12 @@ class Replayer(Rounds):
     def clipping(self, clip: Clip) -> Iterator[None]:
         """Gives each gradient its recorded norm, so that the clipping must leave the same too."""
         if self._outcome:
-            self._outcome.clipped_alike &= clip.is_by_norm and self._rescale(clip.weights)
+            norm = clip.given_norm
+            is_by_norm = clip.is_by_norm and (norm is None or _is_norm_of(clip.weights, norm))
+            is_rescaled = is_by_norm and self._rescale(clip.weights)
+            self._outcome.clipped_alike &= is_rescaled
+            if is_rescaled and norm is not None:
+                local(norm).fill_(_total_norm(clip.weights))
         yield
 
     def _rescale(self, weights: list[Tensor]) -> bool:
@@ -257,7 +264,7 @@ class Replayer(Rounds):
         pairs = []
         for weight in (weight for weight in weights if id(weight) not in self._rescaled):
             wanted = norms.get(self.watcher.names.get(id(weight), ""))
-            own = 0 if weight.grad is None else float(local(weight.grad).to_dense().float().norm())
+            own = _total_norm([weight])
             if (own and wanted is None) or (wanted and not own):
                 return False
             if own and wanted is not None:
@@ -286,7 +293,8 @@ class Replayer(Rounds):
         if self._outcome and index is not None:
             gradients = self._round.gradients[index]
             if sorted(gradients.names) != sorted(reading.own.names):
-                raise CannotReplayError("its optimizer holds weights of other names at 1x1")
+                name = min(set(gradients.names) ^ set(reading.own.names))
+                raise CannotReplayError(f"its optimizer holds {name} at only one of the two sizes")
             if gradients.passes and self.passes % gradients.passes == 0:
                 self._outcome.readings[index] = reading
 
@@ -303,6 +311,15 @@ class Replayer(Rounds):
         number = self.watcher.current_update.number
         own = (index for index, each in enumerate(recorded) if each.optimizer == number)
         return next((index for index in own if index not in self._read), None)
+
+
+def _total_norm(weights: list[Tensor]) -> float:
+    gradients = (local(weight.grad) for weight in weights if weight.grad is not None)
+    return math.hypot(*(float(gradient.to_dense().abs().float().norm()) for gradient in gradients))
+
+
+def _is_norm_of(weights: list[Tensor], norm: Tensor) -> bool:
+    return math.isclose(float(local(norm)), _total_norm(weights), rel_tol=0.01)
 
 
 def _samples_in(recorded: Round, index: int) -> int:

@@ -62,7 +62,8 @@ def plan(task: tasks.ReplayScript, watcher: Watcher) -> Generator[None, None, ta
             yield
         with GradientReader(watcher).steps(), watcher.listening(feed, updates, replayer):
             yield from _through(len(chosen.first), replayer)
-            if judge_gradients().found:
+            is_clipping_known = all(outcome.clipped_alike for outcome in replayer.outcomes)
+            if judge_gradients().found or not (is_clipping_known or task.has_same_batch):
                 yield from _through(len(chosen.first) + len(chosen.in_doubt), replayer)
     except Exception as error:  # a script need not take a batch of another size
         first_line = str(error).strip().partition("\n")[0]

@@ -58,7 +58,7 @@ def test_a_right_script_is_verified(rig, command):
         ("objectives.py sum", "its loss is a sum over the samples"),
         ("objectives.py contrastive cut_off weak", "no gradient flows back"),
         ("objectives.py teacher own_teacher", "differs by .* from that at 1x1"),
-        ("objectives.py penalty_on_rank_0 weak", "rank 1's gradient of 0.weight differs"),
+        ("objectives.py penalty_on_rank_0 weak", "gradient of 0.weight differs"),
         ("objectives.py own_centre", "buffers such as 4.mean feed its loss"),
         ("objectives.py eval_on_rank_0", "rank 0 trains in eval mode, and rank 1 does not"),
         ("objectives.py never_zeroed", "not zeroed between steps"),

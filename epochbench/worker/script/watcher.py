@@ -3,10 +3,12 @@
 The measurement is a generator. An optimizer hook advances it once per step.
 """
 
+import inspect
 import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, wraps
@@ -379,7 +381,7 @@ class Watcher(Source):
         if ranks > 1 and not (dist.is_initialized() and dist.get_world_size() == ranks):
             self._refuse(
                 f"has not joined a process group of {ranks} ranks, so each would train on its own. "
-                "Call torch.distributed.init_process_group(), as under torchrun."
+                f"{_how_to_join()}"
             )
         devices = {weight.device for weight in update.held}
         if update.is_resident and wanted not in devices:
@@ -394,6 +396,18 @@ class Watcher(Source):
 
     def _refuse(self, what: str) -> NoReturn:
         self.end(InputError(f"{self.case.model.path.name} {what}"))
+
+
+def _how_to_join() -> str:
+    callers = {
+        str(frame.f_globals.get("__name__")).partition(".")[0]
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    }
+    if callers & {"lightning", "lightning_fabric", "pytorch_lightning"}:
+        return 'Give Lightning devices=int(os.environ["LOCAL_WORLD_SIZE"]).'
+    if "accelerate" in callers:
+        return "On CPUs, give Accelerate cpu=True, or transformers use_cpu=True."
+    return "Call torch.distributed.init_process_group(), as under torchrun."
 
 
 def _with_wrapped(module: nn.Module) -> Iterator[nn.Module]:

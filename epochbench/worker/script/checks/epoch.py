@@ -98,7 +98,7 @@ def _indices(watcher: Watcher, loader: Loader) -> tuple[Any, list[int]]:
         length = len(sampler)
         for batch in itertools.islice(sampler, length):
             batches += 1
-            is_list = isinstance(batch, Iterable) and getattr(batch, "ndim", 1)
+            is_list = isinstance(batch, Iterable) and getattr(batch, "ndim", None) != 0
             indices += map(operator.index, batch if is_list else [batch])
             watcher.heartbeat.tick()
             if len(indices) > _MOST_INDICES:

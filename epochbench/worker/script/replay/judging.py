@@ -95,7 +95,7 @@ class Judge:
         }
         found.add(self._judge_buffers())
         found.add(self._judge_edits())
-        for optimizer in sorted(optimizers | {0}):
+        for optimizer in sorted(optimizers or {0}):
             own = [each for each in comparisons if each.recorded.optimizer == optimizer]
             finding = self._judge_gradients(own, interruption)
             found.add(finding or self._judge_clipping(own))

@@ -101,9 +101,11 @@ np.random.seed(RANK)
 inner = Recomputed(*network()) if on("recomputed") else network()
 if on("batch_norm"):
     inner[1] = nn.Sequential(nn.BatchNorm1d(32), nn.Tanh())
+if on("detached"):
+    inner[0].register_forward_hook(lambda _, __, output: output.detach())
 if on("centre", "own_centre"):
     inner.append(Centre())
-model = DistributedDataParallel(inner.to(DEVICE), find_unused_parameters=on("thawed"))
+model = DistributedDataParallel(inner.to(DEVICE), find_unused_parameters=on("thawed", "detached"))
 average = copy.deepcopy(inner)
 optimizers = make_optimizers()
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.95)
@@ -116,6 +118,8 @@ steps = 0
 
 for epoch in range(100):
     sampler.set_epoch(epoch)
+    with torch.no_grad():
+        average(data.tensors[0].to(DEVICE))
     model.train(not on("eval_mode") and not (on("eval_on_rank_0") and epoch and not RANK))
     inner[0].requires_grad_(not on("thawed") or epoch > 0)
     for features, labels in loader:

@@ -63,6 +63,7 @@ def test_a_right_script_is_verified(rig, command):
         ("objectives.py eval_on_rank_0", "rank 0 trains in eval mode, and rank 1 does not"),
         ("objectives.py never_zeroed", "not zeroed between steps"),
         ("objectives.py clip_by_ranks", "leaves a norm of 0.2, and at 1x1 a norm of 0.1"),
+        ("plain.py by_hand clip_first strong", "Clip after the all-reduce"),
         ("sharding.py clip_own_shard", "leaves a norm of 0.141"),
         ("sharding.py loaded_on_rank_0", "of 0.weight is not what the script loads"),
         ("sharding.py forward_first", "3.weight and 1 more will never train"),
@@ -98,6 +99,11 @@ def test_faults_that_1x1_has_too_are_remarks_there(rig):
         assert expected in remarks
 
 
+def test_a_layer_that_no_gradient_reaches_is_named(rig):
+    (remark,) = alone(rig, "objectives.py detached").remarks
+    assert remark.startswith("0.weight and 1 more got no gradient")
+
+
 def test_samples_that_workers_repeat_are_no_throughput(rig):
     result = on_two(rig, "feeding.py stream workers workers_repeat")
     assert "workers yield the same samples" in result.verification.reason
@@ -115,6 +121,7 @@ def test_the_loss_is_the_back_propagated_one_and_flops_are_counted(rig):
     baseline = alone(rig, "objectives.py")
     result = on_two(rig, "objectives.py logs_total", baseline)
     assert result.final_loss == pytest.approx(baseline.final_loss, rel=0.1)
+    # The counted step begins an epoch, with an evaluation that must not count.
     # Both layers have a forward pass and a weight's gradient. Only the second has an input's.
     assert result.flops_per_sample.value == 2 * (2 * 16 * 32 + 3 * 32 * 4)
 

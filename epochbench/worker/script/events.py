@@ -60,6 +60,7 @@ class Reading(NamedTuple):
     reduced: Projection  # what the optimizer would have got without clipping
     applied: Projection
     clipped_from: Tensor | None  # each gradient's norm as the clipping found it, if there was any
+    clips_own: bool  # each rank clips its own gradient, before they are reduced
 
 
 class Update:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import flop_registry, shape_wrapper
 
 from epochbench.accelerator.torch_private import TorchDispatchMode
-from epochbench.worker.script.events import ScriptListener
+from epochbench.worker.script.events import Fetch, ScriptListener
 from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.telemetry.flops import UNCOUNTED_BY_TORCH
 
@@ -25,12 +25,16 @@ class FlopCounter(TorchDispatchMode, ScriptListener):
         super().__init__()
         self.total = 0
         self._watcher = watcher
-        self._is_training = True
 
     @contextmanager
     def step(self) -> Iterator[None]:
+        # Until it takes a batch or calls its model, the script may be evaluating.
+        self._is_training = not self._watcher.loaders.main
         with torch.compiler.set_stance("force_eager"), self._watcher.listening(self), self:
             yield
+
+    def loader_gave(self, fetch: Fetch) -> None:
+        self._is_training = fetch.loader.trains
 
     def before_forward(self, model: nn.Module, inputs: Any) -> None:
         self._is_training = torch.is_grad_enabled()

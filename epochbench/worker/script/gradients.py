@@ -223,13 +223,14 @@ class GradientReader(ScriptListener):
         if group.largest(not (own.known.any() and own.is_finite and applied.is_finite)):
             return
         self.left_over += sorted(window.left_over & window.passes.keys())
-        reduced, clipped_from = applied, None
+        reduced, clipped_from, clips_own = applied, None, False
         if window.clipped:
             unclipped, clipped = window.clipped
             since = _ratio(applied.rows, clipped.rows)
             rounding = 1e-6 * float(applied.sizes.norm())
             is_last = applied.rows.allclose(since * clipped.rows, rtol=1e-3, atol=rounding)
-            if group.largest(not is_last):  # each rank clips its own, before they are reduced
+            clips_own = bool(group.largest(not is_last))
+            if clips_own:
                 own.scale(_ratio(clipped.rows, unclipped.rows))
             else:
                 reduced, clipped_from = copy.deepcopy(unclipped), unclipped.sizes
@@ -241,7 +242,7 @@ class GradientReader(ScriptListener):
             return
         multiple = float(group.mean(torch.tensor([_ratio(reduced.rows, mean)])))
         own.scale(multiple)
-        self._tell_listeners(Reading(own, reduced, applied, clipped_from))
+        self._tell_listeners(Reading(own, reduced, applied, clipped_from, clips_own))
         passes = set(window.passes[own.names[int(own.sizes.argmax())]])
         factors = torch.tensor([sum(part.factor for part in passes)], dtype=torch.float64)
         factor = multiple * float(group.mean(factors))

@@ -87,6 +87,7 @@ class Trained(Listener):
         self._watcher = watcher
         self._first: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a weight, and its projection
         self._had_gradient: set[int] = set()
+        self._lacked_gradient: set[int] = set()  # at an update of their own optimizer
 
     def before_update(self, optimizer: Optimizer) -> None:
         watcher = self._watcher
@@ -95,6 +96,11 @@ class Trained(Listener):
                 self._had_gradient.add(id(weight))
             if weight.requires_grad and id(weight) not in self._first:
                 self._first[id(weight)] = weight, project(named_weights.own_part(weight)).cpu()
+        if watcher.current_update.keeps_gradients:
+            trainable = (
+                weight for weight in watcher.current_update.weights if weight.requires_grad
+            )
+            self._lacked_gradient |= {id(weight) for weight in trainable if weight.grad is None}
 
     def judge(self) -> tuple[Finding | None, list[str]]:
         """A finding, and remarks. All ranks call this together."""
@@ -126,7 +132,12 @@ class Trained(Listener):
                 "backward() and step()",
                 untrained="one optimizer never changes a weight" if changed else _NONE_CHANGES,
             )
-        remarks = [] if replaced else list(_remarks_on_unheld(list(unheld)))
+        unreached = [
+            name
+            for name, weight in watcher.names.weights.items()
+            if id(weight) in self._lacked_gradient - self._had_gradient and name not in changed
+        ]
+        remarks = [] if finding else list(_remarks_on_untrained(list(unheld), unreached))
         return watcher.group.first_finding(finding), remarks
 
     def _has_moved(self, key: int) -> bool:
@@ -141,11 +152,16 @@ class Trained(Listener):
 _NONE_CHANGES = "no weight ever changes"
 
 
-def _remarks_on_unheld(names: list[str]) -> Iterator[str]:
-    if names:
+def _remarks_on_untrained(unheld: list[str], unreached: list[str]) -> Iterator[str]:
+    if unheld:
         yield (
-            f"no optimizer holds {_listed(names)}, which will get gradients and never train. Give "
+            f"no optimizer holds {_listed(unheld)}, which will get gradients and never train. Give "
             "the optimizer all weights, or freeze the others with requires_grad_(False)"
+        )
+    if unreached:
+        yield (
+            f"{_listed(unreached)} got no gradient in any checked step, and did not train. Look "
+            "for a detach() or no_grad(), or freeze such weights with requires_grad_(False)"
         )
 
 

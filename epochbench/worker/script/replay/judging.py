@@ -33,6 +33,11 @@ _SUMMED_LOSS = Cause.of(
     "its loss is a sum over the samples, or is divided by the global batch, and the ranks' "
     "gradients are averaged too. Take the mean over each rank's samples",
 )
+_CLIPS_OWN = Finding.wrong(
+    "clipping differs",
+    "each rank clips its own gradient before they are averaged, so the mean differs from the "
+    "clipped gradient at 1x1. Clip after the all-reduce.",
+)
 _DEPENDS_ON_SPLIT = Finding.not_verified(
     "depends on the split",
     "its loss depends on how the global batch is split, so it trains otherwise than at 1x1. If "
@@ -187,7 +192,7 @@ class Judge:
             if not off_wholes:
                 return self._split(all_)
             if all(each.matches for each in shares):
-                return _DEPENDS_ON_SPLIT
+                return _CLIPS_OWN if _is_clipped_early(off_wholes[0]) else _DEPENDS_ON_SPLIT
         # A loss that is a sum over the samples differs by a factor in each share, and is right.
         if not any(abs(math.log(each.norm_ratio or 1e-9)) < math.log(1.3) for each in wholes):
             scaled = scaled or self._scaled([each for each in shares if self._counts(each)])
@@ -349,6 +354,12 @@ class Judge:
 
 def cannot_replay(why: str) -> Finding:
     return Finding.not_verified("not replayed", "it could not be replayed at 1x1: {why}", why=why)
+
+
+def _is_clipped_early(whole: Comparison) -> bool:
+    clipped_from = whole.reading.clipped_from
+    is_active = clipped_from is not None and not clipped_from.allclose(whole.reading.applied.sizes)
+    return whole.recorded.clips_own and is_active
 
 
 def _differs(comparison: Comparison) -> Finding:

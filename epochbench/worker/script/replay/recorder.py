@@ -170,6 +170,7 @@ class Recorder(Rounds):
                 applied=put(reading.applied.rows),
                 applied_norms=put(reading.applied.sizes),
                 clipped_from=put(reading.clipped_from),
+                clips_own=reading.clips_own,
             )
             self._round.gradients.append(gradients)
 

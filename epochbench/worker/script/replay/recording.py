@@ -50,6 +50,7 @@ class Gradients(_Data):
     applied: Tree
     applied_norms: Tree
     clipped_from: Tree | None
+    clips_own: bool
     weights_after: dict[str, Tree] = Field(default_factory=dict)  # if another optimizer follows
 
 

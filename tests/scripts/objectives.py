@@ -28,12 +28,16 @@ class Centre(nn.Module):
         self.register_buffer("mean", torch.zeros(4))
 
     def forward(self, scores):
-        centred, mean = scores - self.mean, scores.detach().mean(0)
+        centred = scores - self.mean
+        if not on("after_step"):
+            self.follow(scores.detach().mean(0))
+        return centred
+
+    def follow(self, mean):
         if not on("own_centre"):
             dist.all_reduce(mean)
             mean /= WORLD
         self.mean = self.mean.lerp(mean, 0.5)
-        return centred
 
 
 class Recomputed(nn.Sequential):
@@ -149,6 +153,8 @@ for epoch in range(100):
                 averaged.lerp_(weight, 0.1)
                 if on("decay", "decay_by_ranks"):
                     weight *= 1 - 0.001 * (WORLD if on("decay_by_ranks") else 1)
+        if on("after_step"):
+            inner[-1].follow(features[:, :4].mean(0))
         steps += 1
         if on("logs_total"):
             dist.all_reduce(loss)

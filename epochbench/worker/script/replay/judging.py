@@ -28,6 +28,12 @@ _CUT_OFF = Cause.of(
     "the loss has the same value, but no gradient flows back through what the ranks exchange. "
     "Use the collectives in torch.distributed.nn.functional",
 )
+_MULTIPLIED = Cause.of("multiplied loss", "its loss is multiplied by the ranks")
+_MULTIPLIED_BY_TRAINER = Cause.of(
+    "multiplied loss",
+    "its loss is multiplied by the ranks. The Trainer does that for a model that takes **kwargs, "
+    "even if the model ignores num_items_in_batch. Set trainer.model_accepts_loss_kwargs = False",
+)
 _SUMMED_LOSS = Cause.of(
     "summed loss",
     "its loss is a sum over the samples, or is divided by the global batch, and the ranks' "
@@ -72,12 +78,14 @@ class Judge:
         outcomes: list[Outcome],
         *,
         has_same_batch: bool,
+        is_under_trainer: bool,
         tolerance: float,
     ) -> None:
         self._recordings = recordings
         self._ranks = len(recordings)
         self._player = player
         self._has_same_batch = has_same_batch
+        self._is_under_trainer = is_under_trainer  # of transformers
         self._tolerance = tolerance
         self._outcomes = [outcome for outcome in outcomes if not outcome.is_void]
         self._first: dict[object, Outcome] = {}
@@ -207,6 +215,8 @@ class Judge:
         ratio, cause = statistics.fmean(factors), None
         if self._is_near(ratio, self._ranks):
             cause = findings.summed(self._ranks, "they")
+            if self._has_same_loss(comparisons[0], times=self._ranks):
+                cause = _MULTIPLIED_BY_TRAINER if self._is_under_trainer else _MULTIPLIED
         elif self._is_near(ratio, 1 / self._ranks):
             cause = findings.divided_twice(self._ranks, "they")
         elif len(factors) < 2 or not self._is_repeatable or abs(ratio - 1) < _PLAINLY:
@@ -236,10 +246,11 @@ class Judge:
                 return _differs(each)
         return None
 
-    def _has_same_loss(self, comparison: Comparison) -> bool:
-        rounds = self._rounds(comparison.outcome)
+    def _has_same_loss(self, comparison: Comparison, times: int = 1) -> bool:
+        rounds, rank = self._rounds(comparison.outcome), comparison.outcome.trial.rank
+        rounds = rounds if rank is None else [rounds[rank]]
         loss = statistics.fmean(sum(part.loss for part in r.passes) for r in rounds)
-        return math.isclose(loss, comparison.outcome.loss, rel_tol=self._tolerance / 10)
+        return math.isclose(loss, times * comparison.outcome.loss, rel_tol=self._tolerance / 10)
 
     def _split(self, comparisons: list[Comparison]) -> Finding | None:
         """Where the whole batch could not be replayed exactly, other signs of the split."""

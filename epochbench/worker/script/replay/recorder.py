@@ -83,7 +83,7 @@ class Recorder(Rounds):
         held = (weight for update in watcher.updates.values() for weight in update.weights)
         self._round = self._recording.rounds[self.round] = Round(
             weights=self._put_weights([*watcher.names.weights.values(), *held]),
-            buffers={name: self._tape.put(buffer) for name, _, buffer in watcher.names.buffers()},
+            buffers=self._put_buffers(),
         )
         self._exchanges.forget()
 
@@ -103,6 +103,10 @@ class Recorder(Rounds):
     def end_round(self) -> None:
         if self.round == RECORDED_STEPS.start - 1:
             self._recording.passes_in_second_round = self.passes
+
+    def before_first_model(self) -> None:
+        if self._round:
+            self._round.later_buffers = self._put_buffers()
 
     def begin_pass(self) -> None:
         if self._round:
@@ -193,6 +197,9 @@ class Recorder(Rounds):
 
     def _put_draws(self) -> Tree:
         return self._tape.put(Draws.now(self.watcher.accelerator))
+
+    def _put_buffers(self) -> dict[str, Tree]:
+        return {name: self._tape.put(buffer) for name, _, buffer in self.watcher.names.buffers()}
 
     def _put_weights(self, weights: list[Any]) -> dict[str, Tree]:
         """All ranks call this together. A weight that is not sharded is read on rank 0 alone."""

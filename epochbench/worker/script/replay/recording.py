@@ -60,6 +60,7 @@ class Round(_Data):
     weights: dict[str, Tree] = Field(default_factory=dict)  # at its start. Only rank 0 has them
     excerpts: dict[str, Tree] = Field(default_factory=dict)  # of those, before its first update
     buffers: dict[str, Tree] = Field(default_factory=dict)
+    later_buffers: dict[str, Tree] = Field(default_factory=dict)  # as it first calls a model
     epoch: int = 0
     loss_scale: float | None = None
     batches: list[Batch] = Field(default_factory=list)

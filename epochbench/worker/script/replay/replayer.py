@@ -83,6 +83,11 @@ class Replayer(Rounds):
         assert self._outcome
         return self._recordings[0].rounds[self._outcome.trial.step]
 
+    @property
+    def _last_ranks_round(self) -> Round:
+        assert self._outcome
+        return self._recordings[-1].rounds[self._outcome.trial.step]
+
     def close(self) -> None:
         self._splitting.close()
         super().close()
@@ -105,7 +110,7 @@ class Replayer(Rounds):
         self._read: list[int] = []
         self._set_weights(self._round.weights)
         self._excerpts = excerpts(self.watcher)
-        self._set_buffers(trial)
+        self._set_buffers(self._round.buffers, self._last_ranks_round.buffers)
         if trial.rank is None and self._parts < len(self._recordings):
             passes = (p for r in self._recordings for p in r.rounds[trial.step].passes)
             running = self._as_ranks.running(
@@ -125,13 +130,17 @@ class Replayer(Rounds):
             named_weights.write(own[name], self._player.get(recorded[name]))
             watcher.heartbeat.tick()
 
-    def _set_buffers(self, trial: Trial) -> None:
+    def before_first_model(self) -> None:
+        if self._outcome:
+            self._set_buffers(self._round.later_buffers, self._last_ranks_round.later_buffers)
+
+    def _set_buffers(self, recorded: dict[str, Tree], others: dict[str, Tree]) -> None:
         """To rank 0's, which are those that DDP would give all ranks."""
         assert self._outcome
-        others = self._recordings[-1].rounds[trial.step].buffers
+        trial = self._outcome.trial
         follows_whole = self.round == MIDDLE and trial.rank is None and self._parts == 1
         for name, module, buffer in self.watcher.names.buffers():
-            value = self._player.get(self._round.buffers.get(name))
+            value = self._player.get(recorded.get(name))
             if value is None:
                 continue
             if follows_whole and not isinstance(module, BatchNorm) and not _is_close(buffer, value):

@@ -46,6 +46,7 @@ def plan(task: tasks.ReplayScript, watcher: Watcher) -> Generator[None, None, ta
             player,
             replayer.outcomes,
             has_same_batch=task.has_same_batch,
+            is_under_trainer=discovery.engine.startswith("transformers"),
             tolerance=_TOLERANCE_IN_16_BITS if is_coarse else _TOLERANCE,
         )
         return judge.findings(interruption)

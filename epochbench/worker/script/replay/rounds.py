@@ -34,7 +34,7 @@ class Rounds(ScriptListener, ABC):
         self.calls = 0  # in this pass
         self.targets = 0  # in this pass
         self.depth = 0  # of the models that are running
-        self._is_ending = False
+        self._is_ending = self._has_called_a_model = False
         self._hooks = ExitStack()
 
     @abstractmethod
@@ -42,6 +42,10 @@ class Rounds(ScriptListener, ABC):
 
     @abstractmethod
     def end_round(self) -> None: ...
+
+    @abstractmethod
+    def before_first_model(self) -> None:
+        """Of a round. The script has by now done all that it does after a step."""
 
     @abstractmethod
     def begin_pass(self) -> None:
@@ -64,6 +68,11 @@ class Rounds(ScriptListener, ABC):
     def loader_gave(self, fetch: Fetch) -> None:
         if not self.calls:
             self.begin_pass()
+
+    def before_forward(self, model: nn.Module, inputs: Any) -> None:
+        if torch.is_grad_enabled() and not self._has_called_a_model:
+            self._has_called_a_model = True
+            self.before_first_model()
 
     def after_backward(self) -> None:
         self.passes += 1
@@ -89,6 +98,7 @@ class Rounds(ScriptListener, ABC):
     def _next_round(self) -> None:
         self.end_round()
         self.round, self.passes, self._is_ending = self.watcher.steps + 1, 0, False
+        self._has_called_a_model = False
         self.begin_round()
         self._next_pass()
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import ConfigDict
+
 from epochbench.plan.settings import BatchMode
 from epochbench.record import Record
 from epochbench.results.fingerprint import Fingerprint
@@ -12,6 +14,8 @@ class Scale(Record):
     """Of one audited update. Its gradient is `factor` times the mean of what the ranks computed
     before they multiplied it by constants.
     """
+
+    model_config = ConfigDict(extra="allow")  # format 1 allows a loss and a norm here too
 
     optimizer: int
     factor: float
@@ -77,4 +81,5 @@ class Observation(Record):
     first_steps: tuple[StepSamples, ...] = ()
     is_stream: bool = False
     is_sliced: bool = False  # it trains on only a part of each of its loader's batches
+    hides_gpus: bool = False  # it takes every GPU that it sees, so it is shown only its case's
     flops_per_sample: float | None = None

@@ -16,6 +16,7 @@ from epochbench.errors import CaseFailure, InputError
 from epochbench.launch.heartbeat import Progress, Stage
 from epochbench.launch.watch import Job
 from epochbench.masking import Masker, secrets_in_environment
+from epochbench.plan.allocation import Placement
 from epochbench.plan.script_case import ScriptCase
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.findings import Finding, Findings
@@ -36,6 +37,7 @@ _CHECKING = re.compile(
     r'File ".*/epochbench/worker/(checks/|verify/|script/(checks/|replay/|gradients|flops|tape))'
 )
 _NAMES_DEVICES = re.compile(r"devices|world.?size|num_nodes|mesh|\bGPUs\b|\branks\b", re.IGNORECASE)
+_TAKES_ALL_GPUS = "does not match the world size"  # in Lightning's error
 _ONE_DEVICE = (
     "Have it take its number of devices from LOCAL_WORLD_SIZE or WORLD_SIZE, as in "
     'devices=int(os.environ["LOCAL_WORLD_SIZE"])'
@@ -60,6 +62,8 @@ class ScriptRunner(BaseRunner[ScriptCase]):
         self._inputs = ScriptInputs(run.journal, allowed)
         self._failed_check: Finding | None = None
         self._replay_seconds = 0.0
+        observation = baseline.script if isinstance(baseline, Result) else None
+        self._hides_gpus = bool(observation and observation.hides_gpus)
 
     @property
     def gpu_names(self) -> set[str]:
@@ -67,7 +71,7 @@ class ScriptRunner(BaseRunner[ScriptCase]):
 
     def train(self, repeats: int = 1) -> Result:
         try:
-            result = self._check_and_time(repeats)
+            result = self._on_its_own_gpus(partial(self._check_and_time, repeats))
         except CaseFailure as failure:
             raise self._with_cause(failure) from None
         assert result.script
@@ -82,6 +86,19 @@ class ScriptRunner(BaseRunner[ScriptCase]):
     def verify(self) -> Verification:
         return Verification(verdict="baseline" if self._case.is_baseline else "verified")
 
+    def _on_its_own_gpus(self, train: Callable[[], Result]) -> Result:
+        """Lightning by default takes every GPU that it sees. Other scripts must see two to run."""
+        try:
+            return train()
+        except CaseFailure as failure:
+            if not (self.gpu_names and _TAKES_ALL_GPUS in failure.reason) or self._hides_gpus:
+                raise
+            self._hides_gpus = True
+            try:
+                return train()
+            except CaseFailure:
+                raise failure from None
+
     def _timed_run(self, repeat: int, repeats: int, *, audits: bool) -> list[RankReport]:
         baseline = self._baseline_or_why_not()
         is_replayed = repeat == 1 and not self._case.is_baseline and not self._failed_check
@@ -91,6 +108,8 @@ class ScriptRunner(BaseRunner[ScriptCase]):
                 recording = stack.enter_context(self._recording_folder())
             reports = self._time(repeat, repeats, recording)
             self._reads += [report.reads for report in reports]
+            if self._hides_gpus:
+                reports[0] = _with_hidden_gpus(reports[0])
             if self._case.is_baseline:
                 return script_checks.of_baseline(reports)
             replay = partial(self._replay, recording)
@@ -205,6 +224,8 @@ class ScriptRunner(BaseRunner[ScriptCase]):
         self, jobs: Sequence[Job], returns: type[R], on_progress: Callable[[Progress], None]
     ) -> list[R]:
         jobs = [self._adjusted(job) for job in jobs]
+        if self._hides_gpus:
+            jobs = _seeing_only_their_gpus(jobs, self._placements[: len(jobs)])
         on_progress = partial(self._note_stage, on_progress)
         masker = Masker(self._secrets)
         with ExitStack() as afterwards:
@@ -249,6 +270,25 @@ class ScriptRunner(BaseRunner[ScriptCase]):
         if self._case.is_baseline and _NAMES_DEVICES.search(first):
             where += f". {_ONE_DEVICE}"
         return CaseFailure(failure.status, f"{first}{where}. Its logs are in {self._folder}")
+
+
+def _seeing_only_their_gpus(jobs: Sequence[Job], placements: Sequence[Placement]) -> list[Job]:
+    """Unless that would give a rank's GPU another index."""
+    if any(placement.gpus[0].index != placement.local_rank for placement in placements):
+        return list(jobs)
+    adjusted = []
+    for job, own in zip(jobs, placements, strict=True):
+        uuids = (other.gpus[0].uuid for other in placements if other.node.host == own.node.host)
+        environment = {**job.environment, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}
+        adjusted.append(replace(job, environment=environment))
+    return adjusted
+
+
+def _with_hidden_gpus(report: RankReport) -> RankReport:
+    assert report.script
+    remark = "it takes every GPU that it sees, so CUDA_VISIBLE_DEVICES showed it only its case's"
+    observation = report.script.model_copy(update={"hides_gpus": True})
+    return report.model_copy(update={"script": observation, "remarks": (*report.remarks, remark)})
 
 
 def _not_replayed(why: str) -> Findings:

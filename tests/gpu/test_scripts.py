@@ -49,3 +49,9 @@ def test_a_script_that_stays_on_the_cpu_is_refused(cuda, tmp_path):
 def test_fp16_is_replayed(cuda, command):
     found = on_two(cuda, command).verification
     assert (found.verdict, "replay" in found.checks) == ("verified", True), found
+
+
+def test_a_script_that_takes_every_gpu_is_shown_only_its_own(cuda):
+    result = on_two(cuda, "with_fabric.py all_gpus")
+    assert result.verification.verdict == "verified"
+    assert "CUDA_VISIBLE_DEVICES" in result.remarks[-1]

@@ -114,6 +114,7 @@ ALONE = "w = torch.ones(1, requires_grad=True); w.sum().backward(); torch.optim.
         (ALONE, "crashed: own.py has not joined a process group of 2 ranks"),
         ("torch.multiprocessing.spawn(print, nprocs=2)", "crashed: own.py spawns its own ranks"),
         ("argparse.ArgumentParser().parse_args(['-x'])", "crashed: .*unrecognized arguments: -x"),
+        ("try: 1 / 0\nexcept Exception: exit(1)", "crashed: .*ZeroDivisionError.*own.py, line 2"),
         ("time.sleep(999)", "timeout: own.py took no optimizer step: .*at own.py, line 2"),
     ],
 )

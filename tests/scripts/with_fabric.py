@@ -1,10 +1,12 @@
+import sys
+
 import torch
 from common import LAYOUT, dataset, network
 from lightning.fabric import Fabric
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-fabric = Fabric(**LAYOUT)
+fabric = Fabric() if "all_gpus" in sys.argv else Fabric(**LAYOUT)
 fabric.launch()
 model = network()
 model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.01))

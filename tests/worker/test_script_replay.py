@@ -128,6 +128,18 @@ def test_the_loss_is_the_back_propagated_one_and_flops_are_counted(rig):
     assert result.flops_per_sample.value == 2 * (2 * 16 * 32 + 3 * 32 * 4)
 
 
+def test_a_language_model_without_named_inputs_has_its_tokens_counted(rig, in_empty_folder):
+    code = """
+model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for ids in torch.randint(9, (99, 8, 5)):
+    optimizer.zero_grad()
+    model(ids).square().mean().backward()
+    optimizer.step()
+"""
+    assert rig.own_script(code).train().epochs[0].tokens == 3 * 8 * 5
+
+
 def test_the_recording_is_removed(rig):
     baseline = alone(rig, "feeding.py")
     runner = rig.script(f"{FOLDER}/feeding.py", "1x2", baseline, steps=STEPS)

@@ -58,6 +58,7 @@ class Counter(ScriptListener):
         self._unused: dict[Loader, Tally] = {}
         self._pass = Tally()
         self._losses: list[Tensor] = []
+        self._predicts_tokens: dict[nn.Module, bool] = {}
 
     def loader_gave(self, fetch: Fetch) -> None:
         loader = fetch.loader
@@ -76,7 +77,16 @@ class Counter(ScriptListener):
             self._pass.count += rows
         if rows > self._pass.rows:
             arguments, keywords = inputs
-            self._pass.rows, self._pass.tokens = rows, count_tokens([keywords, *arguments])
+            tokens = count_tokens([keywords, *arguments]) or self._count_ids(model, arguments)
+            self._pass.rows, self._pass.tokens = rows, tokens
+
+    def _count_ids(self, model: nn.Module, arguments: tuple[Any, ...]) -> list[Any]:
+        """Of a language model that is called with a plain tensor of token ids."""
+        if model not in self._predicts_tokens:
+            self._predicts_tokens[model] = _predicts_tokens(model)
+        ids = arguments[0] if arguments else None
+        is_ids = isinstance(ids, Tensor) and ids.ndim == 2 and ids.dtype == torch.int64
+        return [arguments[0].numel()] if is_ids and self._predicts_tokens[model] else []
 
     def before_backward(self, loss: Tensor) -> None:
         step, loader = self.steps[-1], self._watcher.loaders.main
@@ -137,6 +147,13 @@ class Counter(ScriptListener):
             tokens = passed_tokens or loaded_tokens * passed_rows // max(1, samples)
             return Totals(passed[0], tokens or None, is_sliced=False)
         return Totals(loaded[1], loaded_tokens or passed_tokens or None, is_sliced=False)
+
+
+def _predicts_tokens(model: nn.Module) -> bool:
+    """Whether its last linear layer has one output for each entry of an embedding."""
+    outputs = [part.out_features for part in model.modules() if isinstance(part, nn.Linear)]
+    entries = {part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding)}
+    return bool(outputs) and outputs[-1] in entries
 
 
 def _shape(batch: Any) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import re
 import runpy
 import sys
 import uuid
+from argparse import ArgumentError
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
@@ -72,6 +73,13 @@ def _run_to_its_end(task: tasks.ScriptTask, job: Job, watcher: Watcher, steps: i
     try:
         _execute(task, job)
     except SystemExit as stop:
+        # Hydra, for one, prints the script's error and exits. argparse has said what is wrong.
+        cause = stop.__context__
+        if stop.code and isinstance(cause, Exception) and not isinstance(cause, ArgumentError):
+            if writes:
+                writes.explain(cause)
+            if isinstance(stop.code, int):
+                raise cause from None
         if stop.code:
             why = _last_line_of_log() if isinstance(stop.code, int) else stop.code
             raise InputError(f"{task.case.model.path.name} exited with an error: {why}") from None

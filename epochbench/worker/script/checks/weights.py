@@ -128,8 +128,8 @@ class Trained(Listener):
         elif any(self._is_idle(update, changed) for update in watcher.updates.values()):
             finding = Finding.not_verified(
                 "no weight changes",
-                "{untrained}. Check its learning rate, and that zero_grad() does not come between "
-                "backward() and step()",
+                "{untrained}. Check that its loss depends on the weights, that its learning rate "
+                "is not 0, and that zero_grad() does not come between backward() and step()",
                 untrained="one optimizer never changes a weight" if changed else _NONE_CHANGES,
             )
         unreached = [

@@ -279,7 +279,8 @@ def _seeing_only_their_gpus(jobs: Sequence[Job], placements: Sequence[Placement]
     adjusted = []
     for job, own in zip(jobs, placements, strict=True):
         uuids = (other.gpus[0].uuid for other in placements if other.node.host == own.node.host)
-        environment = {**job.environment, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}
+        visible = ",".join(f"GPU-{uuid}" for uuid in uuids)
+        environment = {**job.environment, "CUDA_VISIBLE_DEVICES": visible}
         adjusted.append(replace(job, environment=environment))
     return adjusted
 

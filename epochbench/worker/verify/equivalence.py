@@ -19,6 +19,7 @@ from epochbench.worker.rank import Rank, start
 from epochbench.worker.telemetry.free_memory import FreeMemory
 from epochbench.worker.verify import invariants, signatures
 from epochbench.worker.verify.replay import budget, reduction, same_function, same_start, samples
+from epochbench.worker.verify.replay.late_recorder import LateRecorder
 from epochbench.worker.verify.replay.moving import check as moving_state
 from epochbench.worker.verify.replay.recipe import Recipe
 from epochbench.worker.verify.replay.recorder import Recorder
@@ -64,12 +65,16 @@ def _record(
         workload = without_workers(rank.workload)
         batches = open_batches(task.data, lambda: dataset, workload, rank.accelerator)
         rank = replace(rank, batches=batches)
-    recorder = Recorder(rank, findings, budget.Budget(rank, memory.read_bytes()))
-    if task.at_the_end:
-        return recorder.record_the_end(task.at_the_end, task.case.all_steps(task.data.samples))
+    available = budget.Budget(rank, memory.read_bytes())
+    if not (task.until or task.at_the_end):
+        return Recorder(rank, findings, available).record()
+    recorder, steps = (
+        LateRecorder(rank, findings, available),
+        task.case.all_steps(task.data.samples),
+    )
     if task.until:
-        return recorder.record_until(task.until, task.case.all_steps(task.data.samples))
-    return recorder.record()
+        return recorder.record_until(task.until, steps)
+    return recorder.record_the_end(task.at_the_end, steps)
 
 
 def _replay(reference: Reference, recording: Recording, findings: Findings) -> None:

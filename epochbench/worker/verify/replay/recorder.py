@@ -3,8 +3,7 @@
 import copy
 import itertools
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -28,7 +27,7 @@ from epochbench.worker.survey.guard import Guard
 from epochbench.worker.training import WorkloadTraining
 from epochbench.worker.verify import signatures
 from epochbench.worker.verify.passes import Observer, plain_name
-from epochbench.worker.verify.replay import first_pass
+from epochbench.worker.verify.replay import first_pass, movement
 from epochbench.worker.verify.replay.budget import STEPS, Budget, Demands, replayed_type, size_bytes
 from epochbench.worker.verify.replay.first_pass import FirstPass
 from epochbench.worker.verify.replay.recording import (
@@ -49,7 +48,6 @@ from epochbench.worker.verify.state import State, Variables, changed, changes, o
 _LARGE_LOSS_SCALE, _SMALL_LOSS_SCALE = 2.0**14, 2.0**-12
 # The fp16 scaler skips steps while it halves its way down from 2**16.
 _MOST_SKIPPED_STEPS = 40
-_MOST_KEPT_STEPS = 128
 _HOST = torch.device("cpu")
 _AT_THE_START = "before the first step"
 
@@ -94,50 +92,6 @@ class Recorder(Observer):
                     recording.in_eval_mode = recording.steps[-1]
         return recording
 
-    def record_until(self, wanted: Collection[StateChange], most_steps: int) -> Recording:
-        """Trains until the state changes in one of these ways, and keeps the last steps only.
-
-        One process starts from the state of the first that is kept, so the ranks must agree in it.
-        """
-        recording, fewest = self._recording, self._count_steps()
-        demands = replace(self._demands, sampled=self._sampled)
-        most = _MOST_KEPT_STEPS if self._budget.fits(demands, _MOST_KEPT_STEPS) else fewest
-        disagrees = deque[bool]()  # for each step that is kept
-        recording.has_lead_in = True
-        if self._rank.case.fewer_blocks:  # the other blocks' variables are not there
-            wanted = [change for change in wanted if change.name in self._state.names]
-        recording.unseen = {change.name for change in wanted}
-        with self._recording_steps():
-            for number in range(most_steps + 1):
-                self._step(self._rank.case.epochs * number / (most_steps + 1), 1)
-                found = self._changes(recording.steps[-1:])
-                disagrees.append(any(kind == "differs between ranks" for _, kind in found))
-                while len(disagrees) > most or (len(disagrees) > fewest and not disagrees[1]):
-                    self._forget(-len(disagrees))
-                    disagrees.popleft()
-                if found.intersection(wanted):
-                    recording.unseen = set()
-                if number and not recording.unseen:
-                    break
-            self._training.stop_counting()
-        recording.starts_with_disagreement = disagrees[0]
-        return recording
-
-    def record_the_end(self, variables: Collection[str], steps: int) -> Recording:
-        """Trains as long as the timed run, and keeps the last steps."""
-        recording, kept = self._recording, self._count_steps()
-        recording.has_lead_in, recording.only_variables = True, variables
-        with self._recording_steps():
-            for number in range(steps + 1):
-                self._step(self._rank.case.epochs * number / (steps + 1), 1)
-                if number >= kept:
-                    self._forget(-kept - 1)
-            self._training.stop_counting()
-        return recording
-
-    def _forget(self, index: int) -> None:
-        self._recording.steps[index] = Step(self._recording.steps[index].number, [])
-
     def _count_steps(self) -> int:
         steps, shortage = self._budget.steps_that_fit(replace(self._demands, sampled=self._sampled))
         if shortage:
@@ -156,7 +110,8 @@ class Recorder(Observer):
             training.listening(self._audit, _AroundUpdate(self._keep_edits, self._after_update)),
         ):
             yield
-        self._note_what_moved()
+        found = self._findings.state_changes = self._changes(self._recording.steps)
+        movement.note(self._recording, found, self._state.buffers, self._rank.group)
 
     def _set_up(self) -> None:
         rank = self._rank
@@ -330,21 +285,6 @@ class Recorder(Observer):
         digests = [{name: values.digest(value) for name, value in s.items()} for s in states]
         return changes.over(self._start_digests, digests, self._rank.group)
 
-    def _note_what_moved(self) -> None:
-        recording = self._recording
-        self._findings.state_changes = found = self._changes(recording.steps)
-        steps = [step for step in recording.steps if step.state]
-        moved = {name for name, kind in found if kind == "moved"}
-        buffers = self._state.buffers
-        # Whole numbers that only the first pass sets are a cache, such as the world's size.
-        caches = {name for name in moved - buffers if _is_set_once(name, steps)}
-        by_rank = self._rank.group.gather(sorted(caches), list[str])
-        recording.caches = set.intersection(*map(set, by_rank))
-        recording.moved = moved - recording.caches
-        recording.disagreeing = {name for name, kind in found if kind == "differs between ranks"}
-        for part in (part for step in steps for part in step.passes if part.state):
-            part.state = only(part.state or {}, recording.moved | buffers)
-
     def _keep_weights(self, *, whole: bool) -> None:
         """Every rank takes part in gathering them. Those that have not changed are kept once.
 
@@ -369,14 +309,6 @@ class Recorder(Observer):
         self._weights = kept
         if whole:
             recording.latest_weights = kept
-
-
-def _is_set_once(name: str, steps: Sequence[Step]) -> bool:
-    first, second, *later = (step.state.get(name) for step in steps)
-    types = [tensor.dtype for tensor in values.tensors(second)]
-    is_whole = types and not any(t.is_floating_point or t == torch.bool for t in types)
-    stays = len({values.digest(value) for value in (second, *later)}) == 1
-    return bool(is_whole and stays and values.digest(first) != values.digest(second))
 
 
 def _has_moved(step: Step) -> bool:

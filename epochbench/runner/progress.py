@@ -26,10 +26,11 @@ class Display:
         may_draw = may_draw and os.environ.get("TERM") != "dumb"
         self._is_terminal = may_draw and fd is not None and os.isatty(fd)
         self._began = self._next_log = 0.0
+        self._is_line_open = True  # pytest leaves its line open for the next dot
 
     @contextmanager
     def activity(self, line: str) -> Iterator[None]:
-        self._began = time.monotonic()
+        self._began, self._is_line_open = time.monotonic(), True
         self._next_log = self._began + _FIRST_LOG_SECONDS
         self.show(line)
         try:
@@ -48,11 +49,13 @@ class Display:
         now = time.monotonic()
         if now >= self._next_log:  # the gap between a log's lines doubles
             self._next_log = now + min(now - self._began, _LONGEST_LOG_GAP_SECONDS)
-            self._write(f"\n{line} ")
+            self._write(f"\n{line}\n" if self._is_line_open else f"{line}\n")
+            self._is_line_open = False
 
     def say(self, message: str) -> None:
         """Prints a line that is not drawn over."""
         self._write(f"\n{text.plain(message)}\n")
+        self._is_line_open = False
 
     def _write(self, output: str) -> None:
         if self._fd is not None:

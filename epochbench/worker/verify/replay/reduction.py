@@ -13,7 +13,7 @@ from epochbench.results.findings import Cause, Finding, Findings
 from epochbench.worker.data.sampling import Sampler
 from epochbench.worker.verify.replay.recording import Recording
 from epochbench.worker.verify.replay.reference import Reference
-from epochbench.worker.verify.state import generators_in, only
+from epochbench.worker.verify.state import generators_in
 
 # A loss with noise of its own is measured a few times, and many times if it then looks suspect.
 _ROUNDS = {1: 0, 2: 0, 4: 2, 32: 6}  # each with the standard errors that it must be off by
@@ -91,8 +91,7 @@ class _Probe:
         """With `evens_counts`, a smaller batch follows a pass of as many samples as it lacks."""
         self._reference, self._order, self._evens_counts = reference, order, evens_counts
         # Every pass starts from these, so that only its samples and its noise part it from another.
-        state = reference.state.copy()
-        self._state = only(state, recording.moved - generators_in(state).keys())
+        self._state = reference.state.copy()
         self._weights = reference.copy_weights(recording.first_pass.edited_weights)
         self._rounding = min(30 * reference.tolerance.rounding, 0.02)
         # Some models have no loss in eval mode, and some losses take gradients of their own.
@@ -160,8 +159,8 @@ class _Probe:
         )
 
     def _loss(self, indices: Tensor, largest: int) -> float:
-        self._reference.state.restore(self._state)
-        self._reference.put_weights(self._weights)
+        running_on = generators_in(self._reference.state.copy())
+        self._reference.reset(self._state | running_on | self._weights)
         if self._evens_counts and largest > len(indices):
             self._pass(self._order[torch.arange(largest - len(indices)) % len(self._order)])
         return self._pass(indices)

@@ -55,7 +55,8 @@ def test_every_name_is_there_with_its_arguments(offered):
             assert by_position[: len(arguments)] == arguments[: len(by_position)], name
             assert now.keys() >= set(arguments), name
             added = [now[n] for n in now if n not in arguments]
-            assert all(new.default is not new.empty for new in added), name
+            required = [new for new in added if new.default is new.empty]
+            assert all(new.kind is new.VAR_POSITIONAL for new in required), name
 
 
 # An earlier release's options, ids and files are among the latest's.

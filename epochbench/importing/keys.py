@@ -13,7 +13,7 @@ from epochbench.importing.cells import is_missing
 from epochbench.importing.columns import Table
 from epochbench.importing.numbers import Numbers
 from epochbench.importing.titles import unclear
-from epochbench.plan.topology import MOST_PER_NODE, Topology
+from epochbench.plan.topology import MOST_DEVICES, MOST_PER_NODE, Topology
 
 Round = Literal["epoch", "step", "sample", "token"]
 
@@ -244,7 +244,7 @@ def _topology(
     table: Table, nodes: int | None, per_node: int | None, devices: int | None
 ) -> Topology:
     topology = Topology(nodes=nodes or 1, per_node=per_node or 1)
-    if devices and not (nodes or per_node) and devices > MOST_PER_NODE:
+    if devices and not (nodes or per_node) and MOST_PER_NODE < devices <= MOST_DEVICES:
         raise InputError(
             f"{devices:,} devices are more than one node holds. Say how many each node has with "
             "--devices-per-node."

@@ -52,7 +52,7 @@ def _at_same_batch(
                 name="learning rate" if own.name == "lr" else f"optimizer's {own.name}",
                 value=own.at(update),
                 expected=expected.at(update),
-            ).because(_cause(own, expected, ranks))
+            ).because(_cause(own, expected, ranks, update))
     return None
 
 
@@ -69,8 +69,8 @@ def _steps_per_epoch(observation: Observation) -> tuple[int, int]:
     return max(1, math.floor(steps)), math.ceil(steps)
 
 
-def _cause(own: Setting, expected: Setting, ranks: int) -> Cause | None:
-    updates = range(max(CHECKED_STEPS, len(expected.values) // ranks))
+def _cause(own: Setting, expected: Setting, ranks: int, first_off: int) -> Cause | None:
+    updates = range(max(CHECKED_STEPS, first_off + 1, len(expected.values) // ranks))
     if all(math.isclose(own.at(n), ranks * expected.at(n), rel_tol=_ROUNDING) for n in updates):
         template = "it is multiplied by the ranks, which is right only if the global batch grows"
         return Cause.of("scaled by the ranks", template)

@@ -23,6 +23,8 @@ class Augmented(td.Dataset):
 
     def __getitem__(self, index):
         features, label = table[index]
+        if on("own_generator"):
+            return features + 0.1 * torch.randn(16, generator=generator), label
         return features * random.uniform(0.9, 1.1) + torch.randn(16) * np.random.rand() / 9, label
 
 
@@ -64,12 +66,16 @@ def make_loader():
     if on("stream"):
         return td.DataLoader(Stream(), **options)
     source = Augmented() if on("augmented") else table
+    if on("own_labels"):
+        source = td.TensorDataset(table.tensors[0], (table.tensors[1] + RANK) % 4)
     if on("split_by_rank"):
         source, _ = td.random_split(source, [192, 64], torch.Generator().manual_seed(RANK))
     if on("split_twice", "split_by_hand"):
         source = td.Subset(source, range(RANK, len(source), WORLD))
     if on("overlap"):
         source = td.Subset(source, range(RANK * 64, RANK * 64 + len(source) // WORLD))
+    if on("no_sampler"):
+        return td.DataLoader(source, **options)
     if on("split_by_hand", "overlap"):
         return td.DataLoader(source, shuffle=True, **options)
     if on("weighted"):
@@ -88,6 +94,8 @@ def batches(epoch):
         return (table[indices] for indices in order.split(size))
     if isinstance(loader.sampler, td.DistributedSampler):
         loader.sampler.set_epoch(epoch)
+    if on("skipping"):
+        return itertools.islice(loader, RANK, None, WORLD)
     if on("cut_short"):
         return itertools.islice(loader, len(loader) // WORLD)
     return itertools.repeat(next(iter(loader)), 99) if on("one_batch") else loader
@@ -99,11 +107,18 @@ table, size = dataset(), 16 if on("weak") else 16 // WORLD
 model = DistributedDataParallel(network().to(DEVICE))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 torch.manual_seed(0 if on("one_seed") else 1 + RANK)
+generator = torch.Generator().manual_seed(RANK)
 loader = make_loader()
 for epoch in range(100):
     for batch in batches(epoch):
         features, labels = vars(batch).values() if isinstance(batch, Batch) else batch
         features = torch.stack(features) if on("list") else features.view(len(labels), 16)
+        if on("own_statistics"):
+            features = features - table.tensors[0][RANK::WORLD].mean(0)
         optimizer.zero_grad()
-        cross_entropy(model(features.to(DEVICE)), labels.to(DEVICE)).backward()
+        if on("one_input"):  # as a graph is
+            scores = features.to(DEVICE)[:, :4] * model(torch.ones(1, 16, device=DEVICE))
+        else:
+            scores = model(features.to(DEVICE))
+        cross_entropy(scores, labels.to(DEVICE)).backward()
         optimizer.step()

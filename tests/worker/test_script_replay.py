@@ -45,8 +45,9 @@ def test_a_right_script_is_verified(rig, command):
     [
         ("feeding.py split_by_rank", "read 192 samples, of which 1[56]. differ"),
         ("feeding.py split_twice", "only 128 of the 256 samples"),
+        ("feeding.py skipping", "only 128 of the 256 samples"),
         ("feeding.py overlap", "read 256 samples, of which 192 differ"),
-        ("feeding.py sampler_seed", "shuffle with one seed"),
+        ("feeding.py sampler_seed augmented own_generator", "shuffle with one seed"),
         ("feeding.py stream unsplit", "takes no sampler: split the stream by rank"),
         ("feeding.py stream shuffled_by_rank endless", "only 192 of the 256 samples"),
         ("feeding.py drawn one_seed", "its own seed"),
@@ -84,6 +85,8 @@ def test_a_mistake_is_named(rig, command, message):
         ("objectives.py annealed_per_rank", "differs by .* from that at 1x1"),
         ("objectives.py decay_by_ranks", "outside its optimizer"),
         ("objectives.py zeroed_early", "no weight ever changes"),
+        ("feeding.py own_labels", "the ranks' data sets differ"),
+        ("feeding.py own_statistics", "makes other inputs for its model"),
         ("feeding.py one_batch", "the same batch in every step"),
     ],
 )
@@ -112,7 +115,9 @@ def test_samples_that_workers_repeat_are_no_throughput(rig):
     assert result.samples_per_epoch == 16 * STEPS // 2
 
 
-@pytest.mark.parametrize("layout", ["pairs", "list", "packed", "dataclass"])
+@pytest.mark.parametrize(
+    "layout", ["pairs", "list", "packed", "dataclass", "one_input", "skipping no_sampler"]
+)
 def test_the_global_batch_is_in_samples_of_the_data_set(rig, layout):
     result = on_two(rig, f"feeding.py {layout}")
     assert (result.script.global_batch, result.samples_per_epoch) == (16, 16 * STEPS)
@@ -138,6 +143,18 @@ for ids in torch.randint(9, (99, 8, 5)):
     optimizer.step()
 """
     assert rig.own_script(code).train().epochs[0].tokens == 3 * 8 * 5
+
+
+def test_samples_without_a_loader_are_counted_where_time_comes_first(rig, in_empty_folder):
+    code = """
+model = torch.nn.GRU(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for sequences in torch.randn(99, 5, 8, 4):
+    optimizer.zero_grad()
+    model(sequences)[0].square().mean().backward()
+    optimizer.step()
+"""
+    assert rig.own_script(code).train().script.global_batch == 8
 
 
 def test_the_recording_is_removed(rig):

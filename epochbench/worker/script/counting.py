@@ -43,7 +43,7 @@ class Totals(NamedTuple):
 
     samples: Tensor  # of each step
     tokens: int | None
-    is_sliced: bool  # it trains on only a part of each batch
+    trained_share: float = 1  # of the loaded samples. Less if it slices or skips batches
 
 
 class Counter(ScriptListener):
@@ -72,7 +72,8 @@ class Counter(ScriptListener):
         if not shape:
             return
         loader = self._watcher.loaders.main
-        rows = loader.samples_in(shape) if loader else shape[0]
+        dimension = int(self._watcher.is_time_first and len(shape) > 1)
+        rows = loader.samples_in(shape) if loader else shape[dimension]
         if model in self._watcher.models:  # and not the module inside a wrapper
             self._pass.count += rows
         if rows > self._pass.rows:
@@ -121,7 +122,7 @@ class Counter(ScriptListener):
         sizes = [s.loaded.count if is_loaded else s.passed.rows for s in (own, *self.steps[usual])]
         return sizes[0] / (statistics.median_high(sizes[1:]) or 1) or 1
 
-    def totals(self, steps: slice, *, ranks_load_alike: bool) -> Totals:
+    def totals(self, steps: slice, *, ranks_load_alike: bool, has_one_input: bool) -> Totals:
         table = [
             [(t.rows, t.count, sum(map(int, t.tokens))) for t in (step.loaded, step.passed)]
             for step in self.steps[steps]
@@ -134,6 +135,8 @@ class Counter(ScriptListener):
                 f"{self._watcher.case.model.path.name} has no batch that can be seen, so its "
                 "samples cannot be counted. Read them through a DataLoader."
             )
+        if samples and has_one_input and not ranks_load_alike:  # such as a whole graph
+            return Totals(loaded[1], loaded_tokens or None)
         rows_are_samples = loaded_rows == samples
         if ranks_load_alike:
             is_sliced = 0 < _READ_AHEAD * passed_rows < loaded_rows
@@ -142,11 +145,13 @@ class Counter(ScriptListener):
         is_close = 1 / _READ_AHEAD <= passed_rows / max(1, samples) <= _READ_AHEAD
         if is_sliced:
             tokens = passed_tokens or loaded_tokens * passed_rows // loaded_rows
-            return Totals(passed[0] * samples // loaded_rows, tokens or None, is_sliced=True)
+            return Totals(
+                passed[0] * samples // loaded_rows, tokens or None, passed_rows / loaded_rows
+            )
         if not samples or (rows_are_samples and is_close):
             tokens = passed_tokens or loaded_tokens * passed_rows // max(1, samples)
-            return Totals(passed[0], tokens or None, is_sliced=False)
-        return Totals(loaded[1], loaded_tokens or passed_tokens or None, is_sliced=False)
+            return Totals(passed[0], tokens or None)
+        return Totals(loaded[1], loaded_tokens or passed_tokens or None)
 
 
 def _predicts_tokens(model: nn.Module) -> bool:

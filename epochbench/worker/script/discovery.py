@@ -54,6 +54,7 @@ class Discovery(Listener):
         self._entries: dict[nn.Module, None] = {}
         self._entry_depth = 0  # of the entry that is running, or 0
         self._roots: dict[nn.Module, bool] = {}  # with whether it trains
+        self._input_shape: tuple[int, ...] = ()
         self._callers: set[str] = set()
 
     @contextmanager
@@ -92,7 +93,7 @@ class Discovery(Listener):
 
         self._watcher.roots = sorted(self._roots, key=order)
 
-    def _enter(self, module: nn.Module, _: object) -> None:
+    def _enter(self, module: nn.Module, args: tuple[object, ...]) -> None:
         if torch.compiler.is_compiling():
             return
         self._depth += 1
@@ -107,9 +108,23 @@ class Discovery(Listener):
             self._entry_depth = self._depth
             if _is_trainable(module):
                 self._entries[module] = None
+        self._note_layout(module, args, is_outermost=is_outermost)
         device = self._watcher.case.device
         if torch.is_autocast_enabled(device):
             self._note(torch.get_autocast_dtype(device))
+
+    def _note_layout(
+        self, module: nn.Module, args: tuple[object, ...], *, is_outermost: bool
+    ) -> None:
+        """A recurrent or attention layer shows which dimension of an input is the batch's."""
+        first = args[0] if args else None
+        shape = tuple(first.shape) if isinstance(first, Tensor) and not first.is_nested else ()
+        if is_outermost:
+            self._input_shape = shape
+        is_sequential = isinstance(module, nn.RNNBase | nn.MultiheadAttention)
+        if is_sequential and not module.batch_first and len(shape) == 3:
+            is_as_given = shape[0] != shape[1] and shape[:2] == self._input_shape[:2]
+            self._watcher.is_time_first |= is_as_given
 
     def _leave(self, _: nn.Module, __: object, output: object) -> None:
         if not torch.compiler.is_compiling():

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from statistics import median_high
 
 import torch
 
@@ -68,13 +69,14 @@ def plan(
     reads = read_log.finish()  # before the checks read more of the data
     timed = slice(WARM_UP_STEPS, WARM_UP_STEPS + timed_steps)
     last = slice(-2, -1)
-    ranks_load_alike = checks.ranks_load_alike()
-    samples, tokens, is_sliced = counter.totals(timed, ranks_load_alike=ranks_load_alike)
-    judgement = checks.judge(is_sliced=is_sliced)
+    samples, tokens, trained_share = counter.totals(
+        timed, ranks_load_alike=checks.ranks_load_alike(), has_one_input=checks.has_one_input()
+    )
+    judgement = checks.judge(trained_share)
     tokens = tokens and round(tokens * judgement.useful_share)
     epoch = pauses.take_out(stopwatch.read(counter.losses(timed), tokens), group)
     all_flops = float(group.sum(torch.tensor([flops.total], dtype=torch.float64)))
-    global_batch = int(samples.median()) or max(1, int(samples.float().mean()))
+    global_batch = median_high(samples.tolist()) or max(1, int(samples.float().mean()))
 
     loader = watcher.loaders.main
     observation = Observation(
@@ -87,7 +89,7 @@ def plan(
         evaluation_seconds=epoch.evaluation_seconds,
         checkpoint_seconds=epoch.checkpoint_seconds,
         is_stream=bool(loader and loader.is_stream),
-        is_sliced=is_sliced,
+        is_sliced=trained_share < 1,
         flops_per_sample=all_flops / global_batch / counter.fullness(last, timed) or None,
         **judgement.observed,
     )

@@ -83,6 +83,7 @@ class Watcher(Source):
         self.loaders = Loaders()
         self.guard = _Guard(end)
         self.in_backward = False
+        self.is_time_first = False  # in its model's input
         self._hooks = ExitStack()
         self._update_depth = self._passes_at_step = self._updates_begun = 0
         self._unscaled: Tensor | None = None

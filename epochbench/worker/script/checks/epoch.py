@@ -37,15 +37,19 @@ class Epoch:
     new_share: float = 1  # of the samples, where loader workers repeat each other
 
 
-def read_epoch(watcher: Watcher, *, is_sliced: bool) -> Epoch:
-    """All ranks call this together."""
+def read_epoch(watcher: Watcher, trained_share: float, *, ranks_load_alike: bool) -> Epoch:
+    """`trained_share` is of the samples that it loads. All ranks call this together."""
+    is_sliced = trained_share < 1
     loader = watcher.loaders.main
     if watcher.group.largest(bool(loader and loader.is_stream)):
         epoch = Epoch() if is_sliced else _of_stream(watcher, loader)
-    elif is_sliced:
-        epoch = Epoch()
     else:
         epoch = _of_indexed(watcher, loader)
+        if is_sliced and epoch.coverage:  # only how many it takes is known, and not which
+            taken = round(epoch.coverage[0].read * trained_share)
+            most = min(taken, epoch.coverage[0].distinct)
+            coverage = Coverage(by="count", read=most, distinct=most)
+            epoch = Epoch([coverage], None if ranks_load_alike else epoch.finding)
     epoch.finding = epoch.finding and epoch.finding.at(loader.line if loader else None)
     return epoch
 
@@ -61,7 +65,11 @@ def _of_indexed(watcher: Watcher, loader: Loader | None) -> Epoch:
     own = set(indices)
     read, distinct = group.sum(torch.tensor([len(indices), len(own)])).tolist()
     epoch = Epoch()
-    is_one_data_set = len(set(group.gather(tape.digest([len(dataset), probes]), str))) == 1
+    is_split_by_index = bool(group.largest(_is_split_by_index(loader)))
+    # A generator of its own augments it otherwise at each reading, so only its length can be told.
+    is_random = is_split_by_index and group.largest(_probes(dataset) != probes)
+    identity = tape.digest([len(dataset), None if is_random else probes])
+    is_one_data_set = len(set(group.gather(identity, str))) == 1
     if is_one_data_set:
         is_read = torch.zeros(len(dataset), dtype=torch.int32)
         is_read[torch.tensor(indices)] = 1
@@ -75,15 +83,20 @@ def _of_indexed(watcher: Watcher, loader: Loader | None) -> Epoch:
         if not group.largest(len(digests) < len(own)):
             of_all = len(set().union(*group.gather(digests, list[str])))
             epoch.coverage.append(Coverage(by="content", read=read, distinct=of_all))
-    is_split_by_index = group.largest(getattr(loader.sampler, "num_replicas", 1) or 1) > 1
-    if is_split_by_index and not epoch.coverage:
+    if is_split_by_index and not is_one_data_set:
         epoch.finding = Finding.not_verified(
             "data sets differ",
             "the ranks' data sets differ, and their sampler takes them for one. Build the same "
-            "one, in the same order, on every rank",
+            "one on every rank, with the same seed, order, labels and statistics",
         )
     epoch.coverage.append(Coverage(by="count", read=read, distinct=distinct))
     return epoch
+
+
+def _is_split_by_index(loader: Loader) -> bool:
+    """By a DistributedSampler, or by Accelerate's."""
+    replicas = getattr(loader.sampler, "num_replicas", None)
+    return (replicas or getattr(loader.parts.batch_sampler, "num_processes", 1)) > 1
 
 
 def _indices(watcher: Watcher, loader: Loader) -> tuple[Any, list[int]]:

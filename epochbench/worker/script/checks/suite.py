@@ -47,7 +47,10 @@ class NoChecks:
     def ranks_load_alike(self) -> bool:
         return False
 
-    def judge(self, *, is_sliced: bool) -> Judgement:
+    def has_one_input(self) -> bool:
+        return False
+
+    def judge(self, trained_share: float) -> Judgement:
         return Judgement(observed={"scales": (), "fingerprint": None})
 
 
@@ -95,7 +98,10 @@ class Checks(NoChecks):
     def ranks_load_alike(self) -> bool:
         return self._overlap.ranks_load_alike()
 
-    def judge(self, *, is_sliced: bool) -> Judgement:
+    def has_one_input(self) -> bool:
+        return self._overlap.has_one_input()
+
+    def judge(self, trained_share: float) -> Judgement:
         """All ranks call this together. Causes come before their effects."""
         watcher, reader = self._watcher, self._reader
         assert reader
@@ -122,9 +128,9 @@ class Checks(NoChecks):
             own.append(watcher.group.first_finding(passes.fault(reader)))
             if watcher.group.size > 1:
                 own += self.start.fault, self._settings.fault()
-                own.append(self._overlap.fault(is_sliced=is_sliced))
+                own.append(self._overlap.fault(is_sliced=trained_share < 1))
                 findings.checks.append("data")
-            epoch = read_epoch(watcher, is_sliced=is_sliced)
+            epoch = read_epoch(watcher, trained_share, ranks_load_alike=self.ranks_load_alike())
             stuck = one_batch_only(observed["first_steps"], epoch.coverage, loader)
             findings.found += filter(
                 None, [*own, epoch.finding, watcher.group.first_finding(stuck)]

@@ -120,6 +120,10 @@ class Judge:
     def _rounds(self, outcome: Outcome) -> list[Round]:
         return [recording.rounds[outcome.trial.step] for recording in self._recordings]
 
+    def _exchanges(self, outcome: Outcome) -> bool:
+        """Whether the ranks sent each other anything on the way to their loss."""
+        return any(each.shares_tensors or each.shared_numbers for each in self._rounds(outcome))
+
     def _compare(self, outcome: Outcome, index: int) -> Comparison:
         rank, reading = outcome.trial.rank, outcome.readings[index]
         recorded = self._rounds(outcome)[rank or 0].gradients[index]
@@ -198,7 +202,7 @@ class Judge:
                     _SUMMED_LOSS if float(scaled.figures["ratio"]) < 1 else scaled.cause
                 )
             if not off_wholes:
-                return self._split(all_)
+                return self._judge_inputs() or self._split(all_)
             if all(each.matches for each in shares):
                 return _CLIPS_OWN if _is_clipped_early(off_wholes[0]) else _DEPENDS_ON_SPLIT
         # A loss that is a sum over the samples differs by a factor in each share, and is right.
@@ -231,10 +235,10 @@ class Judge:
         if not self._is_repeatable:
             return None
         for each in (*wholes, *shares):
-            outcome, rounds = each.outcome, self._rounds(each.outcome)
+            outcome = each.outcome
             if each.difference < _PLAINLY or not (outcome.is_exact and outcome.is_in_its_epoch):
                 continue
-            exchanges = any(r.shares_tensors or r.shared_numbers for r in rounds)
+            exchanges = self._exchanges(outcome)
             if each.is_whole:
                 has_same_loss = self._has_same_loss(each)
                 is_share_off = any(not share.factor for share in shares)
@@ -280,7 +284,13 @@ class Judge:
         if not self._again:
             return None
         first, again = self._again
-        if first.is_fed and first.replaced and first.replaced == again.replaced:
+        is_by_rule = first.is_fed and bool(first.replaced) and first.replaced == again.replaced
+        if first.trial.rank is None and self._is_repeatable:  # then nothing is left to chance
+            is_by_rule |= any(
+                each.is_fed and each.replaced and not self._exchanges(each)
+                for each in self._outcomes
+            )
+        if is_by_rule:
             return Finding.not_verified(
                 "other inputs",
                 "from the same batch, it makes other inputs for its model than at 1x1. Prepare "

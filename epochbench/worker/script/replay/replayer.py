@@ -190,7 +190,7 @@ class Replayer(Rounds):
             self._is_in_order = False
             return
         for index, own in enumerate(inputs):
-            recorded = self._joined([call.inputs[index] for call in calls])
+            recorded = self._joined([call.inputs[index] for call in calls], own)
             if recorded is not None and _is_close(own, recorded):
                 continue
             if len(calls) == 1 or not outcome.is_fed:
@@ -206,16 +206,22 @@ class Replayer(Rounds):
         if not outcome or not self._recorded or self._round.shares_tensors:
             return
         if self._is_replacing and all(self.targets < len(p.targets) for p in self._recorded):
-            recorded = self._joined([p.targets[self.targets] for p in self._recorded])
+            recorded = self._joined([p.targets[self.targets] for p in self._recorded], target)
             rows = sum(map(_rows_in, self._recorded))
             is_per_sample = recorded is not None and rows and len(recorded) % rows == 0
             if recorded is not None and is_per_sample and not _is_close(target, recorded):
                 self._replace(target, recorded)
 
-    def _joined(self, trees: list[Tree]) -> Tensor | None:
-        if len({tuple(tree["shape"][1:]) for tree in trees}) > 1:
+    def _joined(self, trees: list[Tree], own: Tensor) -> Tensor | None:
+        """Along the second dimension if that gives `own`'s shape, as where time comes first."""
+        shapes = [tree["shape"] for tree in trees]
+        if own.ndim > 1 and all(len(shape) > 1 and shape[0] == len(own) for shape in shapes):
+            dimension = int(sum(shape[1] for shape in shapes) == own.shape[1])
+        else:
+            dimension = 0
+        if len({(*shape[:dimension], *shape[dimension + 1 :]) for shape in shapes}) > 1:
             return None
-        return torch.cat([self._player.get(tree) for tree in trees])
+        return torch.cat([self._player.get(tree) for tree in trees], dimension)
 
     def _replace(self, own: Tensor, recorded: Tensor | None) -> None:
         assert self._outcome

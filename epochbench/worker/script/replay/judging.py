@@ -6,22 +6,14 @@ nothing but the script can explain it. Any other leaves it not verified.
 
 import math
 import statistics
-from collections.abc import Iterator
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
 
 from epochbench.results import findings
 from epochbench.results.findings import Cause, Finding, Findings
-from epochbench.worker.script.events import Reading
-from epochbench.worker.script.replay.recording import Gradients, Recording, Round
-from epochbench.worker.script.replay.replayer import Outcome
-from epochbench.worker.script.tape import Player
+from epochbench.worker.script.replay import state
+from epochbench.worker.script.replay.evidence import Comparison, Evidence
 
 _PLAINLY = 0.1  # a difference that no auxiliary loss over each rank's own batch would make
-_SMALL_SHARE = 0.02  # of the whole norm. A smaller gradient is held to the rounding of this
-_REPEATABLE = 0.05  # of the tolerance: how far one trial may differ from itself
+_ABOUT_EQUAL = 1.3  # the most by which two norms differ if only their random draws do
 
 _CUT_OFF = Cause.of(
     "no gradient through a collective",
@@ -51,261 +43,141 @@ _DEPENDS_ON_SPLIT = Finding.not_verified(
 )
 
 
-@dataclass
-class Comparison:
-    """One optimizer's recorded gradient, against that of one trial."""
-
-    outcome: Outcome
-    recorded: Gradients
-    reading: Reading
-    name: str  # of the weight that is furthest off
-    difference: float  # over the weights that are off, as a share of their gradients' norm
-    matches: bool
-    factor: float | None  # recorded / replayed, if that is all that they differ by
-    norm_ratio: float
-    is_weighted: bool = False  # it matches, with a weight that the ranks worked out together
-
-    @property
-    def is_whole(self) -> bool:
-        return self.outcome.trial.rank is None
-
-
 class Judge:
-    def __init__(
-        self,
-        recordings: list[Recording],
-        player: Player,
-        outcomes: list[Outcome],
-        *,
-        has_same_batch: bool,
-        is_under_trainer: bool,
-        tolerance: float,
-    ) -> None:
-        self._recordings = recordings
-        self._ranks = len(recordings)
-        self._player = player
-        self._has_same_batch = has_same_batch
+    def __init__(self, evidence: Evidence, *, is_under_trainer: bool) -> None:
+        self._evidence = evidence
         self._is_under_trainer = is_under_trainer  # of transformers
-        self._tolerance = tolerance
-        self._outcomes = [outcome for outcome in outcomes if not outcome.is_void]
-        self._first: dict[object, Outcome] = {}
-        self._again: tuple[Outcome, Outcome] | None = None
-        for outcome in self._outcomes:
-            first = self._first.setdefault(outcome.trial, outcome)
-            if first is not outcome:
-                self._again = first, outcome
-        self._noise = _distance(*self._again) if self._again else None
-        # Whether its gradients depend on nothing but what the replay sets.
-        self._is_repeatable = self._noise is not None and self._noise < _REPEATABLE * tolerance
 
     def findings(self, interruption: str | None = None) -> Findings:
+        evidence = self._evidence
         found = Findings()
-        outcomes = [o for o in self._first.values() if not o.trial.changes_buffers]
-        comparisons = [self._compare(o, index) for o in outcomes for index in o.readings]
-        rounds = self._recordings[0].rounds.values()
+        comparisons = evidence.comparisons()
+        rounds = evidence.recordings[0].rounds.values()
         optimizers = {
             gradients.optimizer for recorded in rounds for gradients in recorded.gradients
         }
-        found.add(self._judge_buffers())
-        found.add(self._judge_edits())
+        found.add(state.judge_buffers(evidence))
+        found.add(state.judge_edits(evidence))
         for optimizer in sorted(optimizers or {0}):
             own = [each for each in comparisons if each.recorded.optimizer == optimizer]
             finding = self._judge_gradients(own, interruption)
-            found.add(finding or self._judge_clipping(own))
+            found.add(finding or state.judge_clipping(evidence, own))
         for each in (each for each in comparisons if each.matches):
             found.checks += ["replay", "whole batch"] if each.is_whole else ["replay"]
             found.measured(each.difference)
         return found
 
-    def _rounds(self, outcome: Outcome) -> list[Round]:
-        return [recording.rounds[outcome.trial.step] for recording in self._recordings]
-
-    def _exchanges(self, outcome: Outcome) -> bool:
-        """Whether the ranks sent each other anything on the way to their loss."""
-        return any(each.shares_tensors or each.shared_numbers for each in self._rounds(outcome))
-
-    def _compare(self, outcome: Outcome, index: int) -> Comparison:
-        rank, reading = outcome.trial.rank, outcome.readings[index]
-        recorded = self._rounds(outcome)[rank or 0].gradients[index]
-        names = reading.own.names
-        expected = self._rows(recorded, recorded.reduced if rank is None else recorded.own, reading)
-        replayed = (reading.reduced if recorded.clipped_from else reading.applied).rows
-        is_off = self._is_off(expected, replayed)
-        norm_ratio = _share(expected, replayed)
-        is_parallel = not self._is_off(expected, replayed * norm_ratio).any()
-        judged = is_off if is_off.any() else ~is_off
-        comparison = Comparison(
-            outcome,
-            recorded,
-            reading,
-            name=names[int(((expected - replayed).norm(dim=1) * judged).argmax())],
-            difference=_share((expected - replayed)[judged], replayed[judged]),
-            matches=not is_off.any(),
-            factor=norm_ratio if is_parallel else None,
-            norm_ratio=norm_ratio,
-        )
-        if rank is not None and is_parallel and not comparison.matches:
-            comparison.is_weighted = any(
-                self._is_near(norm_ratio, w) for w in self._weights(outcome)
-            )
-            # Code of its own has clipped both to one norm.
-            norms = self._player.get(recorded.applied_norms).norm(), reading.applied.sizes.norm()
-            is_clipped = not recorded.clipped_from and math.isclose(
-                *map(float, norms), rel_tol=1e-4
-            )
-            if comparison.is_weighted or is_clipped:
-                comparison.matches = True
-                comparison.difference = _share(expected - replayed * norm_ratio, expected)
-        return comparison
-
-    def _rows(self, recorded: Gradients, tree: object, reading: Reading) -> Tensor:
-        """In the order that the weights have at 1x1."""
-        row_of = {name: row for row, name in enumerate(recorded.names)}
-        rows: Tensor = self._player.get(tree)
-        return rows[[row_of[name] for name in reading.own.names]]
-
-    def _is_off(self, expected: Tensor, replayed: Tensor) -> Tensor:
-        sizes = replayed.norm(dim=1).clamp(min=_SMALL_SHARE * float(replayed.norm()))
-        is_off: Tensor = ~((expected - replayed).norm(dim=1) <= self._tolerance * sizes)
-        return is_off
-
-    def _is_near(self, first: float, second: float) -> bool:
-        return math.isclose(first, second, rel_tol=self._tolerance)
-
-    def _weights(self, outcome: Outcome) -> Iterator[float]:
-        """This rank's share of each number that the ranks exchanged, such as a count of tokens."""
-        for numbers in zip(*(r.shared_numbers for r in self._rounds(outcome)), strict=False):
-            if min(numbers) >= 0 < sum(numbers):
-                yield numbers[outcome.trial.rank or 0] / statistics.fmean(numbers)
-
-    def _counts(self, comparison: Comparison) -> bool:
-        """Whether a difference tells anything. At another step, the script may do other things."""
-        outcome = comparison.outcome
-        return outcome.is_at_its_step or (self._is_repeatable and outcome.is_in_its_epoch)
-
-    def _judge_gradients(self, all_: list[Comparison], interruption: str | None) -> Finding | None:
-        wholes = [each for each in all_ if each.is_whole]
-        shares = [each for each in all_ if not each.is_whole]
-        off = [each for each in all_ if not each.matches and self._counts(each)]
+    def _judge_gradients(
+        self, trials: list[Comparison], interruption: str | None
+    ) -> Finding | None:
+        """A trial is of the whole batch, or of one rank's share. Either kind can clear a script."""
+        evidence = self._evidence
+        wholes = [each for each in trials if each.is_whole]
+        shares = [each for each in trials if not each.is_whole]
+        off = [each for each in trials if not each.matches and evidence.is_telling(each)]
         off_wholes = [each for each in off if each.is_whole and each.outcome.is_exact]
         off_shares = [each for each in off if not each.is_whole]
-        scaled = self._scaled([each for each in wholes if self._counts(each)])
         if wholes and all(each.matches for each in wholes):
-            return self._judge_inputs()
+            return state.judge_inputs(evidence)
         if any(each.matches for each in wholes) and not off_wholes and not off_shares:
-            return self._split(all_)
+            return self._split(trials)
+
+        scaled = self._scaled(wholes)
+        # Rank 0's share proves little, as the script is rank 0 at 1x1 too.
         if not off_shares and any(each.matches and each.outcome.trial.rank for each in shares):
-            if not self._has_same_batch:
-                return self._judge_inputs()
+            if not evidence.has_same_batch:
+                return state.judge_inputs(evidence)
             if scaled:
-                return scaled.because(
-                    _SUMMED_LOSS if float(scaled.figures["ratio"]) < 1 else scaled.cause
-                )
+                is_smaller = float(scaled.figures["ratio"]) < 1
+                return scaled.because(_SUMMED_LOSS) if is_smaller else scaled
             if not off_wholes:
-                return self._judge_inputs() or self._split(all_)
+                return state.judge_inputs(evidence) or self._split(trials)
             if all(each.matches for each in shares):
                 return _CLIPS_OWN if _is_clipped_early(off_wholes[0]) else _DEPENDS_ON_SPLIT
-        # A loss that is a sum over the samples differs by a factor in each share, and is right.
-        if not any(abs(math.log(each.norm_ratio or 1e-9)) < math.log(1.3) for each in wholes):
-            scaled = scaled or self._scaled([each for each in shares if self._counts(each)])
+
+        # Summed gradients of a summed loss differ by a factor in each share, and are right.
+        if not any(1 / _ABOUT_EQUAL < each.norm_ratio < _ABOUT_EQUAL for each in wholes):
+            scaled = scaled or self._scaled(shares)
         return scaled or self._plainly_off(off_wholes, off_shares) or self._doubt(off, interruption)
 
     def _scaled(self, comparisons: list[Comparison]) -> Finding | None:
+        """If one factor explains all that differs."""
+        evidence = self._evidence
+        comparisons = list(filter(evidence.is_telling, comparisons))
         factors = [each.factor for each in comparisons if each.factor and not each.matches]
         if not factors or len(factors) < len(comparisons):
             return None
-        if not all(self._is_near(factor, factors[0]) for factor in factors):
+        if not all(evidence.is_near(factor, factors[0]) for factor in factors):
             return None
         ratio, cause = statistics.fmean(factors), None
-        if self._is_near(ratio, self._ranks):
-            cause = findings.summed(self._ranks, "they")
-            if self._has_same_loss(comparisons[0], times=self._ranks):
+        if evidence.is_near(ratio, evidence.ranks):
+            cause = findings.summed(evidence.ranks, "they")
+            if evidence.has_same_loss(comparisons[0], times=evidence.ranks):
                 cause = _MULTIPLIED_BY_TRAINER if self._is_under_trainer else _MULTIPLIED
-        elif self._is_near(ratio, 1 / self._ranks):
-            cause = findings.divided_twice(self._ranks, "they")
-        elif len(factors) < 2 or not self._is_repeatable or abs(ratio - 1) < _PLAINLY:
+        elif evidence.is_near(ratio, 1 / evidence.ranks):
+            cause = findings.divided_twice(evidence.ranks, "they")
+        elif len(factors) < 2 or not evidence.is_repeatable or abs(ratio - 1) < _PLAINLY:
             return None
-        shares_tensors = any(r.shares_tensors for r in self._rounds(comparisons[0].outcome))
-        if shares_tensors and ratio < 1 and self._has_same_loss(comparisons[0]):
+        shares_tensors = any(r.shares_tensors for r in evidence.rounds(comparisons[0].outcome))
+        if shares_tensors and ratio < 1 and evidence.has_same_loss(comparisons[0]):
             cause = _CUT_OFF
         template = "its gradients are {ratio:.2g} times those at 1x1, on the same samples."
         return Finding.wrong("gradient scale", template, ratio=ratio).because(cause)
 
     def _plainly_off(self, wholes: list[Comparison], shares: list[Comparison]) -> Finding | None:
-        if not self._is_repeatable:
+        """A difference that neither chance nor the replay itself can have made."""
+        evidence = self._evidence
+        if not evidence.is_repeatable:
             return None
         for each in (*wholes, *shares):
             outcome = each.outcome
             if each.difference < _PLAINLY or not (outcome.is_exact and outcome.is_in_its_epoch):
                 continue
-            exchanges = self._exchanges(outcome)
+            exchanges = evidence.exchanges(outcome)
             if each.is_whole:
-                has_same_loss = self._has_same_loss(each)
+                has_same_loss = evidence.has_same_loss(each)
                 is_share_off = any(not share.factor for share in shares)
                 if has_same_loss or is_share_off or (shares and not outcome.has_split):
                     return _differs(each).because(_CUT_OFF if has_same_loss and exchanges else None)
                 continue
-            has_ranks_batch = not self._has_same_batch or outcome.parts == self._ranks
+            has_ranks_batch = not evidence.has_same_batch or outcome.parts == evidence.ranks
             if has_ranks_batch and not exchanges and not each.factor:
                 return _differs(each)
         return None
 
-    def _has_same_loss(self, comparison: Comparison, times: int = 1) -> bool:
-        rounds, rank = self._rounds(comparison.outcome), comparison.outcome.trial.rank
-        rounds = rounds if rank is None else [rounds[rank]]
-        loss = statistics.fmean(sum(part.loss for part in r.passes) for r in rounds)
-        return math.isclose(loss, times * comparison.outcome.loss, rel_tol=self._tolerance / 10)
-
     def _split(self, comparisons: list[Comparison]) -> Finding | None:
         """Where the whole batch could not be replayed exactly, other signs of the split."""
+        evidence = self._evidence
         wholes = [each for each in comparisons if each.is_whole and not each.matches]
         shares = [each for each in comparisons if not each.is_whole and each.matches]
-        if not self._has_same_batch:
+        if not evidence.has_same_batch:
             return None
         if wholes and not shares:
             return self._doubt(wholes, None)
-        if all(each.outcome.parts == self._ranks for each in shares):
+        if all(each.outcome.parts == evidence.ranks for each in shares):
             return None
         for each in shares if not any(each.is_weighted for each in shares) else ():
-            tokens = [sum(part.tokens for part in r.passes) for r in self._rounds(each.outcome)]
-            if min(tokens) and not self._is_near(min(tokens), max(tokens)):
+            tokens = [sum(part.tokens for part in r.passes) for r in evidence.rounds(each.outcome)]
+            if min(tokens) and not evidence.is_near(min(tokens), max(tokens)):
                 return _DEPENDS_ON_SPLIT
         # A sum over the samples is smaller on each rank, and so is its gradient.
         is_smaller = [
-            each.norm_ratio * math.sqrt(self._ranks) < 1
-            and abs(self._rounds(each.outcome)[0].passes[0].loss * math.sqrt(self._ranks))
-            < abs(each.outcome.loss) / len(self._rounds(each.outcome)[0].passes)
+            each.norm_ratio * math.sqrt(evidence.ranks) < 1
+            and abs(evidence.rounds(each.outcome)[0].passes[0].loss * math.sqrt(evidence.ranks))
+            < abs(each.outcome.loss) / len(evidence.rounds(each.outcome)[0].passes)
             for each in wholes
         ]
         return _DEPENDS_ON_SPLIT if is_smaller and all(is_smaller) else None
 
-    def _judge_inputs(self) -> Finding | None:
-        """Inputs that were replaced must have differed by chance, and not by the script's rule."""
-        if not self._again:
-            return None
-        first, again = self._again
-        is_by_rule = first.is_fed and bool(first.replaced) and first.replaced == again.replaced
-        if first.trial.rank is None and self._is_repeatable:  # then nothing is left to chance
-            is_by_rule |= any(
-                each.is_fed and each.replaced and not self._exchanges(each)
-                for each in self._outcomes
-            )
-        if is_by_rule:
-            return Finding.not_verified(
-                "other inputs",
-                "from the same batch, it makes other inputs for its model than at 1x1. Prepare "
-                "them alike on every rank, with statistics of the whole data set",
-            )
-        return None
-
     def _doubt(self, off: list[Comparison], interruption: str | None) -> Finding:
+        evidence = self._evidence
         if not off:
             why = interruption or "no replayed step had a finite gradient that could be compared"
             return cannot_replay(why)
         worst = max(off, key=lambda each: (each.outcome.is_exact, each.outcome.is_at_its_step))
         if worst.outcome.replaced and not worst.outcome.is_fed:
             why = "its samples could not all be fed to it. Read them through a DataLoader"
-        elif self._noise is not None and not self._is_repeatable:
+        elif evidence.noise is not None and not evidence.is_repeatable:
             why = "it depends on something that is not recorded, such as a generator of its own"
         else:
             why = interruption or "the replay cannot tell whether the script is to blame"
@@ -317,59 +189,6 @@ class Judge:
             name=worst.name,
             difference=worst.difference,
             why=why,
-        )
-
-    def _judge_clipping(self, comparisons: list[Comparison]) -> Finding | None:
-        for each in (each for each in comparisons if each.matches and each.recorded.clipped_from):
-            reading = each.reading
-            recorded = self._rows(each.recorded, each.recorded.applied_norms, reading)
-            if reading.clipped_from is None:
-                was_active = not torch.equal(
-                    *map(self._player.get, (each.recorded.reduced, each.recorded.applied))
-                )
-                is_comparable = was_active or each.is_whole
-            else:
-                is_comparable = each.outcome.clipped_alike or each.is_whole
-            if (
-                is_comparable
-                and self._is_off(recorded[:, None], reading.applied.sizes[:, None]).any()
-            ):
-                return Finding.wrong(
-                    "clipping differs",
-                    "at step {step}, its clipping leaves a norm of {norm:.3g}, and at 1x1 a norm "
-                    "of {expected:.3g}. Clip by the norm of the whole gradient, as "
-                    "torch.nn.utils.clip_grad_norm_ does.",
-                    step=each.outcome.trial.step,
-                    norm=float(recorded.norm()),
-                    expected=float(reading.applied.sizes.norm()),
-                )
-        return None
-
-    def _judge_edits(self) -> Finding | None:
-        """With a larger batch, a decay or an average may rightly be made stronger."""
-        for outcome in self._outcomes if self._has_same_batch else ():
-            if outcome.edited_otherwise and outcome.is_at_its_step and outcome.is_exact:
-                return Finding.not_verified(
-                    "edits weights",
-                    "at step {step}, it changes {name} outside its optimizer, and otherwise than "
-                    "at 1x1. Make a decay or a moving average the same at any number of ranks",
-                    step=outcome.trial.step,
-                    name=outcome.edited_otherwise,
-                )
-        return None
-
-    def _judge_buffers(self) -> Finding | None:
-        probe = next((outcome for outcome in self._outcomes if outcome.changed_buffers), None)
-        if not (probe and self._again and self._is_repeatable):
-            return None
-        effect = _distance(self._again[1], probe)
-        if effect is None or effect <= max(1e-5, 10 * (self._noise or 0)):
-            return None
-        return Finding.wrong(
-            "buffers differ",
-            "buffers such as {name} feed its loss, and do not move as they would at 1x1. Update "
-            "them from the samples of all ranks.",
-            name=probe.changed_buffers[0],
         )
 
 
@@ -394,16 +213,3 @@ def _differs(comparison: Comparison) -> Finding:
         name=comparison.name,
         difference=comparison.difference,
     )
-
-
-def _distance(first: Outcome, second: Outcome) -> float | None:
-    """Between the gradients of two runs of a trial."""
-    pairs = [
-        (first.readings[index].reduced.rows, second.readings[index].reduced.rows)
-        for index in first.readings.keys() & second.readings.keys()
-    ]
-    return max((_share(one - other, one) for one, other in pairs), default=None)
-
-
-def _share(part: Tensor, whole: Tensor) -> float:
-    return float(part.norm() / whole.norm()) if part.any() else 0.0

@@ -9,6 +9,7 @@ from epochbench.worker.script.checks.weights import Start
 from epochbench.worker.script.discovery import Discovery
 from epochbench.worker.script.gradients import GradientReader
 from epochbench.worker.script.replay import recording, start, trials
+from epochbench.worker.script.replay.evidence import Evidence
 from epochbench.worker.script.replay.feed import Feed, deal_out
 from epochbench.worker.script.replay.judging import Judge, cannot_replay
 from epochbench.worker.script.replay.replayer import Replayer
@@ -41,14 +42,14 @@ def plan(task: tasks.ReplayScript, watcher: Watcher) -> Generator[None, None, ta
 
     def judge_gradients(interruption: str | None = None) -> Findings:
         is_coarse = {task.precision, discovery.precision} & {"bf16", "fp16"}
-        judge = Judge(
+        evidence = Evidence(
             recordings,
             player,
             replayer.outcomes,
             has_same_batch=task.has_same_batch,
-            is_under_trainer=discovery.engine.startswith("transformers"),
             tolerance=_TOLERANCE_IN_16_BITS if is_coarse else _TOLERANCE,
         )
+        judge = Judge(evidence, is_under_trainer=discovery.engine.startswith("transformers"))
         return judge.findings(interruption)
 
     # A script with no seed then makes the data and the constants that rank 0 made.

@@ -49,6 +49,8 @@ for epoch in range(1 if on("short") else 100):
         sampler.set_epoch(epoch)
     for batch in loader:  # the loop
         inputs, labels = (x[RANK::WORLD] if on("sliced") else x for x in batch)
+        if on("zeroed_first"):
+            optimizer.zero_grad()
         is_last = (passes := passes + 1) % parts == 0
         skips_sync = (on("no_sync") and not is_last) or (on("lapses") and steps == 7)
         with model.no_sync() if skips_sync else contextlib.nullcontext():

@@ -67,6 +67,7 @@ def test_a_right_script_is_verified(rig, command):
         ("objectives.py never_zeroed", "not zeroed between steps"),
         ("objectives.py clip_by_ranks", "leaves a norm of 0.2, and at 1x1 a norm of 0.1"),
         ("plain.py by_hand clip_first strong", "Clip after the all-reduce"),
+        ("plain.py accumulate zeroed_first", "the gradients of 50% of its batches are zeroed"),
         ("sharding.py clip_own_shard", "leaves a norm of 0.141"),
         ("sharding.py loaded_on_rank_0", "of 0.weight is not what the script loads"),
         ("sharding.py forward_first", "3.weight and 1 more will never train"),

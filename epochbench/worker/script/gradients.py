@@ -31,6 +31,7 @@ from epochbench.worker.script.events import (
     Update,
     script_line,
 )
+from epochbench.worker.script.loaders import Loader
 from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.verify.gradients import Projection, project
 
@@ -92,6 +93,10 @@ class GradientReader(ScriptListener):
                 hook = torch.compiler.disable(partial(self._hook_gathered, sharded))
                 self._hooks.enter_context(module.register_forward_pre_hook(hook))
             yield
+
+    def before_fetch(self, loader: Loader) -> None:
+        """Accelerate is a batch ahead, so before an epoch's last batch it asks and gets nothing."""
+        self._has_new_batch |= loader.trains
 
     def loader_gave(self, fetch: Fetch) -> None:
         self._has_new_batch |= fetch.loader.trains

@@ -13,7 +13,8 @@ def test_it_is_timed_and_verified(rig, command, engine):
     result = on_two(rig, command, baseline)
     found, seen = result.verification, result.script
     assert (found.verdict, seen.engine, result.remarks) == ("verified", engine, ()), found
-    assert {"replay", "data", "gradient audit", "replicas", "schedule"} <= set(found.checks)
+    assert {"replay", "data", "gradient audit", "schedule"} <= set(found.checks)
+    assert ("replicas" in found.checks) == (command != "with_deepspeed.py 3")
     assert ("updates" in found.checks) == (engine != "DeepSpeed")
     assert result.flops_per_sample.value > 0
     assert (baseline.script.global_batch, seen.global_batch) == (16, 32)

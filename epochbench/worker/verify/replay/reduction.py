@@ -13,7 +13,7 @@ from epochbench.results.findings import Cause, Finding, Findings
 from epochbench.worker.data.sampling import Sampler
 from epochbench.worker.verify.replay.recording import Recording
 from epochbench.worker.verify.replay.reference import Reference
-from epochbench.worker.verify.state import generators_in
+from epochbench.worker.verify.state import changed, generators_in, only
 
 # A loss with noise of its own is measured a few times, and many times if it then looks suspect.
 _ROUNDS = {1: 0, 2: 0, 4: 2, 32: 6}  # each with the standard errors that it must be off by
@@ -159,8 +159,10 @@ class _Probe:
         )
 
     def _loss(self, indices: Tensor, largest: int) -> float:
-        running_on = generators_in(self._reference.state.copy())
-        self._reference.reset(self._state | running_on | self._weights)
+        now = self._reference.state.copy()
+        moved = set(changed(now, self._state)) - generators_in(now).keys()
+        self._reference.state.restore(only(self._state, moved))
+        self._reference.put_weights(self._weights)
         if self._evens_counts and largest > len(indices):
             self._pass(self._order[torch.arange(largest - len(indices)) % len(self._order)])
         return self._pass(indices)

@@ -158,6 +158,20 @@ for sequences in torch.randn(99, 5, 8, 4):
     assert rig.own_script(code).train().script.global_batch == 8
 
 
+def test_a_worker_collects_none_of_its_parents_garbage(rig, in_empty_folder):
+    """To free pinned memory there would call CUDA, which aborts a forked process."""
+    code = """
+import gc
+PARENT = os.getpid()
+class Pinned:
+    def __del__(self): os.getpid() == PARENT or os._exit(1)
+gc.disable()
+garbage = Pinned(); garbage.cycle = garbage; del garbage
+list(torch.utils.data.DataLoader([0], num_workers=1, worker_init_fn=lambda _: gc.collect()))
+"""
+    assert rig.own_script(code).train().verification.verdict == "baseline"
+
+
 def test_the_recording_is_removed(rig):
     baseline = alone(rig, "feeding.py")
     runner = rig.script(f"{FOLDER}/feeding.py", "1x2", baseline, steps=STEPS)

@@ -57,6 +57,8 @@ def _run(task: T, job: Job, plan: Callable[[T, Watcher], Plan], steps: int) -> N
     job.enter(Stage.SETTING_UP)
     peers = group.beside_a_script(accelerator)
     _export(task)
+    # Our hooks can leave a pinned batch in a cycle. A loader's worker that collects it aborts.
+    os.register_at_fork(after_in_child=gc.freeze)
     watcher = Watcher(task, accelerator, peers, job, end=partial(_end, job))
     watcher.follow(plan(task, watcher))
     try:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 Preset = Literal["quick", "standard", "full"]
+# These change the work, so they are refused for a workload that would ignore them.
+DECLARED_SETTINGS = "seq_len", "lora", "padded"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,9 @@ class Context:
     data: Path | None = None
     tokenizer: Path | None = None
     hf_model: str | None = None  # what follows `hf:` in --model
+    seq_len: int | None = None
+    lora: int | None = None  # the adapters' rank
+    padded: bool = False
 
 
 def _adam(parameters: list[nn.Parameter]) -> Optimizer:
@@ -59,6 +64,8 @@ class Workload:
     data_id: str | None = None
     fetch: Callable[[Path], None] | None = None
     remark: str | None = None
+    follows: tuple[str, ...] = ()  # which of the context's seq_len, lora and padded it obeys
+    seq_len: int | None = None  # the tokens of a sample, with any padding
 
     blocks: Callable[[Any], Iterable[nn.Module]] | None = None
     tp_plan: Mapping[str, Any] | None = None  # a module's name, with * for any part -> its style

@@ -1,4 +1,4 @@
-"""LoRA on a pretrained model. It needs peft: `pip install '.[lora]'` in the clone.
+"""LoRA with adapters of your own choice. For the usual ones, --lora needs no file.
 
 epochbench fetch examples/lora.py
 pytest bench --model examples/lora.py

@@ -32,6 +32,7 @@ SIZES = {
 }
 SHAPE = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
 HEADS = "num_attention_heads", "num_key_value_heads"
+POSITIONS = "max_position_embeddings", "max_seq_len", "max_target_positions"
 SHAPES = {
     "quick": (256, 64, 128, 2, 4, 2),
     "standard": (49_152, 576, 1_536, 30, 9, 3),  # SmolLM2-135M's
@@ -68,7 +69,8 @@ def configuration(context: Context) -> Any:
     shape: dict[str, Any] = dict(zip((*SHAPE, *HEADS), SHAPES[context.preset], strict=True))
     if context.data and context.tokenizer:
         shape["vocab_size"] = max(shape["vocab_size"], len(tokenizer(context)))
-    length, is_tied = SIZES[context.preset].length, context.preset != "full"
+    length = context.seq_len or SIZES[context.preset].length
+    is_tied = context.preset != "full"
     return LlamaConfig(**shape, max_position_embeddings=length, tie_word_embeddings=is_tied)
 
 
@@ -101,11 +103,26 @@ def network(context: Context) -> tuple[Callable[[], nn.Module], str | None]:
     return weights.load_whole, f"{remark}. {whole}"
 
 
+def sequence_length(context: Context) -> int:
+    usual = context.seq_len or SIZES[context.preset].length
+    if context.hf_model and not pretrained.find(context.hf_model):
+        return usual  # this file must load before the download, which is its `fetch`
+    config = configuration(context).get_text_config()
+    limits = (getattr(config, name, None) or 0 for name in POSITIONS)
+    positions = next((limit for limit in limits if limit > 0), usual)
+    if context.seq_len and context.seq_len > positions:
+        raise InputError(
+            f"--seq-len {context.seq_len} is beyond the {positions:,} positions of "
+            f"{context.hf_model}. Use {positions} or less."
+        )
+    return min(usual, positions)
+
+
 @cache
 def sequences(context: Context) -> tuple[Batch, Batch]:
     """Those to train on, and those held out."""
     size, config = SIZES[context.preset], configuration(context).get_text_config()
-    length = min(size.length, getattr(config, "max_position_embeddings", size.length))
+    length = sequence_length(context)
     rows, vocabulary = size.sequences + size.held_out, config.vocab_size
     if context.data:
         ids = corpus.pack(context.data, tokenizer(context), length=length, rows=rows)
@@ -133,6 +150,11 @@ def workload(context: Context) -> Workload:
     if name and pretrained.has_weights(name):
         rate = 2e-5
     model, remark = network(context)
+    if context.lora:
+        from epochbench.engines.building import lora  # peft is slow to import
+
+        model = lora.adapted(model, context.lora)
+        rate = max(rate, 2e-4)
     if context.data and not (name or context.tokenizer):
         remark = "each byte of the text is a token. For others, give --tokenizer"
     return Workload(
@@ -150,4 +172,6 @@ def workload(context: Context) -> Workload:
         data_id=None if context.data else corpus.GENERATED_ID,
         fetch=lambda _: pretrained.fetch(name) if name else None,
         remark=remark,
+        follows=("seq_len", "lora"),
+        seq_len=sequence_length(context),
     )

@@ -8,6 +8,7 @@ from epochbench.errors import InputError
 from epochbench.plan.case import Case
 
 _BATCH = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_BF16_STATE = "bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"
 _OFFLOAD = "offload_optimizer", "offload_param"
 _OLD_OFFLOAD = "cpu_offload", "cpu_offload_param"
 _SAME_WORK = "every strategy must use the workload's, or they would not do the same work"
@@ -76,9 +77,12 @@ def _conflicts(case: Case, defaults: dict[str, Any], merged: dict[str, Any]) -> 
         yield f"{strategy_conflict}. {fix}"
 
     wants_bf16 = _at(merged, "bfloat16.enabled") or _at(merged, "bf16.enabled")
-    if bool(wants_bf16) != case.numerics.is_native:
+    state_conflict = differences(*_BF16_STATE)
+    if bool(wants_bf16) != bool(_at(defaults, "bf16.enabled")):
         option = "--precision bf16-native" if wants_bf16 else "another --precision"
         yield f'it turns "bf16" {"on" if wants_bf16 else "off"}. Remove that, or use {option}'
+    elif state_conflict:
+        yield f"{state_conflict}. Remove that: --precision bf16-true keeps the state in bf16"
     clipping_conflict = differences("gradient_clipping")
     if clipping_conflict:
         yield f'{clipping_conflict}. Set it to "auto", or change the workload\'s clip_norm'

@@ -49,6 +49,9 @@ class Objective(nn.Module):
             plan = tp_plan.of(self.network, workload) if case.layout.tp_size > 1 else {}
             self.blocks = shorten(self.network, self.blocks, plan)
         self.in_bf16 = in_bf16
+        self._passes_in_bf16 = in_bf16 or case.numerics.casts_weights
+        if case.numerics.casts_weights:
+            _cast_weights(self.network)
         # The mean count over a step's passes on all ranks. None leaves the loss unweighted.
         self.tokens_per_pass: Tensor | None = None
         self._workload = workload
@@ -64,14 +67,14 @@ class Objective(nn.Module):
         """Each module, children first, as soon as it has values. An engine then shards it."""
         for module in meta.children_first(self):
             self._initialiser.fill(module)
-            if self.in_bf16:
+            if self._passes_in_bf16:
                 for name, buffer in torch_private.stored_buffers(module):
                     setattr(module, name, _in_bf16(buffer))
             yield module
 
     def forward(self, batch: Any, *_: Tensor) -> Any:
         """Further inputs are for an engine's hooks."""
-        if self.in_bf16:
+        if self._passes_in_bf16:
             batch = map_tensors(_in_bf16, batch)
         with torch.autocast(self._device_type, self._dtype) if self._dtype else nullcontext():
             if self._evaluate:
@@ -79,7 +82,7 @@ class Objective(nn.Module):
             # Before the loss, which may take the labels out of the batch.
             tokens = None if self.tokens_per_pass is None else self.tokens(batch)
             loss = _scalar(self._workload.loss(self.network, batch))
-        if self._dtype or self.in_bf16:
+        if self._dtype or self._passes_in_bf16:
             loss = loss.float()
         if tokens is None or self.tokens_per_pass is None:
             return loss
@@ -166,6 +169,19 @@ class Objective(nn.Module):
 
 def _in_bf16(tensor: Tensor) -> Tensor:
     return tensor.bfloat16() if tensor.is_floating_point() else tensor
+
+
+def _cast_weights(network: nn.Module) -> None:
+    """peft's adapters stay in fp32, as peft keeps them beside a model in bf16."""
+    adapters = {
+        weight
+        for layer in network.modules()
+        for name in getattr(layer, "adapter_layer_names", ())
+        for weight in getattr(layer, name).parameters()
+    }
+    for weight in network.parameters():
+        if weight not in adapters:
+            weight.data = _in_bf16(weight.data)
 
 
 @torch.no_grad()

@@ -98,7 +98,11 @@ def _network(engine: Strategy, *, owns_weights: bool, needs_blocks: bool) -> Ite
     yield from engine.accelerator.precision_code(case.precision)
     yield f"torch.manual_seed({case.seed})  # every rank must start from the same weights"
     yield "network = make_model()"
-    if engine.objective.in_bf16:
+    if case.numerics.casts_weights:
+        yield "for name, weight in network.named_parameters():"
+        yield '    if "lora_" not in name:  # adapters stay in fp32'
+        yield "        weight.data = weight.data.bfloat16()"
+    if engine.objective.in_bf16 or case.numerics.casts_weights:
         yield "# The weights compute in bf16, so cast any floats in a batch to that."
     if needs_blocks or case.activation_checkpointing:
         blocks = set(engine.objective.blocks)

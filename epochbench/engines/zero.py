@@ -64,6 +64,11 @@ class Zero(Strategy):
         too_old = versions.fault_of("lightning", "2.6", "cannot set DeepSpeed up this way")
         if too_old:
             return too_old
+        if cls.offload and zero_config.has_bf16_state(case):
+            return (
+                "DeepSpeed offloads a state in bf16 only for its own CPU Adam, and not for the "
+                "workload's optimizer. Use --precision bf16-native"
+            )
         if case.deepspeed_config is not None:  # refuse a bad config now, before any training
             config = cls.config(case, case.recipe.clip_norm, parameters=0)
             try:
@@ -151,14 +156,17 @@ class Zero(Strategy):
             blocks = hazards.safe_blocks(objective, self.hazards)
             unused_weights.give_zero_gradients(objective, blocks)
         parameters = sum(weight.numel() for weight in objective.parameters())
-        self._fabric_strategy.config = self.config(self.case, self.clip_norm, parameters)
-        self._config_code = pprint.pformat(self._fabric_strategy.config, sort_dicts=False)
+        self._trained_dtypes = {weight.dtype for weight in objective.trainable()}
+        config = self.config(self.case, self.clip_norm, parameters)
+        if self.case.numerics.casts_weights and torch.float32 in self._trained_dtypes:
+            config.pop("bf16", None)  # it would cast the adapters of a model file too
+        self._fabric_strategy.config = config
+        self._config_code = pprint.pformat(config, sort_dicts=False)
         optimizer = make_optimizer(objective.trainable())
         self._optimized = {
             id(weight) for group in optimizer.param_groups for weight in group["params"]
         }
         self._dtypes = [weight.dtype for weight in objective.parameters()]
-        self._trained_dtypes = {weight.dtype for weight in objective.trainable()}
         if objective.is_on_meta():
             self._partition_as_built(objective)
         model, _ = self.fabric.setup(objective, optimizer, move_to_device=False)

@@ -54,13 +54,25 @@ def _defaults(
         "gradient_accumulation_steps": case.grad_accum,
         "gradient_clipping": clip_norm or 0.0,  # DeepSpeed alone clips by default
         "zero_optimization": zero,
-        **({"bf16": {"enabled": True}} if case.numerics.is_native else {}),
+        **_precision(case),
         # The workload's own optimizer, which also needs no compiler.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         # This timer waits for the GPU at every step.
         "timers": {"throughput": {"enabled": False}},
     }
+
+
+def has_bf16_state(case: Case) -> bool:
+    """With LoRA the optimizer has only the adapters, which stay in fp32."""
+    return case.numerics.casts_weights and not case.lora
+
+
+def _precision(case: Case) -> Config:
+    if has_bf16_state(case):  # by default, ZeRO would keep a master copy and moments in fp32
+        in_bf16 = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+        return {"bf16": {"enabled": True, **in_bf16}}
+    return {"bf16": {"enabled": True}} if case.numerics.is_native else {}
 
 
 def _overlay(defaults: Config, overrides: Config, prefix: str = "") -> Config:

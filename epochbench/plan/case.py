@@ -11,7 +11,7 @@ from epochbench.plan.settings import OPTIONAL, BatchMode, Device, Settings
 from epochbench.plan.source import Source, find_strategy
 from epochbench.plan.topology import ONE_DEVICE, Topology
 from epochbench.record import Record
-from epochbench.workload import Context, Preset
+from epochbench.workload import DECLARED_SETTINGS, Context, Preset
 
 __all__ = ["BatchMode", "Case", "Device", "Recipe"]
 
@@ -41,6 +41,7 @@ class Recipe(Record):
     samples: int | None = Field(None, gt=0, lt=ENDLESS, strict=True)
     find_unused_parameters: bool = False
     remark: str | None = None
+    seq_len: int | None = Field(None, gt=0, strict=True)
     takes_context: bool
     file_digest: str
 
@@ -140,6 +141,7 @@ class Case(Settings, Axes, BaseCase):
             data=self.data,
             tokenizer=self.tokenizer,
             hf_model=self.model.hf_model,
+            **{name: getattr(self, name) for name in DECLARED_SETTINGS},
         )
 
     @property

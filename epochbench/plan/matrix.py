@@ -24,7 +24,7 @@ from epochbench.plan.settings import DEFAULT_MODELS, DEFAULT_STRATEGIES
 from epochbench.plan.source import Source, find_model, find_strategy
 from epochbench.plan.topology import ONE_DEVICE, Topology, ladder
 from epochbench.record import Record
-from epochbench.workload import Context
+from epochbench.workload import DECLARED_SETTINGS, Context, Preset
 
 MOST_CASES = 10_000
 
@@ -137,16 +137,13 @@ def _refuse_too_many(given: Given, cases_per_baseline: int) -> None:
 
 def baselines_of(given: Given, device: Device, cores: int, inspector: Inspector) -> Iterator[Case]:
     preset = given.get("preset", PRESET_OF_DEVICE[device])
-    paths = {"data": given.get("data"), "tokenizer": given.get("tokenizer")}
     if "max" in given.get("batch", ()) and "global" in given.get("batch_mode", ()):
         raise InputError("--batch max is a batch for each device. Remove --batch-mode.")
     usual = {"preset": preset, "batch_mode": BATCH_MODE_OF_PRESET[preset], "threads": max(1, cores)}
-    for model in given["model"]:
-        context = Context(preset=preset, hf_model=model.hf_model, **paths)
-        if not (recipe := inspector.recipe(model, context, device)):
-            continue
+    for model, context, recipe in _recipes(given, preset, device, inspector):
         axes = {"epochs": [recipe.epochs], "batch": [recipe.batch_size], **_of_baselines(given)}
         axes["model"] = [model]
+        axes |= {name: [getattr(context, name)] for name in DECLARED_SETTINGS}
         for values in itertools.product(*axes.values()):
             chosen = usual | dict(zip(axes, values, strict=True))
             if not recipe.takes_context:
@@ -156,6 +153,25 @@ def baselines_of(given: Given, device: Device, cores: int, inspector: Inspector)
                 chosen |= {"batch": smallest, "largest_batch": True, "batch_mode": "per-device"}
             single = find_strategy(BASELINE_STRATEGY)
             yield Case(strategy=single, device=device, topology=ONE_DEVICE, recipe=recipe, **chosen)
+
+
+def _recipes(
+    given: Given, preset: Preset, device: Device, inspector: Inspector
+) -> Iterator[tuple[Source, Context, Recipe]]:
+    """A model's file is read once for each context. If it refuses one, the model has no cases."""
+    names = "data", "tokenizer", *DECLARED_SETTINGS
+    axes = {name: values for name, values in _of_baselines(given).items() if name in names}
+    for model in given["model"]:
+        found = []
+        for values in itertools.product(*axes.values()):
+            chosen = dict(zip(axes, values, strict=True))
+            context = Context(preset=preset, hf_model=model.hf_model, **chosen)
+            recipe = inspector.recipe(model, context, device)
+            if not recipe:
+                break
+            found.append((model, context, recipe))
+        else:
+            yield from found
 
 
 def _reviewed(proposed: Sequence[Case], review: Review, allocation: Allocation) -> Matrix:

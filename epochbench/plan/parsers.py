@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 LARGEST_COUNT = 10**9
 MOST_THREADS = 4_096
+LONGEST_SEQUENCE = 2**24
+HIGHEST_LORA_RANK = 4_096
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,14 @@ def count(text: str, least: int = 1, most: int = LARGEST_COUNT) -> int:
 
 def threads(text: str) -> int:
     return count(text, most=MOST_THREADS)
+
+
+def sequence_length(text: str) -> int:
+    return count(text, least=2, most=LONGEST_SEQUENCE)  # one token has nothing to predict
+
+
+def lora_rank(text: str) -> int:
+    return count(text, most=HIGHEST_LORA_RANK)
 
 
 def index(text: str) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Precision = Literal["fp32", "tf32", "bf16", "fp16", "bf16-native"]
+Precision = Literal["fp32", "tf32", "bf16", "fp16", "bf16-native", "bf16-true"]
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Numerics:
     allows_tf32: bool = False
     scales_loss: bool = False  # a loss scaler then skips the steps that overflow
     is_native: bool = False  # an engine with a bf16 mode of its own uses that, and not autocast
+    casts_weights: bool = False  # and so the gradients and the optimizer's state, with no autocast
 
 
 NUMERICS: dict[Precision, Numerics] = {
@@ -22,6 +23,7 @@ NUMERICS: dict[Precision, Numerics] = {
     "bf16": Numerics("bf16", 2**-7, "bfloat16"),
     "fp16": Numerics("fp16", 2**-10, "float16", scales_loss=True),
     "bf16-native": Numerics("bf16", 2**-7, "bfloat16", is_native=True),
+    "bf16-true": Numerics("bf16", 2**-7, casts_weights=True),
 }
 
 

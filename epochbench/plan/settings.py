@@ -56,9 +56,22 @@ class OptionalSettings(Record):
 
     precision: Annotated[Precision, Setting(
         "LIST", list_of(one_of(get_args(Precision))),
-        "fp32, tf32, bf16 or fp16 (autocast), or bf16-native: each engine's own mode. A case is "
-        "skipped if the hardware lacks it", effect="work",
+        "fp32, tf32, bf16 or fp16 (autocast), bf16-native (each engine's own mode), or bf16-true "
+        "(weights and optimizer state too). A case is skipped if the hardware lacks it",
+        effect="work",
     )] = "fp32"
+    seq_len: Annotated[int | None, Setting(
+        "LIST", list_of(parse.sequence_length), "A language model's tokens in a sequence",
+        "the preset's", label="seq", effect="work",
+    )] = None
+    lora: Annotated[int | None, Setting(
+        "LIST", list_of(parse.lora_rank), "Freeze a language model, and train LoRA adapters of "
+        "this rank", label="lora", effect="work",
+    )] = None
+    padded: Annotated[bool, Setting(
+        None, bool, "Pad each document to a sequence, in place of packing them", label="padded",
+        effect="work",
+    )] = False
     steps: Annotated[int | None, Setting(
         "N", parse.count, "Cut an epoch to the samples of N baseline steps, and project the rest. "
         "Of a script, time N steps", "the whole data set, or 50 of a script",

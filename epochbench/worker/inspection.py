@@ -19,7 +19,7 @@ from epochbench.plan.case import Case, Recipe
 from epochbench.plan.matrix import Review
 from epochbench.record import first_problem
 from epochbench.worker import loading
-from epochbench.workload import Context, Workload
+from epochbench.workload import DECLARED_SETTINGS, Context, Workload
 
 for _module in torch_private.LAZY_IMPORTS:  # once in the agent, and not in every rank
     importlib.import_module(_module)
@@ -30,6 +30,7 @@ def read_model(task: tasks.ReadModel, _: Heartbeat) -> tasks.ModelReading:
     before = set(sys.modules)
     module = loading.load(path)
     workload = loading.workload_of(module, task.context)
+    _refuse_ignored_settings(task, workload)
     of_file = {"takes_context": callable(module.workload), "file_digest": files.digest(path)}
     numbers = {name: getattr(workload, name) for name in Recipe.model_fields if name not in of_file}
     try:
@@ -37,6 +38,16 @@ def read_model(task: tasks.ReadModel, _: Heartbeat) -> tasks.ModelReading:
     except ValidationError as error:
         raise InputError(f"{path}: {first_problem(error)}.") from None
     return tasks.ModelReading(recipe=recipe, libraries=loading.libraries_since(before))
+
+
+def _refuse_ignored_settings(task: tasks.ReadModel, workload: Workload) -> None:
+    for name in DECLARED_SETTINGS:
+        if getattr(task.context, name) and name not in workload.follows:
+            raise InputError(
+                f"--{name.replace('_', '-')} is for causal_lm and hf: models, and would not change "
+                f"{task.model.name}. A model file that reads context.{name} says so with "
+                f'follows=("{name}",).'
+            )
 
 
 def read_strategy(task: tasks.ReadStrategy, _: Heartbeat) -> tasks.StrategyReading:

@@ -122,6 +122,8 @@ def _remarks_on(model: Objective, case: Case, info: RankInfo) -> Iterator[str]:
     if case.numerics.is_native and not model.in_bf16:
         yield "its engine has no bf16 mode of its own, so it ran under autocast, as with bf16"
     dtypes = {weight.dtype for weight in model.trainable()} - {torch.float32}
+    if case.numerics.casts_weights:
+        dtypes.discard(torch.bfloat16)
     if dtypes:
         yield f"it trains weights in {names_of(dtypes)}, which --precision does not change"
     if len(info.gpus) > 1 and model.has_convolutions():

@@ -138,7 +138,7 @@ class Initialiser:
                     f"{_joined(path, name)} is on the meta device, and nothing initialises it. Set "
                     "it in its module's reset_parameters(), or build the model on the CPU."
                 )
-            _put(empty[name], values, _joined(path, name))
+            _put(empty[name], values.to(empty[name].dtype), _joined(path, name))
 
     def _initialised(self, path: str, empty: dict[str, Tensor]) -> dict[str, Tensor]:
         parts = path.split(".") if path else []

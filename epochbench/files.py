@@ -61,6 +61,11 @@ def unpacked(path: Path) -> Iterator[io.BufferedIOBase]:
             raise EOFError(error) from error  # as gzip does for a file that is cut short
 
 
+def is_gzipped(file: io.BufferedIOBase) -> bool:
+    """Of a file from `unpacked`."""
+    return isinstance(file, gzip.GzipFile)
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn a failure to read `path` into a message that names it."""

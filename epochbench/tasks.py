@@ -65,6 +65,7 @@ class Data(Record):
     held_out: "Data | None" = None  # for the evaluation
     why_no_held_out: str | None = None
     warnings: tuple[str, ...] = ()
+    remark: str | None = None  # the data set's own, to show with its cases
 
 
 class BuiltModel(Record):

@@ -119,21 +119,39 @@ def sequence_length(context: Context) -> int:
 
 
 @cache
-def sequences(context: Context) -> tuple[Batch, Batch]:
-    """Those to train on, and those held out."""
+def sequences(context: Context) -> tuple[Any, Any]:
+    """The data sets to train on and to hold out."""
     size, config = SIZES[context.preset], configuration(context).get_text_config()
-    length = sequence_length(context)
-    rows, vocabulary = size.sequences + size.held_out, config.vocab_size
+    length, rows = sequence_length(context), size.sequences + size.held_out
+    origin = None
     if context.data:
-        ids = corpus.pack(context.data, tokenizer(context), length=length, rows=rows)
-        if ids.max() >= vocabulary:
-            raise InputError(f"the tokenizer has more tokens than the model's {vocabulary:,}.")
-        whole = {"input_ids": ids, "labels": ids}
+        found = corpus.read(
+            context.data, tokenizer(context), length=length, rows=rows, padded=context.padded
+        )
+        whole, origin = found.columns, found.origin
+        if whole["input_ids"].max() >= config.vocab_size:
+            raise InputError(
+                f"the tokenizer has more tokens than the model's {config.vocab_size:,}."
+            )
     else:
-        is_ragged = context.preset == "quick"
-        whole = corpus.generate(rows, length=length, vocabulary=vocabulary, is_ragged=is_ragged)
-    trained = max(1, len(whole["labels"]) * size.sequences // rows)
-    return {k: v[:trained] for k, v in whole.items()}, {k: v[trained:] for k, v in whole.items()}
+        is_ragged = context.padded or context.preset == "quick"
+        whole = corpus.generate(
+            rows, length=length, vocabulary=config.vocab_size, is_ragged=is_ragged
+        )
+        if context.padded:
+            origin = "generated tokens"
+            whole["attention_mask"] = (whole["labels"] != corpus.IGNORED).long()
+    cut = max(1, len(whole["labels"]) * size.sequences // rows)
+    trained = {name: column[:cut] for name, column in whole.items()}
+    held_out = {name: column[cut:] for name, column in whole.items()}
+    dataset = as_dataset(trained)
+    if origin:
+        dataset.remark = f"it trains on {origin}: {corpus.describe_use(trained)}"
+    return dataset, as_dataset(held_out)
+
+
+def as_dataset(columns: Batch) -> Any:
+    return StackDataset(**columns)  # type: ignore[arg-type]
 
 
 def targets(batch: Batch) -> Tensor:
@@ -159,7 +177,7 @@ def workload(context: Context) -> Workload:
         remark = "each byte of the text is a token. For others, give --tokenizer"
     return Workload(
         model=model,
-        dataset=lambda: StackDataset(**sequences(context)[0]),  # type: ignore[arg-type]
+        dataset=lambda: sequences(context)[0],
         loss=lambda model, batch: model(**batch),
         tokens=targets,
         batch_size=size.batch,
@@ -167,11 +185,11 @@ def workload(context: Context) -> Workload:
         optimizer=partial(AdamW, lr=rate),
         schedule=lambda epochs_done, epochs: 1 - epochs_done / epochs,
         clip_norm=1.0,
-        eval_dataset=lambda: StackDataset(**sequences(context)[1]),  # type: ignore[arg-type]
+        eval_dataset=lambda: sequences(context)[1],
         evaluate=evaluate,
         data_id=None if context.data else corpus.GENERATED_ID,
         fetch=lambda _: pretrained.fetch(name) if name else None,
         remark=remark,
-        follows=("seq_len", "lora"),
+        follows=("seq_len", "lora", "padded"),
         seq_len=sequence_length(context),
     )

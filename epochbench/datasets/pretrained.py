@@ -12,7 +12,7 @@ from epochbench.datasets.checkpoint.weights import Task, Weights
 from epochbench.engines.building.meta import parameters_on_meta
 from epochbench.errors import InputError
 
-_SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # the first that it has
 _TOKENIZERS = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 _TOKENIZER_SETTINGS = (

@@ -155,6 +155,8 @@ def start(task: tasks.RankTask, heartbeat: Heartbeat) -> Iterator[Rank]:
         strategy.hazards = task.hazards or ()
         # Fabric reads the precision as it starts, and raises if a file has set only part of it.
         remarks = _restore_precision(accelerator, case)
+        if task.data.remark:
+            remarks.append(task.data.remark)
         strategy.start()
         # The engine's own idea of its rank picks the samples, so that the audit can catch it out.
         sampler = Sampler(case, task.data.samples, strategy.rank, is_stream=task.data.is_stream)

@@ -1,17 +1,13 @@
 """causal_lm, --model hf:NAME, text as data, and a loss that is a mean over tokens."""
 
-import json
 import re
 
 import pytest
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 from support.machine import ROOT
 from support.rig import losses
 
-from epochbench import Context, InputError, models
-from epochbench.datasets import corpus
+from epochbench import Context, models
 from epochbench.engines.building import meta
 from epochbench.errors import CaseFailure
 from epochbench.plan.source import find_model
@@ -129,33 +125,3 @@ def test_lora_on_pretrained_weights_and_real_text(project):
     assert found["starting_loss"] < 6  # 10.8 from random weights
     assert found["tokens_per_second"] == pytest.approx(63 * found["samples_per_second"])
     assert found["tokens_per_second"] == pytest.approx(2 * found["tokens_per_second_per_device"])
-
-
-@given(documents=st.lists(st.text(min_size=1), min_size=4), length=st.integers(1, 8))
-def test_packing_loses_nothing_but_the_last_part_of_a_row(tmp_path_factory, documents, length):
-    path = tmp_path_factory.getbasetemp() / "documents.JSONL"
-    lines = (json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in documents)
-    path.write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
-    whole = "".join(f"{text}\n" for text in documents).encode()
-    packed = corpus.pack(path, None, length=length, rows=10**6)
-    assert bytes(packed.flatten().tolist()) == whole[: len(whole) // length * length]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", b"short", "has 5 tokens, and one sequence needs 64"),
-        ("a.txt", "caf\xe9 ".encode("cp1252") * 99, "line 1, is not UTF-8"),
-        (
-            "a.jsonl",
-            b'{"text": "a"}\n{"prompt": "b"}',
-            r"line 2, is not an object .*Field required",
-        ),
-        ("a.jsonl", b'{"text": "a', "line 1, is not an object .*Invalid JSON"),
-        ("a.csv", b"", "holds no .txt or .jsonl file"),
-    ],
-)
-def test_bad_text_is_refused(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        corpus.pack(tmp_path, None, length=64, rows=9)

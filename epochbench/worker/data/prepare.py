@@ -53,6 +53,9 @@ def _prepare(task: tasks.PrepareData, heartbeat: Heartbeat) -> tasks.Data:
         if not data.file:
             data = data.model_copy(update={"batches": identity.describe(dataset, workload, data)})
     update: dict[str, object] = {"id": workload.data_id or data.id}
+    remark = getattr(dataset, "remark", None)
+    if isinstance(remark, str):
+        update["remark"] = remark
     if workload.eval_dataset:
         heartbeat.tick()
         try:

@@ -25,3 +25,9 @@ def test_an_engines_own_bf16(cuda, alone, strategy):
     result = cuda.train("causal_lm", strategy, precision="bf16-native", **SHORT)
     assert result.verification.verdict == "verified"
     assert losses(result) == pytest.approx(losses(alone), rel=0.02)
+
+
+@pytest.mark.parametrize(("strategy", "lora"), [("fsdp", 4), ("deepspeed_zero3", None)])
+def test_weights_in_bf16_with_and_without_adapters(cuda, strategy, lora):
+    settings = {"precision": "bf16-true", "lora": lora, "seq_len": 16, "padded": True, **SHORT}
+    assert cuda.train("causal_lm", strategy, **settings).verification.verdict == "verified"

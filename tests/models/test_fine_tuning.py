@@ -9,6 +9,7 @@ from support.rig import losses
 
 from epochbench import Context, InputError, models
 from epochbench.engines.building import meta
+from epochbench.errors import CaseFailure
 
 TINY = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 SHORT = {"steps": 3, "epochs": 1, "seq_len": 16}
@@ -81,7 +82,7 @@ def test_it_trains_as_in_one_process(rig, strategy, settings):
     assert losses(result) == pytest.approx(losses(alone), abs=2e-3)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_zero2", "deepspeed_zero3"])
+@pytest.mark.parametrize("strategy", ["ddp", "deepspeed_zero1", "deepspeed_zero3"])
 def test_bf16_true_keeps_the_weights_the_gradients_and_the_state_in_bf16(rig, tmp_path, strategy):
     (model := tmp_path / "strict.py").write_text(
         """
@@ -104,6 +105,30 @@ def workload(context):
     result = rig.train(str(model), strategy, precision="bf16-true", **SHORT)
     assert result.verification.verdict == "verified"
     assert not result.remarks
+
+
+def test_bf16_true_catches_a_wrong_update_that_is_smaller_than_a_weights_rounding(rig, tmp_path):
+    (model := tmp_path / "slow.py").write_text(
+        "import dataclasses, torch\nfrom epochbench import models\n"
+        "def workload(context):\n    base = models.load('causal_lm', context)\n"
+        "    return dataclasses.replace(base, optimizer=lambda w: torch.optim.AdamW(w, 2e-5))"
+    )
+    (strategy := tmp_path / "undoes.py").write_text(
+        """
+from epochbench.engines.ddp import DDP
+
+class Undoes(DDP):
+    def step(self):
+        weight = self.objective.network.model.layers[0].mlp.up_proj.weight.data
+        before = weight.clone()
+        super().step()
+        weight.lerp_(before, 0.5)
+
+strategy = Undoes
+"""
+    )
+    with pytest.raises(CaseFailure, match=r"the update of .*up_proj.weight differs"):
+        rig.train(str(model), str(strategy), precision="bf16-true", **SHORT)
 
 
 def test_tokens_per_second_leave_out_padding_and_prompts(rig, tmp_path):

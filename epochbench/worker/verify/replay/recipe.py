@@ -20,6 +20,8 @@ from epochbench.worker.verify.replay.snapshot import Snapshot
 from epochbench.worker.verify.replay.update_noise import UpdateNoise
 from epochbench.worker.verify.step_gradients import UNREADABLE
 
+_ROUNDED_OTHERWISE = 4  # elements of a weight in bf16, beyond what the tolerance allows
+
 
 class Recipe:
     def __init__(self, reference: Reference, recording: Recording, findings: Findings) -> None:
@@ -200,10 +202,7 @@ class Recipe:
         if after.equal(expected):
             return
         update, gap = _norm(expected - before), _norm(after - expected)
-        # A master copy in fp32 keeps what bf16 rounds away, so each weight may be one step off.
-        edits_bf16 = self._recording.in_bf16 and self._reference.workload.after_step
-        dtype = torch.bfloat16 if edits_bf16 else expected.dtype
-        rounding = tolerance.epsilon(dtype) * _norm(expected)
+        rounding = self._rounding(after, expected)
         if after is before and is_unread:
             template = "at step {step}, the optimizer did not update {name}."
             findings.add(Finding.wrong("no update", template, step=step.number, name=name))
@@ -221,6 +220,17 @@ class Recipe:
                 optimizer=type(self._optimizer).__name__,
             )
             findings.add_unless_approximate(fault.because(self._cause(after is before)))
+
+    def _rounding(self, after: Tensor, expected: Tensor) -> float:
+        """The part of the gap that may come from storing the weight in its type."""
+        if self._reference.case.numerics.casts_weights and expected.dtype == torch.bfloat16:
+            # Both sides round alike. An allowance for every element would exceed most updates.
+            differing = expected[after != expected]
+            return tolerance.epsilon(expected.dtype) * _norm(differing[:_ROUNDED_OTHERWISE])
+        # A master copy in fp32 keeps what bf16 rounds away, so each weight may be one step off.
+        edits_bf16 = self._recording.in_bf16 and self._reference.workload.after_step
+        dtype = torch.bfloat16 if edits_bf16 else expected.dtype
+        return tolerance.epsilon(dtype) * _norm(expected)
 
     def _cause(self, is_unchanged: bool) -> Cause | None:
         if is_unchanged:

@@ -15,6 +15,7 @@ from epochbench.plan.script_case import ScriptCase
 from epochbench.plan.source import Source
 from epochbench.record import Record
 from epochbench.results.check_result import Transfer
+from epochbench.results.checkpoints.trace import Trace
 from epochbench.results.findings import Findings, StateChange
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.telemetry import Sensor
@@ -258,3 +259,43 @@ class TimeCollectives(Task):
 class Transfers(Record):
     transfers: tuple[Transfer, ...]
     wrong: str | None
+
+
+class TryFolder(Task):
+    entry = "epochbench.worker.checkpoints.storage:try_folder"
+    folder: Path
+
+
+class FolderTried(Record):
+    exists: bool
+    error: str | None = None  # of a write
+
+
+class CheckpointTask(RankTask):
+    folder: Path
+    key: str = Field(repr=False)  # signs the objects that the ranks send each other
+
+
+class SaveCheckpoint(CheckpointTask):
+    entry = "epochbench.worker.checkpoints.workload:save"
+    background_folder: Path  # for the asynchronous save
+
+
+class Saved(Record):
+    trace: Trace
+    seconds: float
+    size_bytes: int
+    has_grown: bool  # since the save returned. Only rank 0 looks
+    stall_seconds: float | None
+    why_no_stall: str | None
+    file_system: str
+
+
+class ResumeFromCheckpoint(CheckpointTask):
+    entry = "epochbench.worker.checkpoints.workload:resume"
+
+
+class Resumed(Record):
+    trace: Trace
+    seconds: float
+    why_cached: str | None  # why the load may have read from a cache

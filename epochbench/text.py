@@ -33,6 +33,10 @@ def size(size_bytes: float) -> str:
     return f"{mib:.0f} MiB" if mib < 10_000 else f"{mib / 1024:.1f} GiB"
 
 
+def file_size(size_bytes: float) -> str:
+    return size(size_bytes) if size_bytes >= 10 * 2**20 else f"{size_bytes / 1024:,.0f} KiB"
+
+
 def device_time(hours: float) -> str:
     return f"{figure(hours)} device-hours"
 

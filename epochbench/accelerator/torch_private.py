@@ -1,5 +1,6 @@
 """Our use of torch's private parts. Tested from torch 2.9."""
 
+import hmac
 import itertools
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,6 +40,8 @@ WRAPPERS = {"module", "_forward_module", "_original_module", "_orig_mod", "_fsdp
 COMPILED, CHECKPOINT_WRAPPER = "_orig_mod", "_checkpoint_wrapped_module"
 
 LAZY_IMPORTS = "torch._dynamo", "torch.utils.serialization.config"  # slow, and at first use
+
+_SIGNATURE_BYTES = 32  # of SHA-256
 
 builtin_linear = torch._C._nn.linear
 cudnn_rnn, cudnn_rnn_backward = torch.ops.aten._cudnn_rnn, torch.ops.aten._cudnn_rnn_backward
@@ -115,6 +118,30 @@ def watching_world_size() -> Iterator[Mock]:
         patch.object(module, "_get_group_size", wraps=module._get_group_size) as mock,
     ):
         yield mock
+
+
+@contextmanager
+def signing_objects(key: bytes) -> Iterator[None]:
+    """Within it, torch's collectives of objects unpickle only what a holder of `key` has sent."""
+    module: Any = dist.distributed_c10d
+    encode, decode = module._object_to_tensor, module._tensor_to_object
+
+    def signature_of(payload: Tensor) -> bytes:
+        return hmac.digest(key, payload.cpu().numpy().tobytes(), "sha256")
+
+    def encode_signed(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        payload, size = encode(*arguments, **options)
+        signature = payload.new_tensor(list(signature_of(payload)))
+        return torch.cat([signature, payload]), size + _SIGNATURE_BYTES
+
+    def decode_signed(message: Tensor, size: Tensor, *arguments: Any, **options: Any) -> Any:
+        signature, payload = message[:_SIGNATURE_BYTES], message[_SIGNATURE_BYTES : int(size)]
+        if not hmac.compare_digest(bytes(signature.tolist()), signature_of(payload)):
+            raise RuntimeError("an object arrived that no rank of this case has signed")
+        return decode(payload, len(payload), *arguments, **options)
+
+    with patch.multiple(module, _object_to_tensor=encode_signed, _tensor_to_object=decode_signed):
+        yield
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from epochbench.cli.runs import RUN, STORAGE, Storage, warn
 from epochbench.errors import InputError
+from epochbench.report.analysis.intervals import DEFAULT_FAILURE_HOURS
 
 if TYPE_CHECKING:
     from epochbench.report.publish import Request
@@ -43,15 +44,22 @@ def report(
     against: Annotated[
         str | None, Option(help="The hardware to compare others with. Default: the slowest.")
     ] = None,
+    failure_hours: Annotated[
+        str, Option(metavar="HOURS", help="The mean time between failures, for checkpoints.")
+    ] = f"{DEFAULT_FAILURE_HOURS:g}",
     storage: Storage = STORAGE,
 ) -> None:
     """Make scaling tables, findings and plots from saved runs."""
-    from epochbench.plan.parsers import one_of
+    from epochbench.plan.parsers import one_of, positive
     from epochbench.report import publish
 
     request = _request(form, output, plots, title, price, forecast)
     kind: Any = baseline and one_of(["one-device", "smallest"])(baseline)
-    _write(publish.report(_load(runs, storage, output), request, kind, against), output)
+    try:
+        hours = positive(failure_hours)
+    except InputError as error:
+        raise InputError(f"--failure-hours: {error}") from None
+    _write(publish.report(_load(runs, storage, output), request, kind, against, hours), output)
 
 
 def forecast(

@@ -45,6 +45,14 @@ class LossScale:
         self._good_steps = 0
         optimizer.override_loss_scale(self._FIRST)
 
+    def state_dict(self) -> dict[str, Any]:
+        """With GradScaler's keys."""
+        return {"scale": float(self._optimizer.loss_scale), "_growth_tracker": self._good_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._good_steps = state["_growth_tracker"]
+        self._optimizer.override_loss_scale(state["scale"])
+
     def update(self) -> None:
         optimizer = self._optimizer
         if optimizer.overflow:

@@ -1,7 +1,9 @@
 """The base of every strategy: a Lightning Fabric environment around an `Objective`."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -9,13 +11,15 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.fabric.strategies import Strategy as FabricStrategy
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from epochbench.accelerator import accelerator_for
 from epochbench.accelerator.torch_private import whole
-from epochbench.engines import explanations, fabric_private
+from epochbench.engines import checkpoints, explanations, fabric_private
 from epochbench.engines.building import optimizers
+from epochbench.engines.checkpoints import LoopState
 from epochbench.engines.footprint import Footprint
 from epochbench.engines.hazards import WeightUse
 from epochbench.engines.objective import Objective
@@ -235,6 +239,34 @@ class Strategy:
 
         with register_optimizer_step_pre_hook(before_step):
             yield
+
+    def save_checkpoint(self, folder: Path, loop_state: LoopState) -> None:
+        """Writes all that a resume needs into an empty folder. All ranks call this together."""
+        checkpoints.save(folder, self.objective, self.optimizer)
+        self._save_own_state(folder, loop_state)
+
+    def start_saving_checkpoint(
+        self, folder: Path, loop_state: LoopState, group: ProcessGroup
+    ) -> Future[Any]:
+        """The same, but training goes on meanwhile. `group` is a gloo group for this alone."""
+        self._save_own_state(folder, loop_state)
+        return checkpoints.start_saving(folder, self.objective, self.optimizer, group)
+
+    def load_checkpoint(self, folder: Path) -> LoopState:
+        """In fresh processes, after `setup`. Returns the `loop_state` that this rank saved."""
+        own = checkpoints.load_own(folder, self.rank_info.rank)
+        checkpoints.load(folder, self.objective, self.optimizer, own["optimizer"])
+        self.scaler.load_state_dict(own["scaler"])
+        return dict(own["loop"])
+
+    def loss_scaler_state(self) -> dict[str, Any]:
+        """In the form of a GradScaler's state dict. It is empty unless the loss is scaled."""
+        return self.scaler.state_dict()
+
+    def _save_own_state(self, folder: Path, loop_state: LoopState) -> None:
+        rest = checkpoints.rest_of(self.objective, self.optimizer)
+        own = {"loop": loop_state, "scaler": self.loss_scaler_state(), "optimizer": rest}
+        checkpoints.save_own(folder, self.rank_info.rank, own)
 
     def reports(self, step: Callable[[], None]) -> dict[str, str]:
         """Files for a profile, from the engine's own tools. All ranks may take one `step`."""

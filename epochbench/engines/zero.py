@@ -6,6 +6,7 @@ import pprint
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
 from typing import Any, ClassVar
 from unittest.mock import patch
 
@@ -20,6 +21,7 @@ from torch.optim import Optimizer
 from epochbench.accelerator import ACCELERATORS
 from epochbench.accelerator.torch_private import builtin_linear, version_of
 from epochbench.engines import (
+    checkpoints,
     deepspeed_private,
     explanations,
     hazards,
@@ -31,6 +33,7 @@ from epochbench.engines import (
     zero_leaves,
 )
 from epochbench.engines.building import optimizer_trials
+from epochbench.engines.checkpoints import LoopState
 from epochbench.engines.deepspeed_private import LossScale, get_zero_config, see_memory_usage
 from epochbench.engines.fabric_private import DeepSpeedOnAnyDevice, KeepingWeightTypes
 from epochbench.engines.objective import Objective
@@ -297,6 +300,23 @@ class Zero(Strategy):
 
         with patch.object(zero, "step", show_and_step):
             yield
+
+    def save_checkpoint(self, folder: Path, loop_state: LoopState) -> None:
+        self.engine.save_checkpoint(str(folder))
+        own = {"loop": loop_state, "scaler": self.loss_scaler_state()}
+        checkpoints.save_own(folder, self.rank_info.rank, own)
+
+    def load_checkpoint(self, folder: Path) -> LoopState:
+        loaded_from, _ = self.engine.load_checkpoint(str(folder))
+        if loaded_from is None:  # DeepSpeed only logs that
+            raise InputError("DeepSpeed found no checkpoint that it can load.")
+        own = checkpoints.load_own(folder, self.rank_info.rank)
+        if self._loss_scale:
+            self._loss_scale.load_state_dict(own["scaler"])
+        return dict(own["loop"])
+
+    def loss_scaler_state(self) -> dict[str, Any]:
+        return self._loss_scale.state_dict() if self._loss_scale else {}
 
     def setup_code(self) -> str:
         return setup_code.deepspeed(self, self._config_code)

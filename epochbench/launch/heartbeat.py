@@ -24,6 +24,8 @@ class Stage(IntEnum):
     FINISHING = 6
     PROFILING = 7
     COMMUNICATING = 8
+    SAVING = 9
+    RESUMING = 10
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

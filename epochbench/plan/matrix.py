@@ -111,6 +111,14 @@ def of_scripts(scripts: Sequence[Script], given: Given, allocation: Allocation) 
     return list(dict.fromkeys(cases))
 
 
+def at(
+    topologies: Sequence[Topology], case: Case, allocation: Allocation, inspector: Inspector
+) -> Matrix:
+    """The same case on each of these."""
+    proposed = [case.model_copy(update={"topology": topology}) for topology in topologies]
+    return _reviewed(proposed, inspector.review(case.strategy, proposed), allocation)
+
+
 def _topologies(
     asked: Sequence[Topology], allocation: Allocation, device: Device
 ) -> Sequence[Topology]:

@@ -49,6 +49,12 @@ class _Acceptance(Record):
         "PERCENT", parse.percent, "How much slower than its peers a link may be")] = 50
 
 
+class _Checkpoints(Record):
+    checkpoint_dir: Annotated[Path | None, Option(
+        "DIR", parse.existing_path, "A folder on the file system to try. All nodes must see it",
+        "the results folder")] = None
+
+
 class _Running(Record):
     repeats: Annotated[int, Option(
         "N", parse.count, "Time each case N times, in fresh processes")] = 1
@@ -68,7 +74,7 @@ class _Running(Record):
 # fmt: on
 
 
-class Options(_Scripts, _Assertions, _Acceptance, _Running):
+class Options(_Scripts, _Assertions, _Acceptance, _Checkpoints, _Running):
     settings: dict[str, Any] = Field(default_factory=dict)  # those that were given
     profiler: Profiler = Profiler()
 
@@ -104,6 +110,7 @@ GROUPS: dict[str, type[Record]] = {
     "the cases (a comma LIST adds an axis)": Settings,
     "what is asserted": _Assertions,
     "accepting a cluster (bench/test_devices.py, bench/test_links.py)": _Acceptance,
+    "checkpoints (bench/test_checkpoints.py)": _Checkpoints,
     "profiling (a pass of its own, after the timed epochs)": Profiler,
     "running": _Running,
 }

@@ -6,9 +6,10 @@ import pytest
 
 from epochbench.expectations.bound import Bound
 from epochbench.plan.profiler import Profiler, Schedule
-from epochbench.plugin.benchmark import record, record_standing
+from epochbench.plugin.benchmark import record, record_checkpoint, record_standing
 from epochbench.plugin.fixtures import (
     baseline,
+    checkpoint_check,
     device_check,
     environment,
     expected,
@@ -22,12 +23,14 @@ __all__ = [
     "Profiler",
     "Schedule",
     "baseline",
+    "checkpoint_check",
     "device_check",
     "environment",
     "expected",
     "link_check",
     "profiler",
     "record",
+    "record_checkpoint",
     "record_standing",
     "training_case",
 ]

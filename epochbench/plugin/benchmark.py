@@ -4,10 +4,13 @@ from pytest_benchmark.fixture import BenchmarkFixture
 
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.check_result import CheckResult
+from epochbench.results.checkpoints.record import CheckpointRecord
 from epochbench.results.result import Baseline, Result
 from epochbench.results.storage import benchmark_private
 
 _RECORDED = "epochbench_record"
+
+AnyRecord = CaseRecord | CheckResult | CheckpointRecord
 
 
 def record(benchmark: BenchmarkFixture, result: Result, baseline: Baseline) -> None:
@@ -20,13 +23,18 @@ def record_standing(benchmark: BenchmarkFixture, standing: CheckResult) -> None:
     _record(benchmark, standing)
 
 
-def _record(benchmark: BenchmarkFixture, found: CaseRecord | CheckResult) -> None:
+def record_checkpoint(benchmark: BenchmarkFixture, checkpoint: CheckpointRecord) -> None:
+    """Give pytest-benchmark one round for each save that was timed."""
+    _record(benchmark, checkpoint)
+
+
+def _record(benchmark: BenchmarkFixture, found: AnyRecord) -> None:
     setattr(benchmark, _RECORDED, found)
-    if not benchmark.disabled:
+    if found.rounds and not benchmark.disabled:
         benchmark.group = found.work
         benchmark.extra_info.update(found.stored())
         benchmark_private.add_rounds(benchmark, found.rounds)
 
 
-def recorded(benchmark: BenchmarkFixture | None) -> CaseRecord | CheckResult | None:
+def recorded(benchmark: BenchmarkFixture | None) -> AnyRecord | None:
     return getattr(benchmark, _RECORDED, None)

@@ -10,8 +10,8 @@ from epochbench.errors import InputError
 from epochbench.plugin import pytest_private, selection
 from epochbench.plugin.session import Session
 
-_ONLY_WHEN_NAMED = "test_devices.py", "test_links.py"
-_PARAMETRIZING = {"training_case", "device_check", "link_check"}
+_ONLY_WHEN_NAMED = "test_checkpoints.py", "test_devices.py", "test_links.py"
+_PARAMETRIZING = {"training_case", "checkpoint_check", "device_check", "link_check"}
 
 
 class Collection:
@@ -24,6 +24,7 @@ class Collection:
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{selection.MARK}(case): the case that a test runs")
         config.addinivalue_line("markers", f"{selection.COMPONENT_MARK}: what a test checks")
+        config.addinivalue_line("markers", f"{selection.CHECKPOINT_MARK}(case): the case to resume")
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         """pytest does not ask this about a file that the command line names."""
@@ -47,7 +48,11 @@ class Collection:
             selection.parametrize(metafunc, session.training.matrix)
             return
         if not session.timed:
-            raise InputError("devices and links cannot be checked with -n. Remove -n.")
+            what = "checkpoints" if fixture == "checkpoint_check" else "devices and links"
+            raise InputError(f"{what} cannot be checked with -n. Remove -n.")
+        if fixture == "checkpoint_check":
+            selection.parametrize(metafunc, session.checkpoints.matrix, selection.CHECKPOINT_MARK)
+            return
         components = session.checks.devices if fixture == "device_check" else session.checks.links
         selection.parametrize_checks(metafunc, fixture, components)
 
@@ -70,6 +75,7 @@ class Collection:
             raise pytest.UsageError(str(self._bad_input))
         training, checks = self._session.training, self._session.checks
         checks.selected = list(filter(None, map(selection.component_of, items)))
+        self._session.checkpoints.selected = list(filter(None, map(selection.checkpoint_of, items)))
         if not self._generated:
             return
         items[:] = selection.with_baselines(items, self._generated, training.matrix)

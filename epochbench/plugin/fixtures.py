@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import pytest
 
+from epochbench.errors import CaseFailure
 from epochbench.expectations.expected import Expected
 from epochbench.plan.profiler import Profiler
 from epochbench.plan.script_case import AnyCase
-from epochbench.plugin.selection import case_of, component_of
+from epochbench.plugin.selection import case_of, checkpoint_of, component_of
 from epochbench.plugin.session import SESSION, Session
 from epochbench.results.check_result import CheckResult, Component
+from epochbench.results.checkpoints.record import CheckpointRecord
 from epochbench.results.result import Baseline, Result
 
 
@@ -50,6 +52,21 @@ class Check:
         peers = self._expected.among_peers(found, self.tolerance_percent)
         pinned = self._expected.step_seconds(found)
         return found.slowdown_percent in peers and found.step_seconds in pinned
+
+
+@dataclass(frozen=True)
+class CheckpointCheck:
+    """One case, to be saved and resumed."""
+
+    case: AnyCase
+    _session: Session
+
+    def run(self) -> CheckpointRecord:
+        """Saves it, and resumes it in fresh processes. Fails if the resume is wrong."""
+        found = self._session.checkpoints.measure(self.case)
+        if found.verification == "wrong":
+            raise CaseFailure("wrong", found.verification_reason or "")
+        return found
 
 
 @pytest.fixture
@@ -99,6 +116,17 @@ def device_check(request: pytest.FixtureRequest) -> Check:
 def link_check(request: pytest.FixtureRequest) -> Check:
     """The links within a node, a node's link to the others, or all. It parametrizes a test."""
     return _check(request, request.config.stash[SESSION].run.options.link_tolerance)
+
+
+@pytest.fixture
+def checkpoint_check(request: pytest.FixtureRequest) -> CheckpointCheck:
+    """One case of a workload or a script. It parametrizes a test."""
+    case, session = checkpoint_of(request.node), request.config.stash[SESSION]
+    assert case is not None
+    reason = session.training.skip_reason(case)
+    if reason:
+        pytest.skip(reason)
+    return CheckpointCheck(case, session)
 
 
 def _check(request: pytest.FixtureRequest, tolerance_percent: float) -> Check:

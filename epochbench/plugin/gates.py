@@ -33,7 +33,8 @@ class Gates:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        case, component = selection.case_of(item), selection.component_of(item)
+        case = selection.case_of(item) or selection.checkpoint_of(item)
+        component = selection.component_of(item)
         is_ours = case or item.get_closest_marker(selection.COMPONENT_MARK)
         if is_ours and (call.when == "call" or report.skipped):
             subject = case or component

@@ -10,10 +10,11 @@ from epochbench.expectations.expected import Expected
 from epochbench.launch.job import LIMIT_SIGNALS
 from epochbench.plugin import pytest_private
 from epochbench.plugin.benchmark import recorded
-from epochbench.plugin.selection import case_of, component_of
+from epochbench.plugin.selection import case_of, checkpoint_of, component_of
 from epochbench.plugin.session import Session
 from epochbench.results.case_record import CaseRecord, NoTime
 from epochbench.results.check_result import CheckResult
+from epochbench.results.checkpoints.record import CheckpointRecord
 from epochbench.results.result import Result
 from epochbench.results.storage import benchmark_private
 
@@ -48,7 +49,7 @@ class Outcomes:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
-        if case_of(item) and not self._only_looking():
+        if (case_of(item) or checkpoint_of(item)) and not self._only_looking():
             try:
                 self._session.run.nodes.restart_lost()
             except InputError as error:
@@ -57,7 +58,7 @@ class Outcomes:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         benchmark = pytest_private.fixture_of(item, "benchmark")
-        if benchmark and (case_of(item) or component_of(item)):
+        if benchmark and (case_of(item) or component_of(item) or checkpoint_of(item)):
             # pytest's own name starts at its root folder, which --data or --model can move.
             file = f"{item.path.parent.name}/{item.path.name}"
             benchmark_private.adopt(benchmark, f"{file}::{item.name}")
@@ -66,6 +67,12 @@ class Outcomes:
         result = self._session.training.results.get(case) if (case := case_of(item)) else None
         if result:
             self._require(result, self._session.expected(item.path.parent))
+        resumed = checkpoint_of(item)
+        checkpoint = self._session.checkpoints.records.get(resumed) if resumed else None
+        is_required = self._session.run.options.require_verified
+        if checkpoint and is_required and checkpoint.verification != "verified":
+            why = f"{checkpoint.verification}: {checkpoint.verification_reason}"
+            pytest.fail(f"--require-verified: this case is {why}", pytrace=False)
 
     def _require(self, result: Result, expected: Expected) -> None:
         found, is_required = result.verification, self._session.run.options.require_verified
@@ -81,9 +88,9 @@ class Outcomes:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        case, component = case_of(item), component_of(item)
+        case, component, resumed = case_of(item), component_of(item), checkpoint_of(item)
         is_ending = call.when == "call" or (call.when == "setup" and not report.passed)
-        if not ((case or component) and is_ending):
+        if not ((case or component or resumed) and is_ending):
             return report
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, CaseFailure | InputError):
@@ -104,6 +111,12 @@ class Outcomes:
                 self._session.training.cut_short.add(case)
         elif error and component:
             found = CheckResult(**dict(component), status=_status(error), reason=_reason(error))
+        elif error and resumed:
+            known = self._session.checkpoints.records.get(resumed) or CheckpointRecord.of(resumed)
+            ending = {"status": _status(error), "reason": _reason(error), "rounds": ()}
+            found = known.model_copy(update=ending)
+        if resumed and isinstance(found, CheckpointRecord):
+            self._session.checkpoints.records[resumed] = found
         if case and isinstance(found, CaseRecord):
             self._session.training.records[case] = found
         if component and isinstance(found, CheckResult):

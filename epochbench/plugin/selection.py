@@ -10,15 +10,18 @@ from epochbench.results.check_result import Component
 
 MARK = "benchcase"
 COMPONENT_MARK = "benchpart"
+CHECKPOINT_MARK = "benchsave"
 
 # Plain values, which pytest-benchmark saves as `params` and can group by.
 _PARAMETERS = ("model", "strategy", "device", "topology", "epochs", "preset", "batch", "precision")
 
 
-def parametrize(metafunc: pytest.Metafunc, matrix: Mapping[AnyCase, str | None]) -> None:
+def parametrize(
+    metafunc: pytest.Metafunc, matrix: Mapping[AnyCase, str | None], mark: str = MARK
+) -> None:
     parameters = []
     for case, skip_reason in matrix.items():
-        marks = [getattr(pytest.mark, MARK)(case=case)]
+        marks = [getattr(pytest.mark, mark)(case=case)]
         if skip_reason:
             marks.append(pytest.mark.skip(reason=skip_reason))
         settings = case.settings() | ({"batch": "max"} if case.largest_batch else {})
@@ -29,6 +32,11 @@ def parametrize(metafunc: pytest.Metafunc, matrix: Mapping[AnyCase, str | None])
 
 def case_of(item: pytest.Item) -> AnyCase | None:
     mark = item.get_closest_marker(MARK)
+    return mark.kwargs["case"] if mark else None
+
+
+def checkpoint_of(item: pytest.Item) -> AnyCase | None:
+    mark = item.get_closest_marker(CHECKPOINT_MARK)
     return mark.kwargs["case"] if mark else None
 
 

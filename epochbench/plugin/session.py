@@ -14,6 +14,7 @@ from epochbench.expectations import limits_file
 from epochbench.expectations.expected import Expected
 from epochbench.health.checks import Checks
 from epochbench.results.fingerprint import Planned
+from epochbench.runner.checkpoints.cases import Checkpoints
 from epochbench.runner.context import RunContext
 from epochbench.runner.training import Training
 
@@ -24,6 +25,7 @@ class Session:
         self.timed = timed
         self.training = Training(run)
         self.checks = Checks(run)
+        self.checkpoints = Checkpoints(run, self.training)
         self.planned: dict[str, Planned] = {}  # by test id
         self.compared: Sequence[str] = ()
         self.setup_seconds = 0.0
@@ -32,7 +34,7 @@ class Session:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.training.selected or self.checks.selected)
+        return bool(self.training.selected or self.checks.selected or self.checkpoints.selected)
 
     def expected(self, test_folder: Path) -> Expected:
         if test_folder not in self._expected:
@@ -58,7 +60,7 @@ class Session:
 
     def prepare(self) -> None:
         """Do all that can fail on bad input, so that it fails before any training."""
-        self.planned = self.training.prepare() | self.checks.prepare()
+        self.planned = self.checkpoints.prepare() | self.training.prepare() | self.checks.prepare()
         if self.run.options.require_expectations and (uncovered := self.uncovered()):
             name, why = next(iter(uncovered.items()))
             raise InputError(

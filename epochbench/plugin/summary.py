@@ -14,11 +14,12 @@ from epochbench import masking, text
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 from epochbench.plugin import selection
+from epochbench.plugin.benchmark import AnyRecord
 from epochbench.plugin.session import Session
-from epochbench.report import checks, summary
+from epochbench.report import checkpoints, checks, summary
 from epochbench.report.output import formats
 from epochbench.results.case_record import CaseRecord
-from epochbench.results.check_result import CheckResult, Component
+from epochbench.results.check_result import Component
 from epochbench.results.storage import benchmark_private
 from epochbench.results.storage.writer import SCHEMA
 
@@ -45,6 +46,19 @@ class Summary:
         """The checks of a kind are measured at once, so one save after the last of them will do."""
         return set({check.kind: check for check in self._session.checks.selected}.values())
 
+    @property
+    def _has_cases(self) -> bool:
+        return bool(self._session.training.selected or self._session.checkpoints.selected)
+
+    @property
+    def _ended(self) -> list[AnyRecord]:
+        session = self._session
+        return [
+            *session.training.records.values(),
+            *session.checks.results.values(),
+            *session.checkpoints.records.values(),
+        ]
+
     def pytest_collection_finish(self) -> None:
         if self._session.has_work:
             self._plugin.save_through(lambda: self._save(is_final=True))
@@ -57,7 +71,9 @@ class Summary:
         report = yield
         is_ending = report.when == "call" or (report.when == "setup" and not report.passed)
         if is_ending and self._session.timed:
-            has_run = selection.case_of(item) and not report.skipped
+            has_run = (
+                selection.case_of(item) or selection.checkpoint_of(item)
+            ) and not report.skipped
             if has_run or selection.component_of(item) in self._last_checks:
                 self._save(is_final=False)
         return report
@@ -67,7 +83,8 @@ class Summary:
 
     def pytest_benchmark_update_machine_info(self, machine_info: dict[str, Any]) -> None:
         if self._session.has_work:
-            run, cases = self._session.run, self._session.training.selected
+            run = self._session.run
+            cases = [*self._session.training.selected, *self._session.checkpoints.selected]
             machine_info["nodes"] = run.nodes.allocation.describe()
             machine_info["threads"] = sorted({case.threads for case in cases})
             is_slurm = run.job and run.job.launcher == "Slurm"
@@ -77,13 +94,12 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._save_error:
             session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
-        elif self._session.training.selected and self._session.run.inspector.refused:
+        elif self._has_cases and self._session.run.inspector.refused:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(wrapper=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
-        records, results = self._session.training.records, self._session.checks.results
-        ended: list[CaseRecord | CheckResult] = [*records.values(), *results.values()]
+        ended = self._ended
         if ended and self._session.timed:
             self._plugin.hide_table(sum(bool(e.rounds) for e in ended))
         try:
@@ -91,7 +107,7 @@ class Summary:
         finally:  # also when --benchmark-compare-fail raises
             if not self._session.timed and self._saw_cases:
                 terminalreporter.write_line(_XDIST_NOTICE, yellow=True)
-            elif self._session.training.records or self._session.checks.results:
+            elif ended:
                 terminalreporter.section("epochbench")
                 for line in (*self._tables(), *self._footer()):
                     terminalreporter.write_line(line)
@@ -99,6 +115,9 @@ class Summary:
     def _tables(self) -> Iterator[str]:
         if results := list(self._session.checks.results.values()):
             yield formats.terminal(list(checks.blocks(results)))
+        saves = list(self._session.checkpoints.records.values())
+        if saves:
+            yield formats.terminal(list(checkpoints.blocks(saves)), wrap=False)
         yield from summary.lines(self._session.training.records)
         yield from summary.tracebacks(self._session.training.results.values())
 
@@ -109,14 +128,16 @@ class Summary:
         records, results = training.records, session.checks.results
         unreached = [case for case in training.selected if case not in records]
         # A resumed run that stops early again must not replace a fuller file.
-        if not (records or results) or any(case.id in training.resumed for case in unreached):
+        if not self._ended or any(case.id in training.resumed for case in unreached):
             return
         stopped = "the run stopped before this case had finished"
         skipped = (CaseRecord.without_time(case, "skipped", stopped) for case in unreached)
-        ended: list[CaseRecord | CheckResult] = [*records.values(), *skipped, *results.values()]
+        ended: list[AnyRecord] = [*self._ended, *skipped]
+        has_checked_all = results.keys() >= set(session.checks.selected)
+        has_resumed_all = session.checkpoints.records.keys() >= set(session.checkpoints.selected)
         section = {
             "schema": SCHEMA,
-            "complete": training.is_complete and results.keys() >= set(session.checks.selected),
+            "complete": training.is_complete and has_checked_all and has_resumed_all,
             "command": self._command(),
             "run_id": session.run.journal.id,
             "setup_seconds": session.setup_seconds,

@@ -6,7 +6,16 @@ from collections.abc import Iterator, Sequence
 
 from epochbench import text
 from epochbench.plan.case import BASELINE_STRATEGY
-from epochbench.report import across, checks, findings, forecasts, method, recommendation, tables
+from epochbench.report import (
+    across,
+    checkpoints,
+    checks,
+    findings,
+    forecasts,
+    method,
+    recommendation,
+    tables,
+)
 from epochbench.report.analysis import costs
 from epochbench.report.analysis.forecast import Series
 from epochbench.report.analysis.hardware import SharedCase
@@ -23,6 +32,7 @@ def blocks(
     shared: Sequence[SharedCase],
     prices: Prices,
     predicted: Sequence[Series],
+    failure_hours: float,
 ) -> Iterator[Block]:
     yield from across.hardware(sections, shared, prices)
     # Sections that differ only in their fingerprint are told apart from the first of them.
@@ -41,6 +51,7 @@ def blocks(
     yield from recommendation.blocks(sections, prices)
     for run in runs:
         yield from checks.blocks(run.checks, run.name)
+        yield from checkpoints.blocks(run.checkpoints, run.name, failure_hours)
     yield from method.blocks(runs, titled)
 
 

@@ -12,7 +12,7 @@ from epochbench import files
 from epochbench.errors import InputError
 from epochbench.plan.topology import Topology
 from epochbench.report import document, forecasts
-from epochbench.report.analysis import costs, prices, scaling, seeds
+from epochbench.report.analysis import costs, intervals, prices, scaling, seeds
 from epochbench.report.analysis import forecast as forecasting
 from epochbench.report.analysis.hardware import SharedCase, shared_cases
 from epochbench.report.analysis.prices import Prices
@@ -43,6 +43,7 @@ def report(
     request: Request,
     baseline: scaling.BaselineKind | None,
     against: str | None,
+    failure_hours: float = intervals.DEFAULT_FAILURE_HOURS,
 ) -> str:
     sections = scaling.sections(runs, baseline)
     priced = _prices(sections, request)
@@ -50,13 +51,16 @@ def report(
     def blocks() -> Iterator[Block]:
         pooled = seeds.pooled(sections)
         predicted = _predicted(runs, pooled, request) if request.topologies else []
-        return document.blocks(runs, pooled, shared_cases(pooled, against), priced, predicted)
+        shared = shared_cases(pooled, against)
+        return document.blocks(runs, pooled, shared, priced, predicted, failure_hours)
 
     def records() -> Iterator[dict[str, Any]]:
         if request.topologies:
             raise InputError("CSV and JSON hold measurements alone. Use `epochbench forecast`.")
         shared_cases(sections, against)  # sets each cell's hardware_speedup
-        return _records(sections, priced)
+        yield from _records(sections, priced)
+        for run in runs:
+            yield from ({"run": run.name} | record.stored() for record in run.checkpoints)
 
     return _render(blocks, records, request)
 

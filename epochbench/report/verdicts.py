@@ -102,6 +102,9 @@ def failures(
     for check in new.checks:
         if check.status not in ("passed", "skipped"):
             yield text.plain(f"The new run's check of {check.name} failed: {check.reason}")
+    for checkpoint in new.checkpoints:
+        if checkpoint.status not in ("passed", "skipped"):
+            yield text.plain(f"The new run's checkpoint of {checkpoint.id}: {checkpoint.reason}")
     if not new.is_complete:
         yield "The new run is incomplete. To finish it, repeat its command with --resume."
 

@@ -17,6 +17,7 @@ from epochbench.plan.script_case import AnyCase, ScriptCase
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.storage.journal import Journal
 from epochbench.runner import libraries
+from epochbench.runner.checkpoints.folder import Folder
 from epochbench.runner.inspector import Inspector
 from epochbench.runner.nodes import Nodes
 from epochbench.runner.progress import Display
@@ -70,6 +71,13 @@ class RunContext:
     @cached_property
     def sandboxes(self) -> Sandboxes:
         return Sandboxes(self.nodes, self.journal, self.options.allow_writes or ())
+
+    @cached_property
+    def checkpoint_folder(self) -> Folder:
+        """Ask only once the agents run. It is then removed after they have ended their ranks."""
+        folder = Folder(self.options.checkpoint_dir or self.journal.folder)
+        self._closers.append(folder.remove)
+        return folder
 
     def data_for(self, case: AnyCase) -> tasks.Data:
         if isinstance(case, ScriptCase):

@@ -13,6 +13,7 @@ from epochbench.workload import Context
 # These take as long to import as torch, so the agents import them only once a model is read.
 TRAINING_LIBRARIES = (
     "epochbench.worker.fabric_import",  # before any that imports Fabric
+    "epochbench.worker.checkpoints.workload",
     "epochbench.worker.data.prepare",
     "epochbench.worker.fingerprint",
     "epochbench.worker.health.device_speed",

@@ -10,6 +10,7 @@ from epochbench.plan.options import Options
 from epochbench.plan.source import find_model, find_strategy
 from epochbench.plan.topology import Topology
 from epochbench.runner.case_runner import CaseRunner
+from epochbench.runner.checkpoints.workload import CheckpointRunner
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import Display
 from epochbench.runner.script_runner import ScriptRunner
@@ -41,6 +42,11 @@ class Rig:
 
     def runner(self, *arguments, is_too_large=False, **settings):
         return CaseRunner(*self._plan(*arguments, **settings), is_too_large=is_too_large)
+
+    def checkpoint(self, *arguments, checkpoint_dir=None, **settings):
+        run, case = self._plan(*arguments, **settings)
+        run.options = run.options.model_copy(update={"checkpoint_dir": checkpoint_dir})
+        return CheckpointRunner(run, case).measure()
 
     def script(self, command, topology, baseline=None, hang_timeout=60, **settings):
         run = self._new_run(hang_timeout=hang_timeout)

@@ -17,6 +17,7 @@ from epochbench.errors import InputError, unknown
 from epochbench.record import first_problem
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.check_result import CheckResult, Seconds
+from epochbench.results.checkpoints.record import CheckpointRecord
 from epochbench.results.storage import secrets
 from epochbench.results.storage.writer import SCHEMA
 
@@ -44,6 +45,7 @@ class SavedRun:
     is_example: bool = False  # the run that a clone comes with
     run_id: str | None = None
     is_complete: bool = True
+    checkpoints: Sequence[CheckpointRecord] = ()
 
 
 class _Origin(BaseModel):
@@ -144,8 +146,8 @@ def read(path: Path) -> SavedRun:
         entries = [*(entry["extra_info"] for entry in timed), *untimed]
         records = _records(
             name_of(path),
-            [entry for entry in timed if "part" not in entry["extra_info"]],
-            [entry for entry in untimed if "part" not in entry],
+            [entry for entry in timed if _is_training(entry["extra_info"])],
+            [entry for entry in untimed if _is_training(entry)],
         )
         checks = [CheckResult(**entry) for entry in entries if "part" in entry]
         origin = _Origin.model_validate(section | {"time": document.get("datetime")})
@@ -162,11 +164,20 @@ def read(path: Path) -> SavedRun:
             is_example=origin.example,
             run_id=origin.run_id,
             is_complete=origin.complete,
+            checkpoints=[CheckpointRecord(**entry) for entry in entries if _is_checkpoint(entry)],
         )
     except ValidationError as error:
         raise Unreadable(f"{path} is damaged: {first_problem(error)[:200]}") from None
     except (InputError, KeyError, TypeError, AttributeError, ValueError) as error:
         raise Unreadable(f"{path} is damaged: {type(error).__name__} {error}") from None
+
+
+def _is_training(entry: dict[str, Any]) -> bool:
+    return "part" not in entry and not _is_checkpoint(entry)
+
+
+def _is_checkpoint(entry: dict[str, Any]) -> bool:
+    return entry.get("test") == "checkpoint"
 
 
 def _versions(document: dict[str, Any], nodes: Sequence[Node]) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""In the leader: the cases of bench/test_checkpoints.py."""

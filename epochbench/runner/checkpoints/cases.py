@@ -1,0 +1,67 @@
+"""A run's checkpoint cases: plans them, runs them, and keeps each one's record."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from epochbench.errors import InputError
+from epochbench.plan.allocation import Placement, hardware_name
+from epochbench.plan.case import BASELINE_STRATEGY, Case
+from epochbench.plan.script_case import AnyCase
+from epochbench.plan.topology import ONE_DEVICE
+from epochbench.results.checkpoints.record import CheckpointRecord
+from epochbench.results.fingerprint import Planned
+from epochbench.runner.checkpoints.workload import CheckpointRunner, work_name
+from epochbench.runner.context import RunContext
+from epochbench.runner.training import Training
+
+
+class Checkpoints:
+    def __init__(self, run: RunContext, training: Training) -> None:
+        self.selected: Sequence[AnyCase] = ()
+        self.records: dict[AnyCase, CheckpointRecord] = {}
+        self._run = run
+        self._training = training
+
+    @cached_property
+    def matrix(self) -> dict[AnyCase, str | None]:
+        """The training's cases. No baseline is needed, so one is there only if it was asked for."""
+        cases, given = self._training.matrix, self._run.options.settings
+        if self._run.options.script:
+            raise InputError("a script's checkpoints cannot be checked. Remove --script.")
+        is_asked_for = BASELINE_STRATEGY in (source.name for source in given.get("strategy", ()))
+        if self._run.options.script:
+            is_asked_for = ONE_DEVICE in given.get("topology", ())
+        keeps_baselines = is_asked_for or all(case.is_baseline for case in cases)
+        fixed_batch = "a checkpoint does not depend on the batch. Remove --batch max"
+        return {
+            case: fixed_batch if case.largest_batch else reason
+            for case, reason in cases.items()
+            if keeps_baselines or not case.is_baseline
+        }
+
+    def prepare(self) -> dict[str, Planned]:
+        """Do all that can fail on bad input. Returns what is planned for each id."""
+        run = self._run
+        wanted = [case for case in self.selected if not self.matrix[case]]
+        if not wanted:
+            return {}
+        where = {case: self._placements(case) for case in wanted}
+        hosts = {placement.node.host: None for each in where.values() for placement in each}
+        for problem in run.checkpoint_folder.problems(run.nodes, hosts).values():
+            raise InputError(problem)
+        run.inspector.preload(case.strategy for case in wanted)
+        return {
+            case.id: Planned(work_name(case, run.data_for(case)), hardware_name(each, case.threads))
+            for case, each in where.items()
+            if isinstance(case, Case)
+        }
+
+    def measure(self, case: AnyCase) -> CheckpointRecord:
+        assert isinstance(case, Case)
+        with self._run.display.activity(f"{case.id}: starting"):
+            self.records[case] = CheckpointRunner(self._run, case).measure()
+        return self.records[case]
+
+    def _placements(self, case: AnyCase) -> list[Placement]:
+        allocation = self._run.nodes.allocation
+        return allocation.place(case.device, case.topology, one_process=case.one_process)

@@ -1,0 +1,1 @@
+"""The ranks' side of bench/test_checkpoints.py and bench/test_storage.py."""

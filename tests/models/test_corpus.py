@@ -75,6 +75,7 @@ FORMATS = {
     "list.json": "\n" + json.dumps(ROWS, indent=2),
     "list16.json.gz": gzip.compress(json.dumps(ROWS, ensure_ascii=False).encode("utf-16")),
     "a.csv": table(ROWS),
+    "typed.csv": table(ROWS).replace("id,text", "ID, Text") + ",\n",
     "one column.csv": table([{"text": text} for text in TEXTS]).encode("utf-8-sig"),
     "excel.csv.gz": gzip.compress(table(ROWS, ";").encode("utf-8-sig")),
     "a.tsv": table(ROWS, "\t").encode("utf-16"),

@@ -102,8 +102,10 @@ class DataFile:
             na_filter=False,
             chunksize=_BATCH_ROWS,
         )
+        names = [title.strip().lower() for title in titles]
         for row in itertools.islice(rows, 1, None):
-            yield dict(zip(map(str.strip, titles), row.values(), strict=True))
+            if any(row.values()):
+                yield dict(zip(names, row.values(), strict=True))
 
     def _stream(self, suffix: str, **options: Any) -> Iterator[dict[str, Any]]:
         from datasets import IterableDataset  # slow to import, and only one process needs it

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from epochbench.errors import InputError
 from epochbench.plan import parsers as parse
+from epochbench.plan import variants
 from epochbench.plan.parsers import Option
 from epochbench.plan.profiler import Profiler
 from epochbench.plan.script import Script
@@ -19,8 +20,11 @@ from epochbench.record import Record, declared
 # fmt: off
 class _Scripts(Record):
     script: Annotated[list[Script] | None, Option(
-        "COMMAND", parse_scripts, 'Time and check a script as it is: "train.py --lr 3e-4". '
+        "COMMAND", list, 'Time and check a script as it is: "train.py --lr 3e-4". '
         "Give it again for another", repeats=True)] = None
+    vary: Annotated[None, Option(  # `read` moves its values into the scripts, which mask secrets
+        "NAME=A,B", variants.parse, "Fill {NAME} in the script's command with each value, and "
+        "rank them. Give it again for another name", repeats=True)] = None
     allow_writes: Annotated[list[Path] | None, Option(
         "PATH", parse.existing_paths, "Let a script change this file or folder for real. "
         "Give it again for another", repeats=True)] = None
@@ -92,8 +96,11 @@ class Options(_Scripts, _Assertions, _Acceptance, _Checkpoints, _Running):
                 f"--{stray[0].replace('_', '-')} cannot be used with --script, as a script chooses "
                 "that itself. Remove it, or pass the script its own option inside the quotes."
             )
-        if "allow_writes" in given and "script" not in given:
-            raise InputError("--allow-writes applies only to --script. Remove it.")
+        for name in ("allow_writes", "vary"):
+            if name in given and "script" not in given:
+                raise InputError(f"--{name.replace('_', '-')} applies only to --script. Remove it.")
+        if "script" in given:
+            given["script"] = _scripts(given["script"], given.pop("vary", {}))
         profiling = {name: given.pop(name) for name in Profiler.model_fields if name in given}
         scripts = (source.script for source in given.get("script", ()))
         if profiling.keys() & {"nsys", "nsys_args"} and any(script.secrets for script in scripts):
@@ -114,6 +121,13 @@ GROUPS: dict[str, type[Record]] = {
     "profiling (a pass of its own, after the timed epochs)": Profiler,
     "running": _Running,
 }
+
+
+def _scripts(commands: list[str], axes: variants.Axes) -> list[Script]:
+    try:
+        return parse_scripts(commands, axes)
+    except InputError as error:
+        raise InputError(f"--script: {error}") from None
 
 
 def options_of(model: type[Record]) -> list[tuple[tuple[str, ...], Option, str | None]]:

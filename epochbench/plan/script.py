@@ -5,21 +5,32 @@ import importlib.util
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
+from itertools import chain
 from pathlib import Path
 
 from pydantic import Field
 
 from epochbench import masking
 from epochbench.errors import InputError
+from epochbench.plan import variants
 from epochbench.plan.source import Source
 from epochbench.record import Record
 
 _EXAMPLE = 'Write it like --script "train.py --lr 3e-4".'
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _VARIABLE = re.compile(r"[A-Z_][A-Z\d_]*=")
+_NOT_IN_A_NAME = re.compile(r"^[-.]+|[^\w.+-]", re.ASCII)
+_LONGEST_LABEL = 16
 _LAUNCHERS = "torchrun", "deepspeed", "accelerate", "srun", "mpirun", "fabric"
+
+
+class Variant(Record):
+    """What `--vary` put in a command."""
+
+    script: str  # the name that all of its variants share
+    values: tuple[tuple[str, str], ...]  # each name and its value, with the secrets masked
 
 
 class Command(Record):
@@ -28,6 +39,7 @@ class Command(Record):
     target: str
     arguments: tuple[str, ...]  # with the secrets masked
     is_module: bool
+    variant: Variant | None = None
     # These are never stored or shown. Only the script's own task carries the arguments.
     work: tuple[str, ...] = Field((), exclude=True, repr=False)
     real_arguments: tuple[str, ...] = Field((), exclude=True, repr=False)
@@ -42,9 +54,12 @@ class Script(Source):
     script: Command
 
 
-def parse(commands: Sequence[str]) -> list[Script]:
+def parse(commands: Sequence[str], axes: variants.Axes | None = None) -> list[Script]:
     """Each is named by its file. Those that would share a name get what tells them apart."""
-    scripts = list(dict.fromkeys(map(_parse_one, commands)))
+    axes = axes or {}
+    split = list(map(_split, commands))
+    variants.refuse_unmatched(split, axes)
+    scripts = list(dict.fromkeys(script for words in split for script in _variants(words, axes)))
     suffixes: list[Callable[[Script], str]] = [lambda s: s.path.parent.name, _arguments_digest]
     for suffix in suffixes:
         names = Counter(source.name for source in scripts)
@@ -76,11 +91,30 @@ def _digest(arguments: Sequence[str]) -> str:
     return hashlib.sha256(repr(tuple(arguments)).encode()).hexdigest()[:6]
 
 
-def _parse_one(command: str) -> Script:
+def _split(command: str) -> list[str]:
     try:
-        words = shlex.split(command.replace("\\\n", ""))
+        return shlex.split(command.replace("\\\n", ""))
     except ValueError as error:
         raise InputError(f"cannot split the command: {str(error).lower()}. {_EXAMPLE}") from None
+
+
+def _variants(words: list[str], axes: variants.Axes) -> Iterator[Script]:
+    """Their names end with their values: train_workers_4."""
+    family = None
+    for choice in variants.choices(words, axes):
+        source = _parse_one(variants.filled(words, choice))
+        if not choice:
+            yield source
+            continue
+        family = family or source.name
+        values = tuple((name, variants.shown(words, axes, name, choice[name])) for name in choice)
+        labels = [_NOT_IN_A_NAME.sub("", part)[:_LONGEST_LABEL] for part in chain(*values)]
+        variant = Variant(script=family, values=values)
+        command = source.script.model_copy(update={"variant": variant})
+        yield Script(name="_".join([source.name, *labels]), path=source.path, script=command)
+
+
+def _parse_one(words: list[str]) -> Script:
     if words and _VARIABLE.match(words[0]):
         raise InputError(f"set {words[0].partition('=')[0]} before pytest, not in the command.")
     if words and _PYTHON.fullmatch(words[0]):

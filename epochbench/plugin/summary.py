@@ -12,6 +12,7 @@ import pytest
 
 from epochbench import masking, text
 from epochbench.errors import InputError
+from epochbench.plan import variants
 from epochbench.plan.case import Case
 from epochbench.plugin import selection
 from epochbench.plugin.benchmark import AnyRecord
@@ -211,6 +212,9 @@ class Summary:
 
     def _command(self, *more: str) -> str:
         given = [str(argument) for argument in self._config.invocation_params.args]
+        for source in self._session.run.options.script or ():
+            if source.script.variant:
+                given = variants.masked(given, source.script.variant.values)
         return shlex.join(["pytest", *masking.mask_arguments(given).arguments, *more])
 
     def _short(self, path: Path) -> Path:

@@ -8,13 +8,20 @@ from epochbench import text
 from epochbench.plan.case import BASELINE_STRATEGY
 from epochbench.report import (
     across,
+<<<<<<< HEAD
     checkpoints,
+=======
+>>>>>>> 00019e5 (Add --vary, which tries a script with several values and ranks them)
     checks,
     findings,
     forecasts,
     method,
     recommendation,
     tables,
+<<<<<<< HEAD
+=======
+    variants,
+>>>>>>> 00019e5 (Add --vary, which tries a script with several values and ranks them)
 )
 from epochbench.report.analysis import costs
 from epochbench.report.analysis.forecast import Series
@@ -48,6 +55,9 @@ def blocks(
             parts.append([Heading(title), *_section(section, namesake, price, own)])
     yield from _with_shared_remarks_once(parts)
     yield from across.batch_modes(sections)
+    ranking = list(variants.blocks(record for run in runs for record in run.records))
+    if ranking:
+        yield from (Heading("Variants"), *ranking)
     yield from recommendation.blocks(sections, prices)
     for run in runs:
         yield from checks.blocks(run.checks, run.name)

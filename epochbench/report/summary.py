@@ -7,7 +7,7 @@ from epochbench import text
 from epochbench.plan.case import Case
 from epochbench.plan.script_case import AnyCase, ScriptCase
 from epochbench.plan.settings import SCALING
-from epochbench.report import tables
+from epochbench.report import tables, variants
 from epochbench.report.analysis.scaling import Cell, baseline_in_place_of_single
 from epochbench.report.output import formats
 from epochbench.results.case_record import CaseRecord
@@ -28,7 +28,10 @@ def lines(records: Mapping[AnyCase, CaseRecord]) -> Iterator[str]:
         smallest = baseline_in_place_of_single(cells)
         if smallest:
             yield text.plain(tables.too_large(smallest))
-    yield from _script_comparisons(records.values())
+    ranking = list(variants.blocks(records.values()))
+    if ranking:
+        yield formats.terminal(ranking, wrap=False)
+    yield from _script_comparisons(r for r in records.values() if not r.variant)
     yield from _cautions([record for record in records.values() if record.rounds])
 
 

@@ -90,6 +90,8 @@ class CaseRecord(Metrics, OptionalSettings, _Identity):
     ) -> "CaseRecord":
         """`kind` is that of the finding, if a check found it wrong."""
         values: dict[str, Any] = {"verification_kind": kind} if kind else {}
+        if isinstance(case, ScriptCase) and case.model.script.variant:
+            values["variant"] = case.model.script.variant
         if case.largest_batch:
             values |= {"batch": None, "global_batch": None}
         warnings = _warnings(case) if status != "skipped" else ()

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from epochbench import text
+from epochbench.plan.script import Variant
 from epochbench.plan.script_case import ScriptCase
 from epochbench.record import Record, declared
 from epochbench.results import telemetry
@@ -56,6 +57,10 @@ def _projected(name: str) -> Callable[[Result], object]:
 
 def _of_script(name: str) -> Callable[[Result], object]:
     return lambda result: getattr(result.script, name, None)
+
+
+def _variant(result: Result) -> Variant | None:
+    return result.case.model.script.variant if isinstance(result.case, ScriptCase) else None
 
 
 def _command(result: Result) -> str | None:
@@ -130,6 +135,8 @@ class Metrics(Record):
     hardware: Annotated[str | None, Metric("the GPU's name, or the CPU's with the threads")] = None
     script: Annotated[str | None, Metric(
         "the command after `--script`, with its secrets masked", read=_command)] = None
+    variant: Annotated[Variant | None, Metric(
+        "the names and values that `--vary` put in that command", read=_variant)] = None
     inputs: Annotated[dict[str, FileState] | None, Metric(
         "the size, digests and time of each [file that it read](scripts.md#what-it-reads)")] = None
     engine: Annotated[str | None, Metric(

@@ -18,6 +18,7 @@ from epochbench.launch.watch import Job
 from epochbench.masking import Masker, secrets_in_environment
 from epochbench.plan.allocation import Placement
 from epochbench.plan.script_case import ScriptCase
+from epochbench.plan.variants import OUT
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.findings import Finding, Findings
 from epochbench.results.result import RankReport, Result
@@ -29,8 +30,6 @@ from epochbench.runner.base_runner import BaseRunner, MakeTask, R
 from epochbench.runner.context import RunContext
 from epochbench.runner.sandbox import refusals, written
 from epochbench.runner.script_inputs import ScriptInputs
-
-OUT = "{out}"
 
 # In a traceback: the code that a run without checks leaves out.
 _CHECKING = re.compile(

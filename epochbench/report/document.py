@@ -8,20 +8,14 @@ from epochbench import text
 from epochbench.plan.case import BASELINE_STRATEGY
 from epochbench.report import (
     across,
-<<<<<<< HEAD
     checkpoints,
-=======
->>>>>>> 00019e5 (Add --vary, which tries a script with several values and ranks them)
     checks,
     findings,
     forecasts,
     method,
     recommendation,
     tables,
-<<<<<<< HEAD
-=======
     variants,
->>>>>>> 00019e5 (Add --vary, which tries a script with several values and ranks them)
 )
 from epochbench.report.analysis import costs
 from epochbench.report.analysis.forecast import Series

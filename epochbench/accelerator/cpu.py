@@ -55,6 +55,9 @@ class Cpu(Accelerator):
     def random_state(self) -> bytes:
         return torch.get_rng_state().numpy().tobytes()
 
+    def generators(self) -> list[torch.Generator]:
+        return [torch.default_generator]
+
     def memory_meter(self) -> MemoryMeter:
         return host_memory.Meter(self.rank_info)
 

@@ -104,6 +104,10 @@ class Cuda(Accelerator):
         states = torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.rank_info.gpus)
         return torch.cat(states).numpy().tobytes()
 
+    def generators(self) -> list[torch.Generator]:
+        of_gpus = [torch.cuda.default_generators[gpu] for gpu in self.rank_info.gpus]
+        return [torch.default_generator, *of_gpus]
+
     def memory_meter(self) -> MemoryMeter:
         return gpu_memory.Meter(self.rank_info)
 

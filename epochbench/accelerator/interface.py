@@ -107,6 +107,10 @@ class Accelerator(ABC):
         """Of every generator of torch's that a model may draw from."""
 
     @abstractmethod
+    def generators(self) -> list[torch.Generator]:
+        """Those same generators."""
+
+    @abstractmethod
     def memory_meter(self) -> MemoryMeter: ...
 
     @abstractmethod

@@ -37,6 +37,6 @@ class DDP(Strategy):
     def micro_step(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self.fabric.no_backward_sync(self.model)
 
-    def setup_code(self) -> str:
+    def setup_code(self) -> str | None:
         name = "ddp_find_unused_parameters_true" if self.workload.find_unused_parameters else "ddp"
         return setup_code.fabric(self, f'"{name}"', skips_sync=True)

@@ -130,7 +130,7 @@ class FSDP(Strategy):
             policy = MixedPrecisionPolicy(dtype, cast_forward_inputs=False)
             fully_shard(module, mesh=mesh, mp_policy=policy)
 
-    def setup_code(self) -> str:
+    def setup_code(self) -> str | None:
         replicas = self.replicas() or 1
         mesh = "mesh" if self.replicas() else 'mesh["tensor_parallel"]'
         imports, body = self.sharding_code(mesh)

@@ -18,11 +18,14 @@ class Axes(Record):
     """
 
     tp_size: int = Field(1, gt=0, title="tensor parallelism")
+    cp_size: int = Field(1, gt=0, title="context parallelism")
+    pp_size: int = Field(1, gt=0, title="pipeline parallelism")
+    ep_size: int = Field(1, gt=0, title="expert parallelism")  # its ranks are data-parallel too
 
     @property
     def ranks_per_batch(self) -> int:
         """How many ranks take the same samples."""
-        return self.tp_size
+        return self.tp_size * self.cp_size * self.pp_size
 
     @property
     def axis_sizes(self) -> dict[str, int]:
@@ -36,7 +39,7 @@ class Axes(Record):
 
 
 class Layout(Axes):
-    """Only `dp_rank` knows the order of the ranks. All else that needs the order asks it."""
+    """The ranks are in the order of their pipeline stage, and then of the batch that they read."""
 
     ranks: int
     devices_per_rank: int = 1  # above 1 under DataParallel, which divides its rank's batch
@@ -51,9 +54,20 @@ class Layout(Axes):
         """How many forward passes run side by side, each on its own samples."""
         return self.dp_size * self.devices_per_rank
 
+    @property
+    def ranks_per_stage(self) -> int:
+        return self.ranks // self.pp_size
+
+    def stage(self, rank: int) -> int:
+        return rank // self.ranks_per_stage
+
+    def has_loss(self, rank: int) -> bool:
+        """Of a pipeline's stages, only the last has."""
+        return self.stage(rank) == self.pp_size - 1
+
     def dp_rank(self, rank: int) -> int:
-        """Which of those batches a rank reads. Neighbouring ranks read the same."""
-        return rank // self.ranks_per_batch
+        """Which batch a rank reads. Ranks that split a layer or a sequence are neighbours."""
+        return rank % self.ranks_per_stage // (self.tp_size * self.cp_size)
 
     def one_per_batch(self, by_rank: Sequence[T]) -> list[T]:
         """Of a value from each rank, the first for each `dp_rank`, so that samples count once."""

@@ -1,0 +1,1 @@
+"""Context, pipeline and expert parallelism, for the models of transformers."""

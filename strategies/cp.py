@@ -1,0 +1,5 @@
+"""Context parallelism: each sequence is split over all ranks."""
+
+from epochbench.engines.layouts.context import ContextParallel
+
+strategy = ContextParallel

@@ -128,7 +128,11 @@ class FSDP(Strategy):
             # The objective casts the batch. A block's other inputs stay as the model made them.
             dtype = torch.bfloat16 if self.objective.in_bf16 else None
             policy = MixedPrecisionPolicy(dtype, cast_forward_inputs=False)
-            fully_shard(module, mesh=mesh, mp_policy=policy)
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=self.not_sharded())
+
+    def not_sharded(self) -> set[nn.Parameter]:
+        """The weights that another axis of parallelism has placed already."""
+        return set()
 
     def setup_code(self) -> str | None:
         replicas = self.replicas() or 1

@@ -47,7 +47,7 @@ class Objective(nn.Module):
         self.all_blocks = len(self.blocks)
         if case.fewer_blocks:
             plan = tp_plan.of(self.network, workload) if case.layout.tp_size > 1 else {}
-            self.blocks = shorten(self.network, self.blocks, plan)
+            self.blocks = shorten(self.network, self.blocks, plan, case.layout.pp_size)
         self.in_bf16 = in_bf16
         self._passes_in_bf16 = in_bf16 or case.numerics.casts_weights
         if case.numerics.casts_weights:

@@ -1,6 +1,6 @@
 """The base of every strategy: a Lightning Fabric environment around an `Objective`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -191,6 +191,14 @@ class Strategy:
 
     def clip(self, norm: float) -> None:
         nn.utils.clip_grad_norm_(self.objective.trainable(), norm)
+
+    def evaluate(self, batch: Any) -> Any:
+        """What the workload's `evaluate` gives. It is read only on ranks that have the loss."""
+        return self.objective(batch)
+
+    def measuring(self, readings: MutableMapping[str, int | float]) -> AbstractContextManager[None]:
+        """Surrounds the timed epochs, and then adds the engine's own metrics by name."""
+        return nullcontext()
 
     def editing_weights(self) -> AbstractContextManager[object]:
         """Surrounds the workload's `after_step`, which may read and change any weight."""

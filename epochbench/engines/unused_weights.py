@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from epochbench.engines.objective import Objective
 
@@ -21,6 +22,8 @@ def give_zero_gradients(objective: Objective, blocks: list[nn.Module]) -> None:
         if module is objective:
             zeros.clear()
             weights -= {weight for block in blocks for weight in block.parameters()}
+        # FSDP has gathered its own by now. Experts that stay split always get a gradient.
+        weights = {weight for weight in weights if not isinstance(weight, DTensor)}
         trained = [
             weight for weight in module.parameters() if weight in weights and weight.requires_grad
         ]

@@ -7,6 +7,7 @@ all follow from here. `make docs` rewrites that table.
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
+from statistics import fmean
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -106,6 +107,13 @@ def _tokens_per_device(result: Result) -> float | None:
     return (tokens := result.tokens_per_second) and tokens / result.case.topology.devices
 
 
+def _ideal_bubble(result: Result) -> float | None:
+    case = result.case
+    if isinstance(case, ScriptCase) or case.pp_size == 1:
+        return None
+    return (case.pp_size - 1) / (case.grad_accum + case.pp_size - 1)
+
+
 def _evaluation(result: Result) -> dict[str, float] | Measurement:
     reason = result.runs[0].evaluation.reason or "the workload sets no `evaluate`"
     return result.evaluation or Measurement(reason=reason)
@@ -195,6 +203,18 @@ class Metrics(Record):
         "the same, over the number of devices", "1/s", "higher",
         Column("tokens/s/device", text.figure, where="on request"), _tokens_per_device, _NO_TOKENS,
     )] = None
+    pipeline_bubble: Annotated[float | None, Metric(
+        "the share of a step's passes in which a [stage](large-models.md#pipelines) waited, as a "
+        "mean over the ranks", "", "lower",
+        Column("bubble (formula)", "{:.0%} ({:.0%})".format, ("ideal_pipeline_bubble",),
+               "on request"),
+        lambda result: result.reading("pipeline_bubble", fmean))] = None
+    ideal_pipeline_bubble: Annotated[float | None, Metric(
+        "(stages - 1) / (micro-batches + stages - 1)", read=_ideal_bubble)] = None
+    expert_imbalance: Annotated[float | None, Metric(
+        "under `ep`, the tokens of each layer's busiest rank over the mean rank's", "", "lower",
+        Column("expert imbalance", "{:.2f}".format, where="on request"),
+        lambda result: result.reading("expert_imbalance", max))] = None
 
     starting_loss: Annotated[float | None, Metric("of the first warm-up step")] = None
     epoch_losses: Annotated[list[float | None] | None, Metric("each epoch's mean loss")] = None

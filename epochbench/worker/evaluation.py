@@ -17,6 +17,8 @@ from epochbench.worker import loading
 from epochbench.worker.data.batches import open_batches
 from epochbench.worker.rank import Rank
 
+Term = tuple[str, float, float]  # a name, with its total and count over a batch
+
 _GEOMETRIC = "perplexity"  # the exponential of a mean
 
 
@@ -34,20 +36,27 @@ def evaluate(rank: Rank, data: tasks.Data, statistics: list[tuple[Tensor, Tensor
     for buffer, values in statistics:
         buffer.copy_(values)
     rank.strategy.objective.begin_evaluation()
-    terms = []
-    problem = None
-    try:
-        with loading.blaming(rank.case.model.path, "evaluating"):
-            terms = list(_terms(rank, data))
-    except InputError as error:
-        problem = str(error)
-    problem = rank.group.first(problem)
-    if problem:
-        return Evaluation(reason=problem)
+    terms: list[Term] = []
+    by_batch = _terms(rank, data)
+    is_done = False
+    # The ranks agree after each batch. One that went on alone would wait for one that has failed.
+    while not is_done:
+        problem = None
+        try:
+            with loading.blaming(rank.case.model.path, "evaluating"):
+                of_batch = next(by_batch, None)
+            terms += of_batch or []
+            is_done = of_batch is None
+        except InputError as error:
+            problem = str(error)
+        problem = rank.group.first(problem)
+        if problem:
+            return Evaluation(reason=problem)
     totals: defaultdict[str, float] = defaultdict(float)
     counts: defaultdict[str, float] = defaultdict(float)
-    by_rank = rank.group.gather(terms, list[tuple[str, float, float]])
-    for name, total, count in itertools.chain(*rank.case.layout.one_per_batch(by_rank)):
+    layout = rank.case.layout
+    of_last_stage = rank.group.gather(terms, list[Term])[-layout.ranks_per_stage :]
+    for name, total, count in itertools.chain(*layout.one_per_batch(of_last_stage)):
         totals[name] += total
         counts[name] += count
     means = {name: total / counts[name] for name, total in totals.items()}
@@ -56,8 +65,8 @@ def evaluate(rank: Rank, data: tasks.Data, statistics: list[tuple[Tensor, Tensor
     return Evaluation(values=means)
 
 
-def _terms(rank: Rank, data: tasks.Data) -> Iterator[tuple[str, float, float]]:
-    """Each batch's total and count, for each name."""
+def _terms(rank: Rank, data: tasks.Data) -> Iterator[list[Term]]:
+    """For each batch. All ranks have as many."""
     case = rank.case
     workload = rank.workload
     ranks = case.layout.dp_size
@@ -74,13 +83,13 @@ def _terms(rank: Rank, data: tasks.Data) -> Iterator[tuple[str, float, float]]:
         for batch in source.read(torch.stack(list(same_size)))
     )
     for number, batch in enumerate(batches):
-        outputs = rank.strategy.objective(batch)
+        outputs = rank.strategy.evaluate(batch)
         rank.heartbeat.tick()
-        if number < len(own_rows):
-            yield from _weighted(outputs, len(own_rows[number]))
+        counts = number < len(own_rows) and case.layout.has_loss(rank.info.rank)
+        yield list(_weighted(outputs, len(own_rows[number]))) if counts else []
 
 
-def _weighted(outputs: Any, samples: int) -> Iterator[tuple[str, float, float]]:
+def _weighted(outputs: Any, samples: int) -> Iterator[Term]:
     advice = 'It must return each name\'s mean over the batch, such as {"accuracy": 0.9}.'
     if not (isinstance(outputs, Mapping) and outputs):
         raise InputError(f"evaluate() returned a {type(outputs).__name__} with no names. {advice}")

@@ -51,7 +51,8 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
         meters.end_startup(rank.case.recipe.loader_workers)
 
         findings.add(invariants.rank_count(rank))
-        epochs, skipped_steps = _timed_epochs(loop, task.data, meters, findings)
+        with rank.strategy.measuring(meters.readings):
+            epochs, skipped_steps = _timed_epochs(loop, task.data, meters, findings)
         meters.end_epochs()
         meters.readings["gradient_bytes"] = training.gradient_bytes
 

@@ -42,11 +42,12 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def shorten(
-    network: nn.Module, blocks: list[nn.Module], tp_plan: Mapping[str, object]
+    network: nn.Module, blocks: list[nn.Module], tp_plan: Mapping[str, object], stages: int = 1
 ) -> list[nn.Module]:
     """Removes all but the first two of each run of like blocks. Returns those that remain.
 
     Like blocks have the same layers and shapes, and the plan splits them in the same way.
+    A pipeline keeps one for each of its stages, if those are more.
     """
     styles = {network.get_submodule(name): style for name, style in tp_plan.items()}
 
@@ -64,7 +65,7 @@ def shorten(
                 (name, child) for name, child in parent.named_children() if list(child.parameters())
             ]
             for _, alike in itertools.groupby(weighted, kind):
-                for name, _ in list(alike)[_KEPT_BLOCKS:]:
+                for name, _ in list(alike)[max(_KEPT_BLOCKS, stages) :]:
                     delattr(parent, name)  # unlike `del`, this renumbers no other block
     remaining = set(network.modules())
     return [block for block in blocks if block in remaining]

@@ -35,6 +35,12 @@ class Decoder:
     def config(self) -> Any:
         return self.model.config.get_text_config()
 
+    @property
+    def token_embedding(self) -> nn.Embedding | None:
+        """None if it is something more, such as one with an adapter."""
+        embedding = self.model.get_input_embeddings()
+        return embedding if isinstance(embedding, nn.Embedding) else None
+
     def refuse_outputs_of_blocks(self) -> None:
         """From now on. `problems` sees them only if the config asks for them."""
 
@@ -64,7 +70,7 @@ def problems(network: nn.Module) -> Iterator[str]:
             yield _NEEDS_WHOLE_BLOCKS.format(option=option)
     if getattr(decoder.config, "layerdrop", 0):
         yield "with layerdrop, ranks would skip different blocks. Set it to 0, or use fsdp"
-    if decoder.model.is_gradient_checkpointing:
+    if any(getattr(module, "gradient_checkpointing", False) for module in network.modules()):
         yield (
             "the model's own gradient checkpointing would repeat the exchanges between ranks. "
             "Turn it off, and use --activation-checkpointing"

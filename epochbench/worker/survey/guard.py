@@ -28,6 +28,7 @@ class Guard:
         self._group = rank.group
         self._is_needed = rank.info.ranks > 1 and rank.strategy.needs_like_passes()
         self._is_needed &= not rank.is_surveyed
+        self._has_whole_passes = rank.case.pp_size == 1
         self._first: list[int] = []
         self._position: int | None = None  # in the running pass
         self._is_learning = True
@@ -53,7 +54,7 @@ class Guard:
         """Surrounds the engine's set-up. Hooks that are added last run before the engine's own."""
         self._take(model)
         yield
-        if self._is_needed:
+        if self._is_needed and self._has_whole_passes:
             self._hooked()
 
     def _take(self, model: Objective) -> None:

@@ -1,5 +1,6 @@
 """Counts what every step did, the timed ones too. Nothing here waits for the device."""
 
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,7 +43,9 @@ class Counters(Observer):
         self._fault: Finding | None = None
         self._modules, self._weights = list(modes), list(strategy.objective.parameters())
         self._modes = [*modes.values(), *(weight.requires_grad for weight in self._weights)]
-        self._smallest = min(strategy.objective.trainable(), key=lambda w: is_lazy(w) or w.numel())
+        # A weight of another pipeline stage has no elements here, and never a gradient.
+        trained = strategy.objective.trainable()
+        self._smallest = min(trained, key=lambda w: is_lazy(w) or w.numel() or math.inf)
         self._settings: dict[int, list[Any]] = {}
         self._missed: list[int] = []
         # These stay on the device until they are asked for.

@@ -57,13 +57,18 @@ class GradientReader(Observer):
             with self._rank.strategy.showing_gradients(read):
                 yield step
         if step.scale:
-            step.loss /= step.scale
-            self._own.scale(1 / step.scale)
+            # The checks take the mean over all ranks, and a pipeline's stages add up instead.
+            stages = self._rank.case.pp_size
+            step.loss *= stages / step.scale
+            self._own.scale(stages / step.scale)
         self._tell_listeners(step)
 
     def _tell_listeners(self, step: StepGradients) -> None:
         applied, own = step.applied, self._own
-        was_read = applied.known.any() and own.known.any() and step.scale
+        has_own = bool(own.known.any())
+        if self._rank.case.pp_size > 1:  # a stage may be frozen as a whole
+            has_own = bool(self._source.group.largest(has_own))
+        was_read = applied.known.any() and has_own and step.scale
         if self._source.group.largest(not (was_read and applied.is_finite and own.is_finite)):
             return
         if self._previous:  # what the optimizer once held and now lacks gets no update

@@ -19,6 +19,13 @@
 // The most that a rank can send at once. Only the pages that it writes take memory.
 constexpr size_t BUFFER_BYTES = 1ul << 30, HEADER_BYTES = 4096;
 
+// For one rank's sends to another. They follow the buffers in the shared memory.
+struct Mailbox {
+  std::atomic<bool> is_full;
+  size_t total_bytes;
+  char data[1 << 22];
+};
+
 struct ncclComm {
   std::string name;  // of the shared memory. Empty where one thread calls for every rank, in order
   int rank, size;
@@ -29,6 +36,8 @@ struct ncclComm {
   template <class T = char> T *buffer(int of) const {
     return reinterpret_cast<T *>(shared + HEADER_BYTES + of * BUFFER_BYTES);
   }
+
+  Mailbox &mailbox(int from, int to) const { return buffer<Mailbox>(size)[from * size + to]; }
 
   void barrier() {
     if (name.empty()) return;
@@ -54,7 +63,7 @@ std::vector<float> factors;  // of the operators from ncclRedOpCreatePreMulSum
 
 char *map_buffers(int ranks, int fd) {
   int flags = MAP_NORESERVE | (fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
-  size_t bytes = HEADER_BYTES + ranks * BUFFER_BYTES;
+  size_t bytes = HEADER_BYTES + ranks * BUFFER_BYTES + ranks * ranks * sizeof(Mailbox);
   if (fd >= 0 && ftruncate(fd, bytes)) abort();
   return static_cast<char *>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0));
 }
@@ -134,9 +143,56 @@ constexpr struct {
     {2, reduce<BFloat16, float>},
 };
 
-ncclResult_t not_supported() {
-  last_error = "the stand-in for NCCL has no send, receive or all-to-all";
-  return ncclInvalidUsage;
+// A send ends only once it has been received, as a large one does in NCCL. So two ranks that
+// send to each other outside a group wait for ever, here as there.
+struct Transfer {
+  ncclComm *comm;
+  int peer;
+  bool sends;
+  char *data;
+  size_t bytes, done = 0;
+  bool is_posted = false;
+
+  // Moves it on if it can, and returns whether it has ended.
+  bool advance() {
+    Mailbox &box = sends ? comm->mailbox(comm->rank, peer) : comm->mailbox(peer, comm->rank);
+    if (is_posted && box.is_full) return false;
+    is_posted = false;
+    if (done == bytes) return true;
+    size_t piece = std::min(bytes - done, sizeof box.data);
+    if (sends) {
+      memcpy(box.data, data + done, piece);
+      box.total_bytes = bytes;
+      box.is_full = is_posted = true;
+    } else {
+      if (!box.is_full) return false;
+      if (box.total_bytes != bytes) abort();  // NCCL would hang, or overrun the buffer
+      memcpy(data + done, box.data, piece);
+      box.is_full = false;
+    }
+    done += piece;
+    return false;
+  }
+};
+
+thread_local int open_groups = 0;
+thread_local std::vector<Transfer> transfers;
+
+// Together, but in order where several go the same way between two ranks.
+ncclResult_t run_transfers() {
+  while (!open_groups && !transfers.empty()) {
+    std::vector<Transfer> left;
+    for (Transfer &transfer : transfers) {
+      bool is_behind = std::any_of(left.begin(), left.end(), [&](const Transfer &other) {
+        return other.comm == transfer.comm && other.peer == transfer.peer &&
+               other.sends == transfer.sends;
+      });
+      if (is_behind || !transfer.advance()) left.push_back(transfer);
+    }
+    transfers = left;
+    if (!left.empty()) usleep(50);
+  }
+  return ncclSuccess;
 }
 
 }  // namespace
@@ -194,8 +250,8 @@ const char *ncclGetLastError(ncclComm_t) { return last_error; }
 ncclResult_t ncclCommFinalize(ncclComm_t) { return ncclSuccess; }
 ncclResult_t ncclCommDestroy(ncclComm_t) { return ncclSuccess; }
 ncclResult_t ncclCommAbort(ncclComm_t) { return ncclSuccess; }
-ncclResult_t ncclGroupStart() { return ncclSuccess; }
-ncclResult_t ncclGroupEnd() { return ncclSuccess; }
+ncclResult_t ncclGroupStart() { return open_groups++, ncclSuccess; }
+ncclResult_t ncclGroupEnd() { return open_groups--, run_transfers(); }
 
 // Collectives
 
@@ -253,16 +309,27 @@ ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root
   return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
 }
 
-ncclResult_t ncclSend(const void *, size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t) {
-  return not_supported();
+ncclResult_t ncclAlltoAll(const void *sent, void *out, size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t) {
+  size_t bytes = count * TYPES[type].bytes;
+  return comm->exchange(sent, bytes * comm->size, [&] {
+    for (int rank = 0; rank < comm->size; rank++)
+      memcpy(static_cast<char *>(out) + rank * bytes, comm->buffer(rank) + comm->rank * bytes, bytes);
+  });
 }
 
-ncclResult_t ncclRecv(void *, size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t) {
-  return not_supported();
+// Between two ranks
+
+ncclResult_t ncclSend(const void *sent, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t) {
+  transfers.push_back({comm, peer, true, (char *)sent, count * TYPES[type].bytes});
+  return run_transfers();
 }
 
-ncclResult_t ncclAlltoAll(const void *, void *, size_t, ncclDataType_t, ncclComm_t, cudaStream_t) {
-  return not_supported();
+ncclResult_t ncclRecv(void *out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t) {
+  transfers.push_back({comm, peer, false, (char *)out, count * TYPES[type].bytes});
+  return run_transfers();
 }
 
 }  // extern "C"

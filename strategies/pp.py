@@ -1,0 +1,5 @@
+"""Pipeline parallelism, with one stage for each rank."""
+
+from epochbench.engines.layouts.pipeline import Pipeline
+
+strategy = Pipeline

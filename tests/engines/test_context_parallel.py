@@ -1,5 +1,9 @@
 """cp and fsdp_cp, on real decoders and real ranks."""
 
+import math
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,7 +17,9 @@ from support.decoders import (
 )
 from torch import nn
 
-from epochbench.engines.layouts import context
+from epochbench.accelerator import host_random
+from epochbench.engines.layouts import context, randomness
+from epochbench.engines.layouts.logits import SplitLogits
 from epochbench.errors import CaseFailure
 
 slow = pytest.mark.slow
@@ -136,3 +142,33 @@ def test_a_model_that_cannot_be_split_says_why(kind, config, reason):
 
 def test_a_model_that_is_no_decoder_says_why():
     assert "the model holds 0" in next(context.problems(nn.Linear(2, 2), 2))
+
+
+def test_logits_are_gathered_only_when_more_than_scaling_needs_them():
+    joins = []
+    split = SplitLogits.of(
+        torch.ones(1, 2, 3), lambda part: joins.append(1) or part.repeat(1, 2, 1)
+    )
+    capped = (torch.tanh(split / 2) * 2).float()
+    assert (capped.part.shape, joins) == ((1, 2, 3), [])
+    assert capped.shape == (1, 4, 3)
+    assert capped.sum().item() == pytest.approx(24 * math.tanh(0.5))
+    assert joins == [1]
+
+
+def test_ranks_draw_their_own_dropout_and_stay_in_step():
+    def draws(rank):
+        host_random.seed(0)
+        accelerator = SimpleNamespace(
+            rank_info=SimpleNamespace(rank=rank), generators=lambda: [torch.default_generator]
+        )
+        within = []
+        for _ in range(2):
+            with randomness.of_this_rank(accelerator):
+                within.append(torch.rand(1 + rank)[0].item())
+                np.random.rand(1 + rank)
+        return within, (torch.rand(()).item(), np.random.rand())
+
+    (first, after_first), (second, after_second) = draws(0), draws(1)
+    assert len({*first, *second}) == 4
+    assert after_first == after_second

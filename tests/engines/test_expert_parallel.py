@@ -80,7 +80,8 @@ MISTAKES = {
             torch.distributed.all_reduce(weight.grad.to_local())
         super().step()""",
     "tokens given to other experts": """class dispatcher_class(Dispatcher):
-        def compute(self, tokens, experts): return super().compute(tokens, experts.sort().values)""",
+        def compute(self, tokens, experts):
+            return super().compute(tokens, experts.sort().values)""",
 }
 
 

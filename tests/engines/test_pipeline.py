@@ -102,7 +102,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] if "twice" not in name else []) for name in MISTAKES]
+    "name", [pytest.param(name, marks=[] if "summed" in name else [slow]) for name in MISTAKES]
 )
 def test_a_mistake_is_wrong(rig, tmp_path, name):
     strategy = write_mistake(tmp_path, MISTAKE.format(MISTAKES[name]))

@@ -24,8 +24,7 @@ def decoder():
 network = OnMeta(decoder)
 
 def dataset():
-    lengths = [5 + 7 * row % 19 for row in range(32)]
-    return [(row + torch.arange(length) * (1 + row % 3)) % 61 + 3 for row, length in enumerate(lengths)]
+    return [(row + torch.arange(5 + 7 * row % 19) * (1 + row % 3)) % 61 + 3 for row in range(32)]
 
 def left_padded(rows):
     '''Each batch is as long as its longest row.'''

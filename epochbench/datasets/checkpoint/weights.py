@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from epochbench import text
 from epochbench.datasets.checkpoint import tensors
-from epochbench.engines import transformers_private
 from epochbench.datasets.checkpoint.tensors import Stored
+from epochbench.engines import transformers_private
 from epochbench.engines.building import meta
 from epochbench.engines.versions import is_older
 from epochbench.errors import InputError

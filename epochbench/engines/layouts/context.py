@@ -1,4 +1,4 @@
-"""Context parallelism: a group of ranks takes the same samples, and each a part of every sequence."""
+"""Context parallelism: a group of ranks takes the same samples, and splits each sequence."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -144,4 +144,4 @@ def problems(network: nn.Module, ranks: int) -> Iterator[str]:
         yield "the model has no experts with stacked weights, as transformers 5 builds. Use fsdp"
     for count in counts:
         if count % ranks:
-            yield f"the model's {count} experts do not divide among {ranks} ranks. Change --topology"
+            yield f"its {count} experts do not divide among {ranks} ranks. Change --topology"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,7 +37,7 @@ class Links:
             dist.all_reduce(tensor, group=self.peers)
         return tensor
 
-    def _queue(self, operation: Callable[..., object], tensor: Tensor, stage: int) -> None:
+    def _queue(self, operation: Callable[..., Any], tensor: Tensor, stage: int) -> None:
         self._queued.append(dist.P2POp(operation, tensor, group=self.peers, group_peer=stage))
 
     def _run(self) -> None:

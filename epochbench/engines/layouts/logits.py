@@ -1,4 +1,4 @@
-"""Logits that stay split over the ranks, unless something other than the model's loss reads them."""
+"""Logits that stay split over the ranks, unless more than the model's loss reads them."""
 
 from collections.abc import Callable
 from functools import cached_property

@@ -104,7 +104,7 @@ class Pipeline(SplitsModel):
         self._links = Links(mesh.get_group("data_parallel"))
         self._stage = self.stage_class(objective, self._links, self.accelerator)
         last = self.case.pp_size - 1
-        self._groups = {tuple(range(last + 1)): self._links.peers}
+        self._groups: dict[holders.Holders, Any] = {tuple(range(last + 1)): self._links.peers}
         if (0, last) not in self._groups:
             pairs = mesh.mesh[[0, last]].T.tolist()
             self._groups[0, last], _ = dist.new_subgroups_by_enumeration(pairs)
@@ -217,7 +217,7 @@ class Pipeline(SplitsModel):
 
     @contextmanager
     def measuring(self, readings: MutableMapping[str, int | float]) -> Iterator[None]:
-        self._clocks = clocks = deque(maxlen=_CLOCKED_STEPS)
+        self._clocks = clocks = deque[StepClock](maxlen=_CLOCKED_STEPS)
         yield
         self._clocks = None
         steps = [clock.intervals() for clock in clocks]  # work and waits, in turns

@@ -62,7 +62,7 @@ class Stage:
         first_block.register_forward_pre_hook(self.enter, prepend=True, with_kwargs=True)
         self._embedding = decoder.token_embedding
         if self._embedding is not None and self.index > 0:
-            self._embedding.forward = self._embed_nothing  # type: ignore[method-assign]
+            self._embedding.forward = self._embed_nothing  # type: ignore[method-assign, assignment]
         objective.forward = self._forward  # type: ignore[method-assign]
 
     def enter(self, _: nn.Module, arguments: Any, keywords: Any) -> Inputs:

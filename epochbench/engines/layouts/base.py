@@ -1,8 +1,7 @@
 """What the strategies in this folder have in common."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from epochbench.engines.footprint import Footprint
 from epochbench.engines.strategy import Strategy
 from epochbench.plan.case import Case
 
@@ -11,7 +10,7 @@ class SplitsModel(Strategy):
     """It comes before the engine that it builds on, among a strategy's base classes."""
 
     splits_model = True
-    footprint: ClassVar[type[Footprint] | None] = None
+    footprint: ClassVar[Any] = None
 
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:

@@ -49,7 +49,7 @@ class Dispatcher:
         self._in_bf16 = in_bf16
         self._signature = inspect.signature(module.forward)
         # The model's own code computes them, in a copy that has no weights and fewer experts.
-        no_weights = {id(w): nn.Parameter(w.to("meta")) for w in module.parameters()}
+        no_weights = {id(w): nn.Parameter(w.new_empty(0)) for w in module.parameters()}
         self._own_experts = copy.deepcopy(module, no_weights)
         self._own_experts.num_experts //= mesh.size()
         for name, weight in list(module.named_parameters()):

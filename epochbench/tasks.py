@@ -1,7 +1,6 @@
 """What the runner asks of a worker, and what each task returns."""
 
 from pathlib import Path
-from typing import Literal
 
 from pydantic import Field
 
@@ -13,6 +12,7 @@ from epochbench.plan.matrix import Review
 from epochbench.plan.profiler import Profiler
 from epochbench.plan.script_case import ScriptCase
 from epochbench.plan.source import Source
+from epochbench.plan.speed import Load
 from epochbench.record import Record
 from epochbench.results.check_result import Transfer
 from epochbench.results.checkpoints.trace import Trace
@@ -196,26 +196,46 @@ class Checked(Record):
     findings: Findings
 
 
-class ForecastMemory(Task):
-    entry = "epochbench.worker.memory.forecast:forecast"
-    cases: tuple[Case, ...]  # they differ only in their batch
-    data: Data
-    capacity_bytes: int
-    is_elsewhere: bool = False  # for another device than this machine's
+class Target(Record):
+    """The device that a case is estimated for."""
+
+    hardware: str
+    capacity_bytes: int  # or the case's --memory-limit
+    is_elsewhere: bool = False  # it is not this machine's
 
 
-class MemoryForecast(Record):
+class EstimateCases(Task):
+    entry = "epochbench.worker.estimate.cases:estimate"
+    cases: tuple[Case, ...]
+    targets: tuple[Target, ...]  # one for each
+
+
+class Estimate(Record):
     parts: dict[str, int]  # bytes on one device, at the peak
     needed_bytes: int  # with what else the device must hold
+    capacity_bytes: int
     largest_batch: int | None
-    sent_bytes: int  # by each device, in a step
-    method: Literal["traced", "arithmetic"]
+    load: Load
+    step_seconds: float  # for a device with no published figures, only to put cases in order
+    samples: int | None  # in the data set. None for a stream with no length
+    tokens_per_sample: float | None
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.capacity_bytes
+
+    @property
+    def sent_bytes(self) -> int:
+        """By each device, in a step."""
+        return round(sum(transfer.sent_bytes for transfer in self.load.transfers))
 
 
-class MemoryForecasts(Record):
-    forecasts: tuple[MemoryForecast, ...] = ()
-    reason: str | None = None  # why there are none
-    libraries: tuple[str, ...] = ()  # that the model imported
+class Estimates(Record):
+    answers: tuple[Estimate | str, ...]  # for each case its estimate, or why there is none
 
 
 class CheckNode(Task):

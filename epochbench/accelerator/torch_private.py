@@ -1,12 +1,10 @@
 """Our use of torch's private parts. Tested from torch 2.9."""
 
 import hmac
-import itertools
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 from unittest.mock import Mock, patch
 
 import torch
@@ -15,6 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    FakeTensor,
     FakeTensorMode,
 )
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -45,6 +44,7 @@ _SIGNATURE_BYTES = 32  # of SHA-256
 
 builtin_linear = torch._C._nn.linear
 cudnn_rnn, cudnn_rnn_backward = torch.ops.aten._cudnn_rnn, torch.ops.aten._cudnn_rnn_backward
+grouped_mm = torch.ops.aten._grouped_mm
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
@@ -60,36 +60,8 @@ def fake_tensors() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def is_planning() -> bool:
-    """Whether DTensor is trying an operator on whole tensors, only to learn its result's shape."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(
-        f.f_code.co_name.startswith("_propagate_tensor_meta") for f in itertools.islice(frames, 12)
-    )
-
-
-def join_fake_group(ranks: int) -> None:
-    """As rank 0 of so many, whose collectives do nothing."""
-    import torch.distributed._tools.fake_collectives  # noqa: F401  # torch 2.9 has its kernels here
-    from torch.distributed.fsdp._fully_shard import _fsdp_param
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    # FSDP makes every rank's shard of each weight, which takes hours for a large cluster.
-    _fsdp_param._chunk_with_empty = _first_chunk_for_all
-
-
-def _first_chunk_for_all(tensor: torch.Tensor, num_chunks: int, dim: int) -> list[torch.Tensor]:
-    return [tensor.narrow(dim, 0, -(-tensor.size(dim) // num_chunks))] * num_chunks
-
-
-def group_size(group: Any) -> int:
-    """Of a process group as a collective's operator gets it: boxed, or by name."""
-    if isinstance(group, str):
-        group = dist.distributed_c10d._resolve_process_group(cast(Any, group))
-    elif not isinstance(group, dist.ProcessGroup):
-        group = dist.ProcessGroup.unbox(group)
-    return int(group.size())
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def arguments_of(operator: Any, values: Sequence[Any]) -> dict[str, Any]:

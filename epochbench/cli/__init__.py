@@ -7,7 +7,7 @@ import sys
 import typer
 
 from epochbench import locations
-from epochbench.cli import importing, machine, memory, reports, runs
+from epochbench.cli import importing, machine, memory, plan, reports, runs
 from epochbench.errors import CaseFailure, InputError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for _command in (machine.init, machine.fetch, machine.doctor, reports.report, reports.forecast):
     app.command()(_command)
+app.command()(plan.plan)
 app.command()(memory.memory)
 app.command()(runs.compare)
 app.command()(runs.pin)

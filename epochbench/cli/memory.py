@@ -1,79 +1,47 @@
 """`epochbench memory`."""
 
-import inspect
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 from epochbench import text
+from epochbench.cli import settings as suite
 from epochbench.errors import InputError
-from epochbench.plan.options import Options, options_of
-from epochbench.plan.parsers import one_of
-from epochbench.plan.settings import Settings
+from epochbench.plan import cards
 
 if TYPE_CHECKING:
-    from epochbench.runner.memory import Row
-
-_WITHOUT_EFFECT = "--epochs", "--steps", "--seed", "--threads", "--compile"
+    from epochbench.planner.local import Row
 
 
-def memory(
-    hardware: Annotated[
-        str | None,
-        Option(metavar="GPU", help="As in a100-80gb, t4 or 48GiB. Default: this machine's device."),
-    ] = None,
-    form: Annotated[str, Option("--format", help="terminal or json.")] = "terminal",
-    **settings: object,
-) -> None:
+@suite.takes_settings(hidden=("--epochs", "--steps", "--seed", "--threads", "--compile"))
+def memory(hardware: suite.Hardware = None, form: suite.Form = "terminal", **typed: object) -> None:
     """Forecast each case's peak memory and whether it fits, with no GPU."""
-    from epochbench.runner.memory import cards, forecast
+    from epochbench.planner import local
 
-    as_json = one_of(["terminal", "json"])(form) == "json"
-    options = Options.read(lambda flag: settings.get(_name(flag)) or None)
-    if options.settings.get("compile"):
-        raise InputError("compiled code cannot be traced. Remove --compile, for an upper bound.")
-    rows = forecast(options.settings, None if hardware is None else cards.find(hardware))
+    as_json = suite.is_json(form)
+    given = suite.read(typed)
+    with local.opened(given, None if hardware is None else cards.find(hardware)) as planner:
+        rows = planner.rows(planner.cases(given))
     print(json.dumps(list(map(_record, rows)), indent=2) if as_json else "\n".join(_lines(rows)))
-    if not any(row.forecast for row in rows):
+    if not any(row.estimate for row in rows):
         raise InputError("no case could be forecast.")
 
 
-def _name(flag: str) -> str:
-    return flag.removeprefix("--").replace("-", "_")
-
-
-def _with_the_suites_options() -> inspect.Signature:
-    *own, _ = inspect.signature(memory).parameters.values()
-    for flags, option, _ in options_of(Settings):
-        is_hidden = flags[0] in _WITHOUT_EFFECT
-        declared = Option(*flags, metavar=option.metavar, help=f"{option.help}.", hidden=is_hidden)
-        kind, default = (str | None, None) if option.metavar else (bool, False)
-        annotation = Annotated[kind, declared]  # type: ignore[valid-type]
-        own.append(own[0].replace(name=_name(flags[0]), annotation=annotation, default=default))
-    return inspect.Signature(own)
-
-
-memory.__signature__ = _with_the_suites_options()  # type: ignore[attr-defined]
-memory.__annotations__ = {n: p.annotation for n, p in inspect.signature(memory).parameters.items()}
-
-
 def _record(row: "Row") -> dict[str, Any]:
-    case, found = row.case, row.forecast
-    about = {"id": case.id, **case.settings(), "hardware": row.hardware}
-    about |= {"memory_capacity_bytes": row.capacity_bytes, "reason": row.reason}
+    case, found = row.case, row.estimate
+    about = {"id": case.id, **case.settings(), "hardware": row.target.hardware}
+    about |= {"memory_capacity_bytes": row.target.capacity_bytes, "reason": row.reason}
     if not found:
         return about | {"peak_memory_bytes": None, "fits": None}
     return about | {
-        "peak_memory_bytes": sum(found.parts.values()),
+        "peak_memory_bytes": found.peak_bytes,
         **{f"{kind}_bytes": size for kind, size in found.parts.items()},
         "needed_bytes": found.needed_bytes,
-        "fits": found.needed_bytes <= row.capacity_bytes,
+        "fits": found.fits,
         "largest_batch": found.largest_batch,
         "sent_bytes": found.sent_bytes,
-        "method": found.method,
+        "method": "arithmetic",
     }
 
 
@@ -84,39 +52,33 @@ def _lines(rows: Sequence["Row"]) -> Iterator[str]:
         settings = [f"{case.batch_mode} batch", *case.phrases("work", "method").values()]
         if case.recipe.takes_context:
             settings.insert(0, case.preset)
-        tables[f"{case.model.name} on {row.hardware}: {', '.join(settings)}"].append(row)
+        tables[f"{case.model.name} on {row.target.hardware}: {', '.join(settings)}"].append(row)
     for title, found in tables.items():
         yield text.plain(title)
-        if lines := [_cells(row) for row in found if row.forecast]:
+        if lines := [_cells(row) for row in found if row.estimate]:
             yield from text.table(
                 list(lines[0]), [[*one.values()] for one in lines], text_columns=2
             )
         for row in (row for row in found if row.reason):
             yield text.plain(f"- {row.case.strategy.name} at {row.case.topology}: {row.reason}")
         yield ""
-    worked_out = (r for r in rows if r.forecast and r.forecast.method == "arithmetic")
-    if names := dict.fromkeys(row.case.strategy.name for row in worked_out):
-        yield text.plain(
-            f"{', '.join(names)}: worked out by arithmetic from one process's step, as the engine "
-            "cannot run on fake tensors."
-        )
     yield "These are forecasts for one device, not measurements."
     if any(row.case.device == "cuda" for row in rows):
-        yield '"needs" adds CUDA\'s context and fragmentation. No real GPU has checked these yet.'
+        yield '"needs" adds CUDA\'s context and fragmentation.'
 
 
 def _cells(row: "Row") -> dict[str, str]:
-    case, found = row.case, row.forecast
+    case, found = row.case, row.estimate
     assert found
-    verdict = "fits" if found.needed_bytes <= row.capacity_bytes else "does not fit"
+    verdict = "fits" if found.fits else "does not fit"
     return {
         "strategy": case.strategy.name,
         "topology": str(case.topology),
         "batch": str(case.batch),
         **{kind.replace("_", " "): text.size(size) for kind, size in found.parts.items()},
-        "peak": text.size(sum(found.parts.values())),
+        "peak": text.size(found.peak_bytes),
         **({"needs": text.size(found.needed_bytes)} if case.device == "cuda" else {}),
         "largest batch": str(found.largest_batch or "none"),
         "sent a step": text.size(found.sent_bytes),
-        "": f"{verdict} in {text.size(row.capacity_bytes)}",
+        "": f"{verdict} in {text.size(found.capacity_bytes)}",
     }

@@ -5,19 +5,27 @@ from contextlib import AbstractContextManager, nullcontext
 from lightning.fabric.strategies import DDPStrategy
 
 from epochbench.engines import hazards, setup_code
-from epochbench.engines.footprint import Footprint, Parts, Phase
+from epochbench.engines.footprint import Footprint, Parts
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import Strategy
-from epochbench.plan.traffic import ALL_REDUCE, Traffic
+from epochbench.engines.trace import Moments
+from epochbench.plan.speed import Transfer
+from epochbench.plan.traffic import ALL_REDUCE
 
 
 class _DDPFootprint(Footprint):
-    def adjust(self, phase: Phase, parts: Parts) -> Parts:
-        """The buckets are a second copy of the gradients."""
-        return parts | {"buffers": parts["buffers"] + self.size.gradient_bytes}
+    def in_passes(self, moments: Moments) -> Parts:
+        return self._with_buckets(super().in_passes(moments))
 
-    def traffic(self) -> Traffic:
-        return ALL_REDUCE
+    def in_update(self) -> Parts:
+        return self._with_buckets(super().in_update())
+
+    def transfers(self, moments: Moments) -> list[Transfer]:
+        return [self.ring(self.step_bytes(ALL_REDUCE), self.case.ranks)]
+
+    def _with_buckets(self, parts: Parts) -> Parts:
+        """They are a second copy of the gradients."""
+        return parts | {"buffers": parts["buffers"] + self.weights.trained_bytes}
 
 
 class DDP(Strategy):

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from epochbench.accelerator import ACCELERATORS
 from epochbench.engines import explanations, hazards, setup_code, unused_weights, versions
-from epochbench.engines.footprint import Traced
+from epochbench.engines.fsdp_footprint import FSDPFootprint
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
 from epochbench.plan.case import Case
@@ -26,7 +26,7 @@ from epochbench.plan.hazard import Hazard
 class FSDP(Strategy):
     has_bf16_mode = True
     takes_meta_model = True
-    footprint = Traced
+    footprint = FSDPFootprint
     _scalars: Collection[str] = ()  # the names of the parameters that were 0-dimensional
     _usage: unused_weights.Usage | None = None
 

@@ -59,7 +59,7 @@ class Objective(nn.Module):
         self._device_type = case.device
         self._dtype = None if in_bf16 else AUTOCAST_DTYPES.get(case.precision)
         if case.activation_checkpointing:
-            self._checkpoint_blocks()
+            self.checkpoint_blocks()
         if not (on_meta and self.is_on_meta()):
             list(self.materialising())
 
@@ -153,7 +153,7 @@ class Objective(nn.Module):
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
 
-    def _checkpoint_blocks(self) -> None:
+    def checkpoint_blocks(self) -> None:
         if not self.blocks:
             raise InputError(
                 "--activation-checkpointing needs blocks. Set the workload's `blocks`."

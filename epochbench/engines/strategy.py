@@ -44,7 +44,7 @@ class Strategy:
     approximate: ClassVar[bool] = False  # the updates are not the baseline's, by design
     has_bf16_mode: ClassVar[bool] = False  # the engine's own, for --precision bf16-native
     splits_model: ClassVar[bool] = False  # so the planner builds the model, for `split_obstacle`
-    footprint: ClassVar[type[Footprint] | None] = None  # None: `epochbench memory` declines
+    footprint: ClassVar[type[Footprint] | None] = None  # None: the planner declines
     # The strategy shards each module that `objective.materialising()` yields.
     # This is not inherited, as a subclass may read the weights.
     takes_meta_model: ClassVar[bool] = False

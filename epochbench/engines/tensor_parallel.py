@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from lightning.fabric.strategies import ModelParallelStrategy
@@ -13,9 +13,9 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.optim import Optimizer
 
 from epochbench.accelerator.torch_private import whole
-from epochbench.engines import setup_code, tp_plan
+from epochbench.engines import setup_code, tp_footprint, tp_plan
 from epochbench.engines.building import meta
-from epochbench.engines.footprint import Traced
+from epochbench.engines.footprint import Footprint
 from epochbench.engines.fsdp import FSDP
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer, Strategy
@@ -35,7 +35,7 @@ _IMPORTS = (
 class TensorParallel(Strategy):
     takes_meta_model = True
     splits_model = True
-    footprint = Traced
+    footprint: ClassVar[type[Footprint] | None] = tp_footprint.TensorParallelFootprint
 
     @classmethod
     def axes(cls, case: Case) -> Axes:
@@ -137,6 +137,7 @@ class ShardedTensorParallel(TensorParallel, FSDP):
     """Tensor parallel within a node and sharded across nodes. On one node, the groups are pairs."""
 
     takes_meta_model = True
+    footprint = tp_footprint.ShardedTensorParallelFootprint
 
     @classmethod
     def axes(cls, case: Case) -> Axes:

@@ -56,10 +56,11 @@ def patterns(network: nn.Module, workload: Workload) -> Plan:
 
 
 def of(network: nn.Module, workload: Workload) -> Plan:
+    names = [name for name, _ in network.named_modules()]
     plan = {
         name: style
         for pattern, style in patterns(network, workload).items()
-        for name, _ in network.named_modules()
+        for name in names
         if matches(name, pattern)
     }
     left_whole = set() if workload.tp_plan else _tied(network)

@@ -2,88 +2,107 @@
 
 from typing import Any
 
-from epochbench.accelerator import ACCELERATORS
-from epochbench.engines.footprint import Footprint, ModelSize, Parts, Phase
-from epochbench.plan.case import Case
-from epochbench.plan.traffic import ZERO_BY_STAGE, Traffic
+import numpy as np
 
-_FP32_BYTES = 4
+from epochbench.accelerator import ACCELERATORS
+from epochbench.engines.footprint import Footprint, Parts
+from epochbench.engines.trace import Moments, Trace
+from epochbench.plan.case import Case
+from epochbench.plan.speed import Transfer
+from epochbench.plan.traffic import ZERO_BY_STAGE
 
 
 class ZeroFootprint(Footprint):
-    def __init__(self, case: Case, engine: Any, size: ModelSize) -> None:
-        super().__init__(case, engine, size)
+    def __init__(self, case: Case, engine: Any, trace: Trace) -> None:
+        super().__init__(case, engine, trace)
+        weights = self.weights
         self._stage: int = engine.stage
-        self._config = engine.config(case, None, size.elements)["zero_optimization"]
-        self._bucket_bytes = self._config["reduce_bucket_size"] * size.element_bytes
+        self._config = engine.config(case, None, round(weights.elements.sum()))["zero_optimization"]
         self._is_gpu = ACCELERATORS[case.device].has_streams
-        # This rank's share of the gradients, and of the flat fp32 copy that the optimizer updates.
+        trained_elements = weights.elements[weights.is_trained].sum()
+        self._gradient_itemsize = weights.gradient_bytes.sum() / trained_elements
+        self._master_itemsize = weights.trained_bytes / trained_elements
+        self._bucket_bytes = self._config["reduce_bucket_size"] * self._gradient_itemsize
+        # This rank's share of the gradients, and of the flat copy that the optimizer updates.
         self._gradient_shard_bytes = self._master_bytes = 0.0
         if not self._leaves_device("offload_optimizer"):
-            self._gradient_shard_bytes = size.gradient_bytes / case.ranks
-            self._master_bytes = _FP32_BYTES * size.trained_elements / case.ranks
+            self._gradient_shard_bytes = weights.gradient_bytes.sum() / case.ranks
+            self._master_bytes = weights.trained_bytes / case.ranks
+        self._state_bytes = trace.optimizer_state * self._master_bytes
 
-    def traffic(self) -> Traffic:
-        return ZERO_BY_STAGE.get(self._stage, ZERO_BY_STAGE[1])
-
-    def adjust(self, phase: Phase, parts: Parts) -> Parts:
-        state = parts["optimizer_state"] / self.size.gradient_bytes * self._master_bytes
-        if phase == "update":
-            gradients, buffers = self._in_update(state)
-        else:
-            gradients, buffers = self._in_passes(parts)
+    def in_passes(self, moments: Moments) -> Parts:
+        weights = self.weights
+        largest_gradient_bytes = weights.gradient_bytes.max()
+        unreduced = np.minimum(moments.gradients, largest_gradient_bytes)
+        if self._stage == 1 and self.case.grad_accum > 1:  # it reduces in a step's last pass
+            unreduced = weights.gradient_bytes.sum() + moments.new_gradients
+        buckets = 2 if self._config["overlap_comm"] else 1
+        reducing = buckets * self._bucket_bytes + max(self._bucket_bytes, largest_gradient_bytes)
+        buffers = self.trace.buffer_bytes + reducing * (
+            (moments.gradients > 0) | (self._stage == 3)
+        )
+        if self._stage == 3:  # the gathered weights
+            itemsize = weights.pass_bytes.sum() / weights.elements.sum()
+            live_bytes = self._config["stage3_max_live_parameters"] * itemsize
+            buffers += live_bytes + weights.pass_bytes.max()
         return {
-            "weights": self._weights(parts["weights"]),
-            "gradients": gradients,
-            "optimizer_state": state,
-            "activations": parts["activations"],
+            "weights": self._weight_bytes(),
+            "gradients": self._gradient_shard_bytes + unreduced,
+            "optimizer_state": self._state_bytes,
+            "activations": moments.activations,
             "buffers": buffers,
         }
 
-    def _weights(self, whole_bytes: float) -> float:
+    def in_update(self) -> Parts:
+        updated_at_once = self._master_bytes
+        if self._stage == 3:  # it updates one sub-group at a time
+            largest_shard = self.weights.elements[self.weights.is_trained].max() / self.case.ranks
+            sub_group = max(self._config["sub_group_size"], largest_shard)
+            updated_at_once = min(updated_at_once, self._master_itemsize * sub_group)
+        temporaries = 0.0
+        if self._state_bytes > self._master_bytes:  # Adam. foreach kernels need one, others two
+            temporaries = updated_at_once * (1 if self._is_gpu else 2)
+        if self._stage == 3:
+            gradients = self._gradient_shard_bytes + updated_at_once
+            buffers = temporaries + self._bucket_bytes
+        else:
+            gradients = self._master_bytes
+            buffers = max(temporaries, self._gradient_shard_bytes)
+        return {
+            "weights": self._weight_bytes(),
+            "gradients": gradients,
+            "optimizer_state": self._state_bytes,
+            "activations": 0,
+            "buffers": self.trace.buffer_bytes + buffers,
+        }
+
+    def transfers(self, moments: Moments) -> list[Transfer]:
+        traffic = ZERO_BY_STAGE.get(self._stage, ZERO_BY_STAGE[1])
+        return [self.ring(self.step_bytes(traffic), self.case.ranks)]
+
+    def offloaded_bytes(self) -> float:
+        weights, passes = self.weights, self.case.grad_accum
+        total = 0.0
+        if self._leaves_device("offload_optimizer"):
+            total += (passes + 1) * weights.gradient_bytes.sum()  # out, and new weights back
+            total += (3 + 2 * self.trace.optimizer_state) * weights.trained_bytes
+        if self._leaves_device("offload_param"):
+            total += 2 * passes * weights.pass_bytes.sum()
+        return total / self.case.ranks
+
+    def _weight_bytes(self) -> float:
         """With their master copy."""
+        held = float(self.weights.pass_bytes.sum())
         if self._leaves_device("offload_param"):
             held = 0.0
         elif self._stage == 3:
-            held = whole_bytes / self.case.ranks
-        else:
-            held = whole_bytes
+            held /= self.case.ranks
         is_own_master = (
             self._stage == 3
-            and self.size.element_bytes == _FP32_BYTES
+            and self._gradient_itemsize == self._master_itemsize
             and not self._is_offloaded("offload_optimizer")
         )
         return held if is_own_master else held + self._master_bytes
-
-    def _in_update(self, state_bytes: float) -> tuple[float, float]:
-        """The bytes of gradients, and of buffers."""
-        updated_at_once = self._master_bytes
-        if self._stage == 3:  # it updates one sub-group at a time
-            largest_shard = self.size.largest_weight_elements / self.case.ranks
-            sub_group = max(self._config["sub_group_size"], largest_shard)
-            updated_at_once = min(updated_at_once, _FP32_BYTES * sub_group)
-        temporaries = 0.0
-        if state_bytes > self._master_bytes:  # Adam. Its foreach kernels need one, the others two
-            temporaries = updated_at_once * (1 if self._is_gpu else 2)
-        if self._stage == 3:
-            return self._gradient_shard_bytes + updated_at_once, temporaries + self._bucket_bytes
-        return self._master_bytes, max(temporaries, self._gradient_shard_bytes)
-
-    def _in_passes(self, parts: Parts) -> tuple[float, float]:
-        """The bytes of gradients, and of buffers."""
-        size = self.size
-        largest_bytes = size.largest_weight_elements * size.element_bytes
-        unreduced = min(parts["gradients"], largest_bytes)
-        if self._stage == 1 and self.case.grad_accum > 1:  # it reduces in a step's last pass
-            unreduced = parts["gradients"]
-        buffers = parts["buffers"]
-        if parts["gradients"] > 0 or self._stage == 3:
-            buckets = 2 if self._config["overlap_comm"] else 1
-            buffers += buckets * self._bucket_bytes + max(self._bucket_bytes, largest_bytes)
-        if self._stage == 3:  # the gathered weights
-            live_bytes = self._config["stage3_max_live_parameters"] * size.element_bytes
-            buffers += live_bytes + largest_bytes
-        return self._gradient_shard_bytes + unreduced, buffers
 
     def _is_offloaded(self, section: str) -> bool:
         return bool((self._config.get(section) or {}).get("device", "none") != "none")

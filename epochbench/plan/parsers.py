@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 LARGEST_COUNT = 10**9
 MOST_THREADS = 4_096
+MOST_TOKENS = 10**18
 LONGEST_SEQUENCE = 2**24
 HIGHEST_LORA_RANK = 4_096
 
@@ -108,6 +109,15 @@ def memory(text: str) -> int:
     if not (mib := int(float(match[1]) * unit) // files.MIB):
         raise InputError("give 1 MiB or more.")
     return mib * files.MIB
+
+
+def tokens(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,16}(?:\.\d{1,9})?(?:e\d{1,2})?)\s*([kmbgt]?)\s*", text.lower())
+    powers = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
+    number = round(float(match[1]) * 10 ** powers[match[2]]) if match else 0
+    if not 1 <= number <= MOST_TOKENS:
+        raise InputError(f"{text!r} is not a number of tokens. Write it like 500M, 1.5B or 2e9.")
+    return int(number)
 
 
 def amount(text: str) -> float:

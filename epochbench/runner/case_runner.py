@@ -17,7 +17,7 @@ from epochbench.results.findings import Finding, Findings, StateChange
 from epochbench.results.result import Profile, RankReport, Result
 from epochbench.results.telemetry import Measurement
 from epochbench.results.verification import Verification
-from epochbench.runner import largest_batch
+from epochbench.runner import estimates, largest_batch
 from epochbench.runner.base_runner import BaseRunner, MakeTask, R, unless_wrong
 from epochbench.runner.context import RunContext
 
@@ -81,15 +81,12 @@ class CaseRunner(BaseRunner[Case]):
 
     def _forecast_batch(self) -> int | None:
         """Only a place to start from, so a model that cannot be forecast does without."""
-        case, capacity = self._case, memory_per_device(self._placements)
-        task = tasks.ForecastMemory(
-            cases=(case,), data=self._data, capacity_bytes=self._memory_limit or capacity
-        )
-        try:
-            answer = self._nodes.run_anywhere(task, tasks.MemoryForecasts, case.device)
-        except (CaseFailure, InputError):
-            return None
-        return next((forecast.largest_batch for forecast in answer.forecasts), None)
+        case = self._case.model_copy(update={"memory_limit": self._memory_limit})
+        with suppress(InputError):
+            (estimate,) = estimates.of(self._run, [case])
+            if isinstance(estimate, tasks.Estimate):
+                return estimate.largest_batch
+        return None
 
     def _survey_ahead(self) -> None:
         """Ranks that call different modules would wait for each other, so that cannot be tried."""

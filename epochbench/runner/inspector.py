@@ -15,10 +15,10 @@ TRAINING_LIBRARIES = (
     "epochbench.worker.fabric_import",  # before any that imports Fabric
     "epochbench.worker.checkpoints.workload",
     "epochbench.worker.data.prepare",
+    "epochbench.worker.estimate.cases",
     "epochbench.worker.fingerprint",
     "epochbench.worker.health.device_speed",
     "epochbench.worker.inspection",
-    "epochbench.worker.memory.forecast",
     "epochbench.worker.probing",
     "epochbench.worker.profiling.steps",
     "epochbench.worker.survey",

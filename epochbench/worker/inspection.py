@@ -76,6 +76,13 @@ def _skip_reason(strategy: type[Strategy], case: Case) -> str | None:
     reason = strategy.skip_reason(case)
     if reason or not strategy.splits_model:
         return reason
+    # These do not change how a model splits, and a large one is slow to search.
+    whole_batch = {"grad_accum": 1, "activation_checkpointing": False}
+    return _split_obstacle(strategy, case.model_copy(update=whole_batch))  # type: ignore[arg-type]
+
+
+@cache
+def _split_obstacle(strategy: type[Strategy], case: Case) -> str | None:
     try:
         network, workload = _outline(case.model.path, case.context)
     except InputError:  # its cases will say why

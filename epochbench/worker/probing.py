@@ -12,7 +12,7 @@ from epochbench.plan.case import Case
 from epochbench.worker import group, loading
 from epochbench.worker.data.batches import open_batches
 from epochbench.worker.data.sampling import Sampler
-from epochbench.worker.memory.fake import Faked
+from epochbench.worker.estimate.fake import Faked
 
 _BATCHES = 8
 

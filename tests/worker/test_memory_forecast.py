@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,9 +11,8 @@ from support.project import cli
 from support.user_files import write_strategy
 
 from epochbench import InputError
-from epochbench.plan import traffic
-from epochbench.runner.memory import cards
-from epochbench.worker.memory import forecast
+from epochbench.plan import cards, traffic
+from epochbench.worker.estimate.cases import largest_micro_batch
 
 GIB = 2**30
 # 4 GiB of weights.
@@ -30,7 +30,6 @@ def test_a_model_that_is_never_allocated_gets_its_parts_and_its_traffic(project)
         "epochbench", "memory", "--model", model, *options, "--hardware=T4", "--format=json"
     )
     ddp, fsdp, zero, dataparallel = json.loads(run.stdout)
-    assert (ddp["method"], fsdp["method"], zero["method"]) == ("arithmetic", "traced", "arithmetic")
     assert (ddp["fits"], ddp["largest_batch"], fsdp["fits"]) == (False, None, True)
     assert fsdp["largest_batch"] > 1000
     for row, ranks in ((ddp, 1), (fsdp, 32)):
@@ -75,11 +74,11 @@ def test_shapes_that_depend_on_the_data_are_refused(project):
     st.lists(st.tuples(st.integers(0, 900), st.integers(1, 50)), min_size=1),
     st.integers(1000, 9000),
 )
-def test_the_largest_batch_is_the_last_at_which_every_segment_fits(lines, capacity):
+def test_the_largest_batch_is_the_last_at_which_every_moment_fits(lines, capacity):
     def needed(batch):
-        return [fixed + each * batch for fixed, each in lines]
+        return np.array([fixed + each * batch for fixed, each in lines])
 
-    found = math.floor(forecast._largest({2: needed(2), 4: needed(4)}, capacity))
+    found = math.floor(largest_micro_batch({2: needed(2), 4: needed(4)}, capacity))
     assert max(needed(found)) <= capacity < max(needed(found + 1))
 
 

@@ -22,7 +22,7 @@ class Faked:
     """`workload` has the fake model. Use that model and its batches only within `running`."""
 
     def __init__(self, workload: Workload) -> None:
-        self._mode = torch_private.fake_tensors()
+        self.mode = torch_private.fake_tensors()
         network = meta.outline(workload)
         fakes: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
         for module in network.modules():
@@ -36,9 +36,13 @@ class Faked:
 
     @contextmanager
     def running(self, case: Case) -> Iterator[None]:
+        with self.refusing_values(case), self.mode:
+            yield
+
+    @contextmanager
+    def refusing_values(self, case: Case) -> Iterator[None]:
         try:
-            with self._mode:
-                yield
+            yield
         except torch_private.NEEDS_VALUES as error:
             frame = loading.last_frame_in(case.model.path, error)
             where = f" at line {frame.lineno}" if frame else ""
@@ -49,7 +53,7 @@ class Faked:
             ) from None
 
     def _fake(self, tensor: Tensor) -> Tensor:
-        with self._mode:
+        with self.mode:
             empty = torch.empty(tensor.shape, dtype=tensor.dtype)
             is_weight = isinstance(tensor, nn.Parameter)
             return nn.Parameter(empty, tensor.requires_grad) if is_weight else empty

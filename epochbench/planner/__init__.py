@@ -1,0 +1,1 @@
+"""`epochbench plan` and `epochbench memory`: estimates for hardware that need not be here."""

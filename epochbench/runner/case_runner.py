@@ -29,6 +29,7 @@ class CaseRunner(BaseRunner[Case]):
     def __init__(self, run: RunContext, case: Case, *, is_too_large: bool = False) -> None:
         """A model that `is_too_large` for one device is never built whole."""
         super().__init__(run, case)
+        self._context = run
         self._planned = case
         self._is_too_large = is_too_large
         self._has_trained = False
@@ -83,7 +84,7 @@ class CaseRunner(BaseRunner[Case]):
         """Only a place to start from, so a model that cannot be forecast does without."""
         case = self._case.model_copy(update={"memory_limit": self._memory_limit})
         with suppress(InputError):
-            (estimate,) = estimates.of(self._run, [case])
+            (estimate,) = estimates.of(self._context, [case])
             if isinstance(estimate, tasks.Estimate):
                 return estimate.largest_batch
         return None

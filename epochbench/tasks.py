@@ -15,6 +15,7 @@ from epochbench.plan.source import Source
 from epochbench.plan.speed import Load
 from epochbench.record import Record
 from epochbench.results.check_result import Transfer
+from epochbench.results.checkpoints.script import ScriptTrace
 from epochbench.results.checkpoints.trace import Trace
 from epochbench.results.findings import Findings, StateChange
 from epochbench.results.fingerprint import Fingerprint
@@ -319,3 +320,33 @@ class Resumed(Record):
     trace: Trace
     seconds: float
     why_cached: str | None  # why the load may have read from a cache
+
+
+SAVED_FLAG, COPIED_FLAG = "saved", "copied"  # files by which rank 0 has the leader take a snapshot
+
+
+class TraceScript(ScriptTask):
+    folder: Path  # for the flags, and for the first run's batches and random draws
+
+
+class TraceScriptsSave(TraceScript):
+    entry = "epochbench.worker.checkpoints.script.plans:trace_save"
+    most_steps: int  # to wait for a save
+    most_seconds: float
+    ignored_sites: frozenset[str]  # where it saves something that it does not resume from
+
+
+class TraceScriptsResume(TraceScript):
+    entry = "epochbench.worker.checkpoints.script.plans:trace_resume"
+    updates: int
+    # By rank, from an earlier resume. With them, this one gets the first run's random draws.
+    batch_numbers: tuple[tuple[int, ...], ...] | None = None
+    pass_numbers: tuple[tuple[int, ...], ...] = ()
+
+
+class ScriptTraced(Record):
+    trace: ScriptTrace | None = None
+    why_none: str | None = None
+    steps_before: int = 0  # the save
+    sites: frozenset[str] = frozenset()
+    is_by_a_thread: bool = False

@@ -27,10 +27,11 @@ from torch.optim.optimizer import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data._utils.fetch import _MapDatasetFetcher as Fetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 __all__ = ["BatchNorm", "Convolution", "TorchDispatchMode", "checkpoint_wrapper"]
-__all__ += ["LoaderIterator", "tree_leaves", "tree_map_only"]
+__all__ += ["Fetcher", "LoaderIterator", "tree_leaves", "tree_map_only"]
 
 NEEDS_VALUES = DataDependentOutputException, DynamicOutputShapeException  # of fake tensors
 

@@ -11,7 +11,7 @@ from epochbench.plan import parsers as parse
 from epochbench.plan import variants
 from epochbench.plan.parsers import Option
 from epochbench.plan.profiler import Profiler
-from epochbench.plan.script import Script
+from epochbench.plan.script import Script, parse_each
 from epochbench.plan.script import parse as parse_scripts
 from epochbench.plan.settings import OPTIONAL, Settings
 from epochbench.record import Record, declared
@@ -57,6 +57,9 @@ class _Checkpoints(Record):
     checkpoint_dir: Annotated[Path | None, Option(
         "DIR", parse.existing_path, "A folder on the file system to try. All nodes must see it",
         "the results folder")] = None
+    script_resume: Annotated[list[Script] | None, Option(
+        "COMMAND", parse_each, 'The command that resumes --script: "train.py --restore". Give one '
+        "for each", "the same command", repeats=True)] = None
 
 
 class _Running(Record):
@@ -101,6 +104,11 @@ class Options(_Scripts, _Assertions, _Acceptance, _Checkpoints, _Running):
                 raise InputError(f"--{name.replace('_', '-')} applies only to --script. Remove it.")
         if "script" in given:
             given["script"] = _scripts(given["script"], given.pop("vary", {}))
+        resumes = given.get("script_resume")
+        if resumes and len(resumes) != len(given.get("script", ())):
+            raise InputError(
+                "give --script-resume once for each --script, in the same order, and no --vary."
+            )
         profiling = {name: given.pop(name) for name in Profiler.model_fields if name in given}
         scripts = (source.script for source in given.get("script", ()))
         if profiling.keys() & {"nsys", "nsys_args"} and any(script.secrets for script in scripts):

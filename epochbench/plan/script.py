@@ -78,6 +78,11 @@ def parse(commands: Sequence[str], axes: variants.Axes | None = None) -> list[Sc
     return scripts
 
 
+def parse_each(commands: Sequence[str]) -> list[Script]:
+    """For commands that name no case."""
+    return list(map(_parse_one, commands))
+
+
 def data_id(arguments: Sequence[str]) -> str:
     """A script's arguments choose its data. Give `Masked.work`, as a new token is no new work."""
     return f"arguments={_digest(arguments)}"

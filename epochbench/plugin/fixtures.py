@@ -13,6 +13,7 @@ from epochbench.plugin.session import SESSION, Session
 from epochbench.results.check_result import CheckResult, Component
 from epochbench.results.checkpoints.record import CheckpointRecord
 from epochbench.results.result import Baseline, Result
+from epochbench.runner.checkpoints.script import NEVER_SAVED
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class CheckpointCheck:
         found = self._session.checkpoints.measure(self.case)
         if found.verification == "wrong":
             raise CaseFailure("wrong", found.verification_reason or "")
+        if found.verification_kind == NEVER_SAVED:
+            pytest.fail(found.verification_reason or "", pytrace=False)
         return found
 
 

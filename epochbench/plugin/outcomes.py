@@ -114,6 +114,8 @@ class Outcomes:
         elif error and resumed:
             known = self._session.checkpoints.records.get(resumed) or CheckpointRecord.of(resumed)
             ending = {"status": _status(error), "reason": _reason(error), "rounds": ()}
+            if isinstance(error, pytest.fail.Exception):  # it ran, and showed nothing
+                ending["status"] = "failed"
             found = known.model_copy(update=ending)
         if resumed and isinstance(found, CheckpointRecord):
             self._session.checkpoints.records[resumed] = found

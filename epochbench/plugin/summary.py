@@ -171,6 +171,8 @@ class Summary:
         cases = [case for case in training.selected if isinstance(case, Case)]
         if "data" in given and (unused := {c.model.name for c in cases if c.data is None}):
             yield text.plain(f"--data was not used by {', '.join(sorted(unused))}: it has its own.")
+        if run.options.script_resume and not session.checkpoints.selected:
+            yield "--script-resume was not used: it is for bench/test_checkpoints.py."
         if "tokenizer" in given and "data" not in given:
             yield "--tokenizer was not used: without --data, the tokens are generated."
         if "deepspeed_config" in given and not any(case.deepspeed_config for case in cases):

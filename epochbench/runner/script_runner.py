@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from epochbench import files, locations, tasks
 from epochbench.errors import CaseFailure, InputError
@@ -28,8 +28,10 @@ from epochbench.results.verification import Verification
 from epochbench.runner import script_checks
 from epochbench.runner.base_runner import BaseRunner, MakeTask, R
 from epochbench.runner.context import RunContext
-from epochbench.runner.sandbox import refusals, written
+from epochbench.runner.sandbox import Opened, refusals, written
 from epochbench.runner.script_inputs import ScriptInputs
+
+T = TypeVar("T")
 
 # In a traceback: the code that a run without checks leaves out.
 _CHECKING = re.compile(
@@ -85,7 +87,7 @@ class ScriptRunner(BaseRunner[ScriptCase]):
     def verify(self) -> Verification:
         return Verification(verdict="baseline" if self._case.is_baseline else "verified")
 
-    def _on_its_own_gpus(self, train: Callable[[], Result]) -> Result:
+    def _on_its_own_gpus(self, train: Callable[[], T]) -> T:
         """Lightning by default takes every GPU that it sees. Other scripts must see two to run."""
         try:
             return train()
@@ -222,24 +224,35 @@ class ScriptRunner(BaseRunner[ScriptCase]):
     def _launch(
         self, jobs: Sequence[Job], returns: type[R], on_progress: Callable[[Progress], None]
     ) -> list[R]:
-        jobs = [self._adjusted(job) for job in jobs]
-        if self._hides_gpus:
-            jobs = _seeing_only_their_gpus(jobs, self._placements[: len(jobs)])
-        on_progress = partial(self._note_stage, on_progress)
         masker = Masker(self._secrets)
         with ExitStack() as afterwards:
             for out in self._folder.glob("out-*") if self._secrets else ():
                 afterwards.callback(written.mask, out, masker)
             if self._sandboxes.is_off:
-                return super()._launch(jobs, returns, on_progress)
+                return self._launch_in(None, jobs, returns, on_progress)
             agents = [job.agent for job in jobs]
             sandbox = afterwards.enter_context(self._sandboxes.open(agents, self._outputs))
             if returns is not tasks.Replayed:
                 afterwards.callback(written.keep, sandbox.plan, self._folder / "written", masker)
-            jobs = [replace(job, sandbox=sandbox.entrances[job.agent]) for job in jobs]
-            logs = [job.log for job in jobs if job.log]
-            with refusals.stopping_the_case(self._case.model.path.name, logs, sandbox.plan):
-                return super()._launch(jobs, returns, on_progress)
+            return self._launch_in(sandbox, jobs, returns, on_progress)
+
+    def _launch_in(
+        self,
+        sandbox: Opened | None,
+        jobs: Sequence[Job],
+        returns: type[R],
+        on_progress: Callable[[Progress], None],
+    ) -> list[R]:
+        jobs = [self._adjusted(job) for job in jobs]
+        if self._hides_gpus:
+            jobs = _seeing_only_their_gpus(jobs, self._placements[: len(jobs)])
+        on_progress = partial(self._note_stage, on_progress)
+        if not sandbox:
+            return super()._launch(jobs, returns, on_progress)
+        jobs = [replace(job, sandbox=sandbox.entrances[job.agent]) for job in jobs]
+        logs = [job.log for job in jobs if job.log]
+        with refusals.stopping_the_case(self._case.model.path.name, logs, sandbox.plan):
+            return super()._launch(jobs, returns, on_progress)
 
     def _adjusted(self, job: Job) -> Job:
         own: Mapping[str, str] = {

@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import lightning
 import torch
@@ -24,6 +25,10 @@ class Classifier(lightning.LightningModule):
 
 options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "default_root_dir": sys.argv[1]}
 trainer = lightning.Trainer(**LAYOUT, **options, max_epochs=100, logger=False)
+saved = max(Path(sys.argv[1]).rglob("*.ckpt")) if "resume" in sys.argv else None
 trainer.fit(
-    Classifier(), DataLoader(dataset(128), 8, shuffle=True), DataLoader(dataset(seed=1), 64)
+    Classifier(),
+    DataLoader(dataset(128), 8, shuffle=True),
+    DataLoader(dataset(seed=1), 64),
+    ckpt_path=saved,
 )

@@ -25,10 +25,11 @@ arguments = TrainingArguments(
     save_steps=8,
     use_cpu=KIND == "cpu",
     fp16="fp16" in sys.argv,
+    ignore_data_skip="no-place" in sys.argv,
     report_to=[],
 )
 model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2))
 data = Stream() if "stream" in sys.argv else rows
 trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=rows[:32])
-trainer.train()
+trainer.train(resume_from_checkpoint="resume" in sys.argv or None)
 trainer.save_model()

@@ -10,6 +10,7 @@ from epochbench.plan.options import Options
 from epochbench.plan.source import find_model, find_strategy
 from epochbench.plan.topology import Topology
 from epochbench.runner.case_runner import CaseRunner
+from epochbench.runner.checkpoints.script import ScriptCheckpointRunner
 from epochbench.runner.checkpoints.workload import CheckpointRunner
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import Display
@@ -26,6 +27,10 @@ class ForkedScriptRunner(ScriptRunner):
 
     def _adjusted(self, job):
         return replace(super()._adjusted(job), cold=False)
+
+
+class ForkedCheckpointRunner(ForkedScriptRunner, ScriptCheckpointRunner):
+    pass
 
 
 class Rig:
@@ -57,6 +62,16 @@ class Rig:
         )
         is_forked = case.model.path.name in FORKED and case.device == "cpu"
         return (ForkedScriptRunner if is_forked else ScriptRunner)(run, case, baseline)
+
+    def resumed_script(self, command, resume=None, topology="1x2", steps=60, *, is_forked=True):
+        """In the current folder."""
+        run = self._new_run()
+        run.nodes = self.nodes
+        given = {"threads": 1, "steps": steps, "topology": [Topology.parse(topology)]}
+        scripts, allocation = script.parse([command]), self.nodes.allocation
+        *_, case = matrix.of_scripts(scripts, given | self._options.settings, allocation)
+        kind = ForkedCheckpointRunner if is_forked else ScriptCheckpointRunner
+        return kind(run, case, resume and script.parse([resume])[0]).measure()
 
     def own_script(self, code, arguments="", *, copies=False, **options):
         """In the current folder, at 1x1. It runs `code`, and then trains."""

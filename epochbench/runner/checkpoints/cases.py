@@ -10,6 +10,7 @@ from epochbench.plan.script_case import AnyCase
 from epochbench.plan.topology import ONE_DEVICE
 from epochbench.results.checkpoints.record import CheckpointRecord
 from epochbench.results.fingerprint import Planned
+from epochbench.runner.checkpoints.script import DEFAULT_STEPS, ScriptCheckpointRunner
 from epochbench.runner.checkpoints.workload import CheckpointRunner, work_name
 from epochbench.runner.context import RunContext
 from epochbench.runner.training import Training
@@ -26,11 +27,11 @@ class Checkpoints:
     def matrix(self) -> dict[AnyCase, str | None]:
         """The training's cases. No baseline is needed, so one is there only if it was asked for."""
         cases, given = self._training.matrix, self._run.options.settings
-        if self._run.options.script:
-            raise InputError("a script's checkpoints cannot be checked. Remove --script.")
         is_asked_for = BASELINE_STRATEGY in (source.name for source in given.get("strategy", ()))
         if self._run.options.script:
             is_asked_for = ONE_DEVICE in given.get("topology", ())
+            wait = {"steps": given.get("steps", DEFAULT_STEPS)}
+            cases = {case.model_copy(update=wait): reason for case, reason in cases.items()}
         keeps_baselines = is_asked_for or all(case.is_baseline for case in cases)
         fixed_batch = "a checkpoint does not depend on the batch. Remove --batch max"
         return {
@@ -49,6 +50,8 @@ class Checkpoints:
         hosts = {placement.node.host: None for each in where.values() for placement in each}
         for problem in run.checkpoint_folder.problems(run.nodes, hosts).values():
             raise InputError(problem)
+        if run.options.script:
+            run.sandboxes.require_protection()
         run.inspector.preload(case.strategy for case in wanted)
         return {
             case.id: Planned(work_name(case, run.data_for(case)), hardware_name(each, case.threads))
@@ -57,10 +60,16 @@ class Checkpoints:
         }
 
     def measure(self, case: AnyCase) -> CheckpointRecord:
-        assert isinstance(case, Case)
         with self._run.display.activity(f"{case.id}: starting"):
-            self.records[case] = CheckpointRunner(self._run, case).measure()
+            self.records[case] = self._runner(case).measure()
         return self.records[case]
+
+    def _runner(self, case: AnyCase) -> CheckpointRunner | ScriptCheckpointRunner:
+        if isinstance(case, Case):
+            return CheckpointRunner(self._run, case)
+        options = self._run.options
+        resumes = dict(zip(options.script or (), options.script_resume or (), strict=False))
+        return ScriptCheckpointRunner(self._run, case, resumes.get(case.model))
 
     def _placements(self, case: AnyCase) -> list[Placement]:
         allocation = self._run.nodes.allocation

@@ -58,11 +58,16 @@ class Sandboxes:
             )
 
     @contextmanager
-    def open(self, agents: Sequence[int], outputs: Sequence[Path]) -> Iterator[Opened]:
-        """For ranks under these agents. The script may write to the folders in `outputs`."""
+    def open(
+        self, agents: Sequence[int], outputs: Sequence[Path], *, copies: bool = False
+    ) -> Iterator[Opened]:
+        """For ranks under these agents. The script may write to the folders in `outputs`.
+
+        With `copies` there is no overlay, so the leader may change the script's files meanwhile.
+        """
         # One agent opens it for its node, so that the node's ranks see each other's writes.
         openers = {self._host(agent): agent for agent in reversed(agents)}
-        for method in self._methods(len(openers), self._have_namespaces(agents)):
+        for method in self._methods(len(openers), self._have_namespaces(agents) and not copies):
             with self._scratch(list(openers.values())) as scratch:
                 plan = self._prepare(method, scratch, agents, outputs)
                 entrances = self._ask_to_open(plan, list(openers.values()))

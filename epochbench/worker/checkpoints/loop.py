@@ -1,10 +1,6 @@
 """A workload's steps around a checkpoint, with the state that a training loop must save."""
 
-import json
 from dataclasses import replace
-
-import numpy as np
-import torch
 
 from epochbench import tasks
 from epochbench.accelerator import host_random
@@ -51,14 +47,14 @@ class ResumableLoop:
         draws = Draws.now(self._rank.accelerator)
         # cuDNN's recurrent layers have a dropout state that cannot be saved. This starts it anew.
         draws.restore(self._rank.accelerator)
-        return {"schedule": self._steps_done, "data": self._samples_done, "random": _text(draws)}
+        return {"schedule": self._steps_done, "data": self._samples_done, "random": draws.as_text()}
 
     def restore(self, state: LoopState) -> None:
         """What `state` lacks stays as in a fresh run."""
         self._steps_done = int(state.get("schedule", 0))
         self._samples_done = int(state.get("data", 0))
         if "random" in state:
-            _draws(str(state["random"])).restore(self._rank.accelerator)
+            Draws.from_text(str(state["random"])).restore(self._rank.accelerator)
 
     def train_before_saving(self) -> None:
         """Steps that the fp16 scaler skips leave nothing to lose, and so do not count."""
@@ -94,7 +90,7 @@ class ResumableLoop:
         rank.heartbeat.enter(Stage.WARMING_UP)
         names = {id(w): plain_name(name) for name, w in strategy.objective.named_parameters()}
         optimizer_state = sketches.of_optimizer(strategy.optimizer, names)
-        buffers, unstored_buffers = sketches.of_buffers(strategy.objective.network)
+        buffers, unstored_buffers = sketches.Buffers.of(strategy.objective.network).sketches()
         loss_scaler = sketches.of_scaler(strategy.loss_scaler_state())
         draws = Draws.now(rank.accelerator)
 
@@ -124,18 +120,3 @@ class ResumableLoop:
     def _weights(self) -> Sketches:
         self._rank.heartbeat.tick()
         return sketches.of_weights((plain_name(n), w) for n, w in self._rank.strategy.weights())
-
-
-def _text(draws: Draws) -> str:
-    """As text, which every way of saving can hold."""
-    return json.dumps(draws, default=lambda array: array.tolist())
-
-
-def _draws(text: str) -> Draws:
-    (version, words, gauss), (algorithm, keys, *position), host, device = json.loads(text)
-    return Draws(
-        python=(version, tuple(words), gauss),
-        numpy=(algorithm, np.array(keys, np.uint32), *position),
-        host=torch.tensor(host, dtype=torch.uint8),
-        device=device and torch.tensor(device, dtype=torch.uint8),
-    )

@@ -4,9 +4,10 @@ A rank that has lost its optimizer's state would not join one.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 from epochbench.accelerator import torch_private
 from epochbench.results.checkpoints.trace import Sketch, Sketches
 from epochbench.worker.script.draws import Draws
+from epochbench.worker.script.named_weights import plain
 
 _WIDTH = 13  # a prime, so that it keeps step with no layer's width
 _ROWS_AT_ONCE = 2**16
@@ -52,17 +54,34 @@ def of_weights(weights: Iterable[tuple[str, Tensor]]) -> Sketches:
     return {name: of(weight) for name, weight in weights if not is_lazy(weight)}
 
 
-def of_buffers(model: nn.Module) -> tuple[Sketches, Sketches]:
-    """Those that a state dict holds, and the others."""
-    stored: Sketches = {}
-    unstored: Sketches = {}
-    for prefix, module in model.named_modules():
-        persistent = dict(torch_private.stored_buffers(module))
-        for name, buffer in module.named_buffers(recurse=False):
-            if not (is_lazy(buffer) or buffer.is_meta):
-                found = stored if name in persistent else unstored
-                found[f"{prefix}.{name}".lstrip(".")] = of(buffer, bounded=True)
-    return stored, unstored
+@dataclass(frozen=True)
+class Buffers:
+    stored: dict[str, Tensor]  # those that a state dict holds
+    unstored: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        """Copies of them as they are now."""
+        buffers = cls({}, {})
+        for prefix, module in model.named_modules():
+            persistent = dict(torch_private.stored_buffers(module))
+            for name, buffer in module.named_buffers(recurse=False):
+                if not (is_lazy(buffer) or buffer.is_meta):
+                    found = buffers.stored if name in persistent else buffers.unstored
+                    found[plain(f"{prefix}.{name}".lstrip("."), 1)] = buffer.detach().clone()
+        return buffers
+
+    @classmethod
+    def joined(cls, models: Sequence[Self]) -> Self:
+        buffers = cls({}, {})
+        for number, model in enumerate(models, start=1):
+            buffers.stored.update({plain(n, number): x for n, x in model.stored.items()})
+            buffers.unstored.update({plain(n, number): x for n, x in model.unstored.items()})
+        return buffers
+
+    def sketches(self) -> tuple[Sketches, Sketches]:
+        stored = {name: of(buffer, bounded=True) for name, buffer in self.stored.items()}
+        return stored, {name: of(buffer, bounded=True) for name, buffer in self.unstored.items()}
 
 
 def of_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> Sketches:

@@ -101,7 +101,7 @@ class Discovery(Listener):
         if is_outermost and _is_trainable(module):
             self._outermost[module] = None
         if is_outermost and (any(True for _ in module.parameters()) or list(module.buffers())):
-            root = _owner_of(module)
+            root = owner_of(module)
             trains = torch.is_grad_enabled() and _is_trainable(module)
             self._roots[root] = self._roots.get(root, False) or trains
         if not (self._entry_depth or self._watcher.in_backward or _is_wrapper(module)):
@@ -151,7 +151,7 @@ def _is_wrapper(module: nn.Module) -> bool:
     return hasattr(module, "training_step") or bool(children and children <= WRAPPERS)
 
 
-def _owner_of(module: nn.Module) -> nn.Module:
+def owner_of(module: nn.Module) -> nn.Module:
     """The outermost module that calls it from a method of its own, such as `training_step`."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         code = frame.f_code

@@ -1,5 +1,6 @@
 """The state of the global random generators that a script draws from."""
 
+import json
 import random
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +24,19 @@ class Draws(NamedTuple):
         if accelerator and accelerator.has_own_memory:
             device = torch.get_device_module(accelerator.device).get_rng_state(accelerator.device)
         return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), device)
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        (version, words, gauss), (algorithm, keys, *position), host, device = json.loads(text)
+        return cls(
+            python=(version, tuple(words), gauss),
+            numpy=(algorithm, np.array(keys, np.uint32), *position),
+            host=torch.tensor(host, dtype=torch.uint8, device="cpu"),
+            device=device and torch.tensor(device, dtype=torch.uint8, device="cpu"),
+        )
+
+    def as_text(self) -> str:
+        return json.dumps(self, default=lambda array: array.tolist())
 
     def restore(self, accelerator: Accelerator) -> None:
         random.setstate(self.python)

@@ -43,6 +43,7 @@ class Fetch:
     batch: Any
     size: int | None  # in samples of the data set, if the loader collates them
     samples: str | None  # as `Collated` has them
+    indices: str | None = None  # likewise
 
 
 class Clip(NamedTuple):
@@ -126,6 +127,9 @@ class ScriptListener(Listener):
     """
 
     def before_fetch(self, loader: Loader) -> None: ...
+
+    def after_fetching(self, loader: Loader) -> None:
+        """It follows each `before_fetch`, also where no batch came."""
 
     def loader_gave(self, fetch: Fetch) -> None: ...
 

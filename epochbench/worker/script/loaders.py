@@ -71,6 +71,7 @@ class Collated(NamedTuple):
     batch: Any
     size: int | None = None  # in samples of the data set
     samples: str | None = None  # their tree on a tape, as JSON
+    indices: str | None = None  # in the data set, as JSON, if a measurement has asked for them
 
 
 class Tap:

@@ -27,7 +27,7 @@ class Names(dict[int, str]):
         for number, model in enumerate(models, start=1):
             for name, weight in model.named_parameters():
                 if id(weight) not in self and not is_lazy(weight):
-                    self[id(weight)] = _plain(name, number)
+                    self[id(weight)] = plain(name, number)
                     self.weights[self[id(weight)]] = weight
 
     def __missing__(self, key: int) -> str:
@@ -40,12 +40,12 @@ class Names(dict[int, str]):
             for prefix, module in model.named_modules():
                 for name, buffer in module.named_buffers(prefix, recurse=False):
                     if not (is_lazy(buffer) or isinstance(buffer, DTensor)):
-                        yield _plain(name, number), module, buffer
+                        yield plain(name, number), module, buffer
 
 
-def _plain(name: str, model: int) -> str:
-    plain = ".".join(part for part in name.split(".") if part not in _LEFT_OUT)
-    return plain if model == 1 else f"{plain} of model {model}"
+def plain(name: str, model: int) -> str:
+    bare = ".".join(part for part in name.split(".") if part not in _LEFT_OUT)
+    return bare if model == 1 else f"{bare} of model {model}"
 
 
 def replicated_weights(update: Update, names: Names) -> Iterator[tuple[str, Tensor]]:

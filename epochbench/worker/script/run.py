@@ -28,7 +28,7 @@ from epochbench.worker.script import profiled, timed
 from epochbench.worker.script.access.reads import ReadLog
 from epochbench.worker.script.access.writes import Writes
 from epochbench.worker.script.replay import replaying
-from epochbench.worker.script.watcher import Watcher
+from epochbench.worker.script.watcher import ScriptEnded, Watcher
 
 T = TypeVar("T", bound=tasks.ScriptTask)
 
@@ -40,18 +40,18 @@ def time_script(task: tasks.TimeScript, job: Job) -> NoReturn:
     sandbox = job.sandbox.plan if job.sandbox else None
     arguments = [_as_seen(argument, job) for argument in task.arguments]
     read_log = ReadLog(arguments, sandbox, for_node=task.rank_info.local_rank == 0)
-    _run(task, job, partial(timed.plan, read_log=read_log), task.case.steps_needed)
+    run_script(task, job, partial(timed.plan, read_log=read_log), task.case.steps_needed)
 
 
 def replay_script(task: tasks.ReplayScript, job: Job) -> NoReturn:
-    _run(task, job, replaying.plan, task.case.steps_needed)
+    run_script(task, job, replaying.plan, task.case.steps_needed)
 
 
 def profile_script(task: tasks.ProfileScript, job: Job) -> NoReturn:
-    _run(task, job, profiled.plan, profiled.steps_needed(task))
+    run_script(task, job, profiled.plan, profiled.steps_needed(task))
 
 
-def _run(task: T, job: Job, plan: Callable[[T, Watcher], Plan], steps: int) -> NoReturn:
+def run_script(task: T, job: Job, plan: Callable[[T, Watcher], Plan], steps: int) -> NoReturn:
     accelerator = accelerator_for(task.rank_info)
     accelerator.claim_cores()
     job.enter(Stage.SETTING_UP)
@@ -64,7 +64,8 @@ def _run(task: T, job: Job, plan: Callable[[T, Watcher], Plan], steps: int) -> N
     try:
         _run_to_its_end(task, job, watcher, steps)
     except Exception as error:
-        if isinstance(task, tasks.ReplayScript):
+        is_traced = isinstance(task, tasks.TraceScript) and isinstance(error, ScriptEnded)
+        if isinstance(task, tasks.ReplayScript) or is_traced:
             watcher.interrupt(error)
         raise
 
@@ -89,7 +90,7 @@ def _run_to_its_end(task: tasks.ScriptTask, job: Job, watcher: Watcher, steps: i
         if writes:
             writes.explain(error)
         raise
-    raise InputError(f"{task.case.model.path.name} {_why_it_ended(watcher, steps)}")
+    raise ScriptEnded(f"{task.case.model.path.name} {_why_it_ended(watcher, steps)}")
 
 
 def _export(task: tasks.ScriptTask) -> None:

@@ -45,6 +45,10 @@ _WRAPPED = "module", "_orig_mod"  # where DDP and the engines, and torch.compile
 _STEPS_TO_MEET_ALL_OPTIMIZERS = 2
 
 
+class ScriptEnded(InputError):
+    """Without an error of its own, but before the measurement did."""
+
+
 class _Guard:
     """Surrounds listeners. Their fault ends the rank, as the script might catch it and go on."""
 
@@ -121,19 +125,19 @@ class Watcher(Source):
         self._measurement = measurement
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
         self._hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
-        self._wrap(torch.autograd, "backward", self._backward)
-        self._wrap(torch.amp.GradScaler, "scale", self._scale)
-        self._wrap(torch.amp.GradScaler, "step", self._step_or_skip)
-        self._wrap(DataLoader, "__iter__", self._begin_epoch)
-        self._wrap(torch_private.LoaderIterator, "__next__", self._fetch)
-        self._wrap(torch, "save", self._save)
-        self._wrap(safetensors.torch, "save_file", self._save)
+        self.wrap(torch.autograd, "backward", self._backward)
+        self.wrap(torch.amp.GradScaler, "scale", self._scale)
+        self.wrap(torch.amp.GradScaler, "step", self._step_or_skip)
+        self.wrap(DataLoader, "__iter__", self._begin_epoch)
+        self.wrap(torch_private.LoaderIterator, "__next__", self._fetch)
+        self.wrap(torch, "save", self._save)
+        self.wrap(safetensors.torch, "save_file", self._save)
         for name in _CLIPPING:
-            self._wrap(nn.utils.clip_grad, name, self._clip)
+            self.wrap(nn.utils.clip_grad, name, self._clip)
         for name in (*_CLIPPING, "clip_grads_with_norm_"):
-            self._wrap(nn.utils, name, self._clip)
+            self.wrap(nn.utils, name, self._clip)
         for owner in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
-            self._wrap(owner, "start_processes", self._spawn)
+            self.wrap(owner, "start_processes", self._spawn)
         os.register_at_fork(after_in_child=self.listeners.clear)  # a loader's workers
         next(measurement)
 
@@ -156,7 +160,8 @@ class Watcher(Source):
     def _script_listeners(self) -> list[ScriptListener]:
         return [listener for listener in self.listeners if isinstance(listener, ScriptListener)]
 
-    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """For the rest of the run. `around` gets the original, and then the call's arguments."""
         original = getattr(owner, name)
 
         @wraps(original)
@@ -264,6 +269,8 @@ class Watcher(Source):
             seconds = time.perf_counter() - asked
             for any_listener in self.listeners if loader.trains else ():
                 any_listener.waited_for_data(seconds)
+            for listener in self._script_listeners:
+                listener.after_fetching(loader)
 
     def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch_private.is_pickling(kwargs):
@@ -339,7 +346,7 @@ class Watcher(Source):
             self._after_update(update)
 
         self._has_deepspeed = True
-        self._wrap(deepspeed.DeepSpeedEngine, deepspeed_private.MODEL_STEP, step)
+        self.wrap(deepspeed.DeepSpeedEngine, deepspeed_private.MODEL_STEP, step)
 
     def _add_update(self, key: int, update: Update) -> None:
         """A later optimizer for the first one's weights takes its place, as after thawing."""

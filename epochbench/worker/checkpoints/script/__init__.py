@@ -1,0 +1,1 @@
+"""Traces a script around its own checkpoint."""

@@ -292,6 +292,22 @@ class FolderTried(Record):
     error: str | None = None  # of a write
 
 
+class TimeStorage(Task):
+    entry = "epochbench.worker.checkpoints.storage:time_storage"
+    rank_info: RankInfo
+    folder: Path
+    size_bytes: int  # of each rank's file
+    shift: int  # it reads the file of the rank this much further on
+
+
+class StorageTimes(Record):
+    write_seconds: float
+    read_seconds: float
+    wrong: str | None  # about the bytes that came back
+    why_cached: str | None
+    file_system: str
+
+
 class CheckpointTask(RankTask):
     folder: Path
     key: str = Field(repr=False)  # signs the objects that the ranks send each other

@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # In place of hours of training. An option in the command itself comes later, and wins.
 SMALL = "--model=mnist_net.py --strategy=ddp --device-seconds=0.2 --device-tolerance=1000"
+SMALL += " --storage-size=8MiB"
 # A command that needs a cluster, a network or a new environment has tests of its own.
 ELSEWHERE = re.compile(
     r"\b(make|pip|sbatch|srun|fetch|board|slurm-lab|offline)\b|activate|--resume"

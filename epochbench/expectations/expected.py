@@ -145,10 +145,20 @@ class Expected:
         return Bound(figure=f"a step of {standing.name}", unit=" s", most=found[0], source=found[1])
 
     def bandwidth(self, standing: CheckResult) -> Bound:
-        if not (found := self._pinned("min_gb_per_second", standing)):
+        return self._least_rate("min_gb_per_second", "bus", standing)
+
+    def write_bandwidth(self, standing: CheckResult) -> Bound:
+        return self._least_rate("min_write_gb_per_second", "write", standing)
+
+    def read_bandwidth(self, standing: CheckResult) -> Bound:
+        return self._least_rate("min_read_gb_per_second", "read", standing)
+
+    def _least_rate(self, limit: Limit, kind: str, standing: CheckResult) -> Bound:
+        found = self._pinned(limit, standing)
+        if not found:
             return NOT_ASSERTED
-        self._note(standing.id, "min_gb_per_second")
-        figure = f"the bus bandwidth of {standing.name}"
+        self._note(standing.id, limit)
+        figure = f"the {kind} bandwidth of {standing.name}"
         return Bound(figure=figure, unit=" GB/s", least=found[0], source=found[1])
 
     def _note(self, case_id: str, limit: Limit) -> None:

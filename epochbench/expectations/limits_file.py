@@ -18,9 +18,9 @@ from epochbench.results.fingerprint import Fingerprint
 
 Limit = Literal[
     "max_epoch_seconds", "min_speedup", "max_final_loss", "min_evaluation", "max_evaluation",
-    "max_step_seconds", "min_gb_per_second",
+    "max_step_seconds", "min_gb_per_second", "min_write_gb_per_second", "min_read_gb_per_second",
 ]  # fmt: skip
-TRAINING_LIMITS: Sequence[Limit] = get_args(Limit)[:-2]
+TRAINING_LIMITS: Sequence[Limit] = get_args(Limit)[:-4]
 _Number = Annotated[float, Field(allow_inf_nan=False, strict=True)]
 
 LARGEST_MIB = 1
@@ -36,6 +36,8 @@ class _Entry(Record):
     max_evaluation: dict[str, _Number] | None = Field(None, min_length=1)
     max_step_seconds: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     min_gb_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
+    min_write_gb_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
+    min_read_gb_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
     work: str | None = None
     fingerprint: str | None = None
     pinned: str | None = None  # the run that `epochbench pin` took it from
@@ -115,8 +117,10 @@ class LimitsFile:
         return "no entry names it"
 
 
-def limit_for(component: Component) -> Limit:
-    return "max_step_seconds" if component.kind == "device" else "min_gb_per_second"
+def limits_for(component: Component) -> list[Limit]:
+    if component.is_storage:
+        return ["min_write_gb_per_second", "min_read_gb_per_second"]
+    return ["max_step_seconds" if component.kind == "device" else "min_gb_per_second"]
 
 
 def read(path: Path) -> str:

@@ -1,11 +1,11 @@
-"""The devices and links that a run checks, and how each of them came out."""
+"""The devices, links and storage that a run checks, and how each of them came out."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Literal
 
 from epochbench.errors import CaseFailure, InputError
-from epochbench.health import devices, link_verdicts, links
+from epochbench.health import devices, link_verdicts, links, storage
 from epochbench.plan import matrix
 from epochbench.plan.case import Case, Device
 from epochbench.plan.source import find_model
@@ -34,13 +34,20 @@ class Checks:
         device = self._device
         return [*links.components(self._run.nodes.allocation, device), *self._absent("between")]
 
+    @cached_property
+    def storage(self) -> list[Component]:
+        device = self._device
+        return [*storage.components(self._run.nodes.allocation, device), *self._absent("storage")]
+
     def prepare(self) -> dict[str, Planned]:
         """Each selected component's work and hardware."""
+        if any(component.is_storage for component in self.selected):
+            storage.require_room(self._run)
         return {c.id: Planned(self._work(c), c.hardware) for c in self.selected if c.hardware}
 
     def measure(self, component: Component) -> CheckResult | None:
         """The first call measures all its peers too. None if it has no working node to talk to."""
-        findings = self._device_findings if component.kind == "device" else self._link_findings
+        findings = self._findings_like(component)
         if isinstance(found := findings.get(component), CheckResult):
             return found
         if reason := self._run.nodes.launcher.absent.get(component.host or ""):
@@ -79,7 +86,7 @@ class Checks:
             raise InputError(f"the devices cannot be checked: {reason}.")
         return case
 
-    def _absent(self, kind: Literal["device", "between"]) -> list[Component]:
+    def _absent(self, kind: Literal["device", "between", "storage"]) -> list[Component]:
         nodes = self._run.nodes
         hosts = [host for host in nodes.launcher.absent if host not in nodes.allocation.nodes]
         return [Component(kind=kind, device=self._device, host=host) for host in hosts]
@@ -87,7 +94,15 @@ class Checks:
     def _work(self, component: Component) -> str:
         if component.kind == "device":
             return devices.work_name(self._case, self._run.data_for(self._case))
-        return link_verdicts.work_name(component, len(self._run.nodes.allocation.nodes))
+        nodes = len(self._run.nodes.allocation.nodes)
+        if component.is_storage:
+            return storage.work_name(component, self._run.options, nodes)
+        return link_verdicts.work_name(component, nodes)
+
+    def _findings_like(self, component: Component) -> Mapping[Component, CheckResult | CaseFailure]:
+        if component.is_storage:
+            return self._storage_findings
+        return self._device_findings if component.kind == "device" else self._link_findings
 
     @cached_property
     def _device_findings(self) -> Mapping[Component, CheckResult | CaseFailure]:
@@ -97,3 +112,8 @@ class Checks:
     def _link_findings(self) -> Mapping[Component, CheckResult | CaseFailure]:
         with self._run.display.activity("timing links"):
             return links.Check(self._run, self._device).run()
+
+    @cached_property
+    def _storage_findings(self) -> Mapping[Component, CheckResult | CaseFailure]:
+        with self._run.display.activity("timing storage"):
+            return storage.Check(self._run, self._device).run()

@@ -26,6 +26,8 @@ class Stage(IntEnum):
     COMMUNICATING = 8
     SAVING = 9
     RESUMING = 10
+    WRITING = 11
+    READING = 12
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

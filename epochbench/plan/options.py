@@ -51,6 +51,10 @@ class _Acceptance(Record):
         "PERCENT", parse.percent, "How much slower than its peers a device may be")] = 10
     link_tolerance: Annotated[float, Option(
         "PERCENT", parse.percent, "How much slower than its peers a link may be")] = 50
+    storage_size: Annotated[int, Option(
+        "SIZE", parse.memory, "How much each node writes and reads", "1GiB")] = 2**30
+    storage_tolerance: Annotated[float, Option(
+        "PERCENT", parse.percent, "How much slower than its peers a node's storage may be")] = 50
 
 
 class _Checkpoints(Record):
@@ -124,8 +128,8 @@ GROUPS: dict[str, type[Record]] = {
     "a script of your own": _Scripts,
     "the cases (a comma LIST adds an axis)": Settings,
     "what is asserted": _Assertions,
-    "accepting a cluster (bench/test_devices.py, bench/test_links.py)": _Acceptance,
-    "checkpoints (bench/test_checkpoints.py)": _Checkpoints,
+    "accepting a cluster (bench/test_devices.py, test_links.py, test_storage.py)": _Acceptance,
+    "checkpoints (bench/test_checkpoints.py, test_storage.py)": _Checkpoints,
     "profiling (a pass of its own, after the timed epochs)": Profiler,
     "running": _Running,
 }

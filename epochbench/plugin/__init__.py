@@ -15,6 +15,7 @@ from epochbench.plugin.fixtures import (
     expected,
     link_check,
     profiler,
+    storage_check,
     training_case,
 )
 from epochbench.plugin.leader import add_options, lead
@@ -32,6 +33,7 @@ __all__ = [
     "record",
     "record_checkpoint",
     "record_standing",
+    "storage_check",
     "training_case",
 ]
 

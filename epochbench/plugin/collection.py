@@ -10,8 +10,15 @@ from epochbench.errors import InputError
 from epochbench.plugin import pytest_private, selection
 from epochbench.plugin.session import Session
 
-_ONLY_WHEN_NAMED = "test_checkpoints.py", "test_devices.py", "test_links.py"
-_PARAMETRIZING = {"training_case", "checkpoint_check", "device_check", "link_check"}
+_ONLY_WHEN_NAMED = "test_checkpoints.py", "test_devices.py", "test_links.py", "test_storage.py"
+_PARAMETRIZING = {
+    "training_case",
+    "checkpoint_check",
+    "device_check",
+    "link_check",
+    "storage_check",
+}
+_COMPONENTS = {"device_check": "devices", "link_check": "links", "storage_check": "storage"}
 
 
 class Collection:
@@ -48,12 +55,12 @@ class Collection:
             selection.parametrize(metafunc, session.training.matrix)
             return
         if not session.timed:
-            what = "checkpoints" if fixture == "checkpoint_check" else "devices and links"
+            what = _COMPONENTS.get(fixture, "checkpoints")
             raise InputError(f"{what} cannot be checked with -n. Remove -n.")
         if fixture == "checkpoint_check":
             selection.parametrize(metafunc, session.checkpoints.matrix, selection.CHECKPOINT_MARK)
             return
-        components = session.checks.devices if fixture == "device_check" else session.checks.links
+        components = getattr(session.checks, _COMPONENTS[fixture])
         selection.parametrize_checks(metafunc, fixture, components)
 
     @pytest.hookimpl(wrapper=True)

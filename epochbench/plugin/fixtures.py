@@ -30,7 +30,7 @@ class Environment:
 
 @dataclass(frozen=True)
 class Check:
-    """One device or link of the allocation."""
+    """One device, link or storage of the allocation."""
 
     component: Component
     tolerance_percent: float
@@ -130,6 +130,12 @@ def checkpoint_check(request: pytest.FixtureRequest) -> CheckpointCheck:
     if reason:
         pytest.skip(reason)
     return CheckpointCheck(case, session)
+
+
+@pytest.fixture
+def storage_check(request: pytest.FixtureRequest) -> Check:
+    """A node's storage, or that of all nodes at once. It parametrizes a test."""
+    return _check(request, request.config.stash[SESSION].run.options.storage_tolerance)
 
 
 def _check(request: pytest.FixtureRequest, tolerance_percent: float) -> Check:

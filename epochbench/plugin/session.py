@@ -94,7 +94,7 @@ class Session:
     def uncovered(self) -> dict[str, str]:
         """The planned cases that no expectation covers, and why."""
         known = [expected.limits for expected in self._expected.values()]
-        of_checks = {c.id: [limits_file.limit_for(c)] for c in self.checks.selected}
+        of_checks = {c.id: limits_file.limits_for(c) for c in self.checks.selected}
         found = {}
         for name, (work, hardware, workload) in self.planned.items():
             limits = of_checks.get(name, limits_file.TRAINING_LIMITS)

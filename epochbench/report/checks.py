@@ -1,4 +1,4 @@
-"""The report's sections on devices and on links."""
+"""The report's sections on devices, links and storage."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,6 +20,10 @@ def blocks(checks: Sequence[CheckResult], run: str | None = None) -> Iterator[Bl
     if links:
         yield Heading(f"Links{of_run}")
         yield from _links(links)
+    storage = sorted((check for check in ordered if check.is_storage), key=lambda c: not c.host)
+    if storage:
+        yield Heading(f"Storage{of_run}")
+        yield from _storage(storage)
 
 
 def _devices(devices: Sequence[CheckResult]) -> Iterator[Block]:
@@ -66,6 +70,32 @@ def _links(links: Sequence[CheckResult]) -> Iterator[Block]:
             yield _by_size(typical)
 
 
+def _storage(parts: Sequence[CheckResult]) -> Iterator[Block]:
+    for part in [part for part in parts if part.work][:1]:
+        yield Note(f"Work: {part.work}, on {part.evidence.get('file system')}.")
+    yield _verdicts(parts, "checks of storage")
+    rows = []
+    for part in parts:
+        rates = [part.write_gb_per_second, part.read_gb_per_second]
+        together = part.with_all_nodes
+        rates += [together.write_gb_per_second, together.read_gb_per_second] if together else [0, 0]
+        shown = [text.rate(rate) if rate else "-" for rate in rates]
+        rows.append([part.name, *shown, _slowdown(part), part.status])
+    header = [
+        "storage",
+        "writes",
+        "reads",
+        "writes with all",
+        "reads with all",
+        "against peers",
+        "",
+    ]
+    yield Table(header, rows, 1, "Each node's bandwidth alone, and while all nodes use the folder.")
+    for why in dict.fromkeys(part.evidence.get("reads may be cached") for part in parts):
+        if why:
+            yield Note(f"The reads may have come from a cache: {why}.")
+
+
 def _by_size(link: CheckResult) -> Table:
     entries: dict[tuple[str, str], str] = {}
     for transfer in link.transfers:
@@ -84,7 +114,7 @@ def _verdicts(parts: Sequence[CheckResult], what: str) -> Points:
         if part.status == "skipped" and part.reason:
             points.append(text.plain(f"{part.reason}."))
     without_peers = {part.kind for part in parts if part.rounds and part.slowdown_percent is None}
-    if without_peers - {"whole"}:
+    if without_peers - {"whole", "all-storage"}:
         points.append("Some have no peers, so only a pinned figure can fail them.")
     if "between" in without_peers:
         points.append("To find which node has the slow link, run on three or more of one kind.")

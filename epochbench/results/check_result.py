@@ -33,10 +33,17 @@ def best_at_largest(transfers: Iterable[Transfer]) -> Transfer:
     return max(transfers, key=lambda t: (t.size_bytes, t.bus_gb_per_second))
 
 
-class Component(Record):
-    """A device, the links within a node, a node's link to the others, or all links at once."""
+class Bandwidths(Record):
+    write_gb_per_second: float = Field(gt=0, allow_inf_nan=False)
+    read_gb_per_second: float = Field(gt=0, allow_inf_nan=False)
 
-    kind: Literal["device", "within", "between", "whole"] = Field(alias="part")
+
+class Component(Record):
+    """A device, the links within a node, a node's link or storage, or those of all at once."""
+
+    kind: Literal["device", "within", "between", "whole", "storage", "all-storage"] = Field(
+        alias="part"
+    )
     device: Device
     host: str | None = None
     index: int | None = None
@@ -58,16 +65,25 @@ class Component(Record):
             "within": f"the links within {self.host}",
             "between": f"{self.host}'s link",
             "whole": "all links at once",
+            "storage": f"{self.host}'s storage",
+            "all-storage": "all nodes' storage at once",
         }[self.kind]
+
+    @property
+    def is_storage(self) -> bool:
+        return self.kind in ("storage", "all-storage")
 
 
 class CheckResult(Component):
     status: str = "passed"
     reason: str | None = None
     work: str | None = None
-    # For each attempt: a device's mean step, or the time of a link's `best_at_largest`.
+    # For each attempt: a device's mean step, the time of a link's `best_at_largest`, or a write's.
     rounds: tuple[Seconds, ...] = ()
     transfers: tuple[Transfer, ...] = ()  # of a link's best attempt
+    write_gb_per_second: float | None = None  # of storage, at its best
+    read_gb_per_second: float | None = None
+    with_all_nodes: Bandwidths | None = None  # a node's storage, while the others use theirs
     peers: int = 0
     slowdown_percent: float | None = None  # in its best attempt. None: it has no peers
     disturbed: bool = False  # by other load, in any attempt

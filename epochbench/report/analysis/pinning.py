@@ -115,6 +115,13 @@ def _entries_for_checks(run: SavedRun, margin: float) -> Iterator[dict[str, Any]
         typical = median(check.step_seconds or check.bus_gb_per_second or 0 for check in checks)
         if kind == "device":
             bounds = {"max_step_seconds": typical * (1 + margin)}
+        elif checks[0].is_storage:
+            writes = median(check.write_gb_per_second or 0 for check in checks)
+            reads = median(check.read_gb_per_second or 0 for check in checks)
+            bounds = {
+                "min_write_gb_per_second": writes / (1 + margin),
+                "min_read_gb_per_second": reads / (1 + margin),
+            }
         else:
             bounds = {"min_gb_per_second": typical / (1 + margin)}
         where = {"hardware": hardware, "case": f"{kind}-*", "work": work}

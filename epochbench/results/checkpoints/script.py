@@ -55,10 +55,10 @@ def lost_schedule(original: ScriptTraces, resumed: ScriptTraces) -> Iterator[Los
 def lost_place(original: ScriptTraces, resumed: ScriptTraces) -> Iterator[Loss]:
     """It is uncertain where lost random state could explain the other samples."""
     for before, after in zip(original, resumed, strict=True):
-        if before.inputs == after.inputs:
+        if before.inputs and before.inputs == after.inputs:
             continue
         has_other_draws = before.trace.random_state != after.trace.random_state
-        if not (before.batches and after.batches):
+        if before.inputs and not (before.batches and after.batches):
             is_certain = not (before.draws_outside_passes and has_other_draws)
             yield Loss("the place in the data", "the model gets other inputs", is_certain)
         for expected, found in _pairs(before, after):
@@ -71,7 +71,11 @@ def lost_place(original: ScriptTraces, resumed: ScriptTraces) -> Iterator[Loss]:
 def has_other_draws(original: ScriptTraces, resumed: ScriptTraces) -> bool:
     """In a global generator, or in a loader's shuffling or workers."""
     return any(
-        before.trace.random_state != after.trace.random_state
+        before.inputs != after.inputs
+        or any(
+            before.trace.random_state[n] != after.trace.random_state[n]
+            for n in before.trace.drawn_from
+        )
         or any(expected.content != found.content for expected, found in _pairs(before, after))
         for before, after in zip(original, resumed, strict=True)
     )

@@ -141,10 +141,14 @@ class ScriptCheckpointRunner(ScriptRunner):
         guide, remarks = None, []
         if found.is_unexplained and script.has_other_draws(original, resumed):
             if places and resumed[0].batches:
-                return Verdict(_RANDOM_STREAM, found.difference)
+                return Verdict(_RANDOM_SAMPLES, found.difference)
             guide, remarks = resumed, [_LOST_DRAWS]
             resumed = self._resume(original, "with-draws", guide)
-            found = _compare(original, resumed, _still_elsewhere(original, resumed, places))
+            if places:  # with the first run's draws, other inputs may no longer be down to chance
+                places = list(script.lost_place(original, resumed))
+            found = _compare(original, resumed, places)
+            if places and not found.losses:
+                return Verdict(_RANDOM_SAMPLES, found.difference)
         noise = 0.0
         if found.is_unexplained:
             again = self._resume(original, "again", guide)
@@ -183,10 +187,10 @@ class ScriptCheckpointRunner(ScriptRunner):
         return self._launch_in(self._sandbox, jobs, returns, on_progress)
 
 
-_RANDOM_STREAM = Finding.not_verified(
-    "random stream",
-    "its stream draws random numbers and gives other samples after the resume, so a lost place "
-    "cannot be told from lost random state. Save the state of both",
+_RANDOM_SAMPLES = Finding.not_verified(
+    "random samples",
+    "it draws its samples at random and gets others after the resume, so a lost place in the data "
+    "cannot be told from lost random state. Save both",
 )
 
 
@@ -199,15 +203,6 @@ def _compare(original: ScriptTraces, resumed: ScriptTraces, places: Sequence[Los
     more = [*places, *script.lost_schedule(original, resumed)]
     found = comparison.compare(_traces(original), _traces(resumed), more)
     return replace(found, losses=[x for x in found.losses if x.part != "the random state"])
-
-
-def _still_elsewhere(
-    original: ScriptTraces, resumed: ScriptTraces, places: Sequence[Loss]
-) -> list[Loss]:
-    """With the first run's draws, other inputs are no longer down to chance."""
-    if not places:
-        return []
-    return [replace(loss, is_certain=True) for loss in script.lost_place(original, resumed)]
 
 
 def _without_weights(

@@ -64,7 +64,7 @@ class Cues:
 
     def at_site(self, site: str) -> None:
         if site in self._sites:
-            self._restore(self._sites[site])
+            self._restore(self._sites.pop(site))
 
     def _restore(self, text: str) -> None:
         Draws.from_text(text).restore(self._accelerator)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,8 +30,8 @@ from epochbench.worker.script.watcher import Watcher
 _MOST_KEPT = 256  # of the passes, and of one loader's batches. A resume may skip thousands
 _SAMPLING = {
     torch: ("multinomial", "normal", "rand", "randint", "randn", "randn_like", "randperm"),
-    np.random: ("choice", "normal", "permutation", "rand", "randint", "randn", "random"),
-    random: ("choice", "choices", "randint", "random", "randrange", "sample"),
+    np.random: ("choice", "permutation", "rand", "randint", "randn", "random", "shuffle"),
+    random: ("choice", "choices", "randint", "random", "randrange", "sample", "shuffle"),
 }  # fmt: skip
 
 
@@ -50,6 +50,14 @@ class Pass:
     trains: bool = False  # a gradient has come back through it
 
 
+class _Site(NamedTuple):
+    """The first draw at one line since the last pass."""
+
+    updates_before: int
+    passes_before: int
+    draws: Draws
+
+
 @dataclass
 class _OfLoader:
     epoch: Epoch | None = None
@@ -64,7 +72,7 @@ class Passes(ScriptListener):
         self._cues = cues
         self._passes: deque[Pass] = deque(maxlen=_MOST_KEPT)
         self._loaders: dict[Loader, _OfLoader] = {}
-        self._sites: dict[str, tuple[int, Draws]] = {}
+        self._sites: dict[str, _Site] = {}
         self._calls = self._fetches = self._depth = 0
         self._running: Pass | None = None
         self._owner = os.getpid(), threading.get_ident()
@@ -92,7 +100,8 @@ class Passes(ScriptListener):
         return sorted((one for each in training for one in each), key=lambda one: one.number)
 
     def forget_before(self, updates: int) -> None:
-        for kept in (self._passes, *(own.batches for own in self._loaders.values())):
+        queues: list[deque[Any]] = [self._passes, *(own.batches for own in self._loaders.values())]
+        for kept in queues:
             while kept and kept[0].updates_before < updates:
                 kept.popleft()
         self._loaders = {
@@ -150,7 +159,9 @@ class Passes(ScriptListener):
             site = f"{draw.__name__} at {script_line()}"
             if self._cues:
                 self._cues.at_site(site)
-            self._sites[site] = self.updates, Draws.now(self._watcher.accelerator)
+            if site not in self._sites or self._sites[site].passes_before < self._calls:
+                draws = Draws.now(self._watcher.accelerator)
+                self._sites[site] = _Site(self.updates, self._calls, draws)
             self.last_outside_draw = self.updates
         return draw(*args, **kwargs)
 
@@ -177,7 +188,9 @@ class Passes(ScriptListener):
             self._cues.at_pass(self._calls)
         has_buffers = any(one.root is root for one in self.trained_since(self.updates))
         # A batch may be drawn a step ahead.
-        sites = {site: at for site, (when, at) in self._sites.items() if when >= self.updates - 1}
+        sites = {
+            n: at.draws for n, at in self._sites.items() if at.updates_before >= self.updates - 1
+        }
         buffers = None if has_buffers else sketches.Buffers.of(root)
         self._running = Pass(self._calls, self.updates, root, draws, sites, buffers)
         self._passes.append(self._running)

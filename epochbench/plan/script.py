@@ -80,7 +80,7 @@ def parse(commands: Sequence[str], axes: variants.Axes | None = None) -> list[Sc
 
 def parse_each(commands: Sequence[str]) -> list[Script]:
     """For commands that name no case."""
-    return list(map(_parse_one, commands))
+    return [_parse_one(_split(command)) for command in commands]
 
 
 def data_id(arguments: Sequence[str]) -> str:

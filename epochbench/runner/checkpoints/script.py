@@ -12,8 +12,9 @@ from epochbench.errors import CaseFailure
 from epochbench.launch.heartbeat import Progress
 from epochbench.launch.watch import Job
 from epochbench.plan.allocation import hardware_name
-from epochbench.plan.script import OUT, Script
+from epochbench.plan.script import Script
 from epochbench.plan.script_case import ScriptCase
+from epochbench.plan.variants import OUT
 from epochbench.results.checkpoints import comparison, script
 from epochbench.results.checkpoints.comparison import Comparison, Loss
 from epochbench.results.checkpoints.record import CheckpointRecord

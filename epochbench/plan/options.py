@@ -69,6 +69,8 @@ class _Checkpoints(Record):
 class _Running(Record):
     repeats: Annotated[int, Option(
         "N", parse.count, "Time each case N times, in fresh processes")] = 1
+    trials: Annotated[int, Option(
+        "N", parse.count, "The most trials in a search of --strategy auto")] = 16
     peak_tflops: Annotated[float | None, Option(
         "X", parse.positive, "One device's dense peak, for MFU", "published or measured")] = None
     results_dir: Annotated[Path, Option(

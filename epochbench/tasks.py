@@ -112,6 +112,20 @@ class TryBatch(RankTask):
     entry = "epochbench.worker.loop:try_batch"
 
 
+class TimeSteps(RankTask):
+    entry = "epochbench.worker.trial:time_steps"
+    seconds: float
+    least_steps: int
+    hopeless_step_seconds: float | None  # with steps this slow, it ends early
+
+
+class TimedSteps(Record):
+    steps: int
+    step_seconds: float  # the median, on the slowest rank
+    peak_memory_bytes: int | None
+    has_batch_norm: bool
+
+
 class ProfileSteps(CaseTask):
     profiler: Profiler
     folder: Path

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from epochbench import locations
-from epochbench.cli import importing, machine, memory, plan, reports, runs
+from epochbench.cli import exporting, importing, machine, memory, plan, reports, runs
 from epochbench.errors import CaseFailure, InputError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(plan.plan)
 app.command()(memory.memory)
 app.command()(runs.compare)
 app.command()(runs.pin)
+app.command()(exporting.export)
 app.command("import")(importing.import_timings)
 app.command()(machine.trace)
 app.command()(machine.board)

@@ -9,6 +9,7 @@ from epochbench.engines.footprint import Footprint, Parts
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import Strategy
 from epochbench.engines.trace import Moments
+from epochbench.plan.choice import ddp_bucket_mib
 from epochbench.plan.speed import Transfer
 from epochbench.plan.traffic import ALL_REDUCE
 
@@ -32,7 +33,10 @@ class DDP(Strategy):
     footprint = _DDPFootprint
 
     def fabric_strategy(self) -> DDPStrategy:
-        return DDPStrategy(find_unused_parameters=self.workload.find_unused_parameters)
+        return DDPStrategy(
+            find_unused_parameters=self.workload.find_unused_parameters,
+            bucket_cap_mb=ddp_bucket_mib(self.case.bucket_scale),
+        )
 
     def needs_like_passes(self) -> bool:
         return not self.workload.find_unused_parameters
@@ -46,5 +50,11 @@ class DDP(Strategy):
         return nullcontext() if last else self.fabric.no_backward_sync(self.model)
 
     def setup_code(self) -> str | None:
+        bucket_mib = ddp_bucket_mib(self.case.bucket_scale)
+        if bucket_mib:
+            finds = self.workload.find_unused_parameters
+            strategy = f"DDPStrategy(bucket_cap_mb={bucket_mib}, find_unused_parameters={finds})"
+            imports = ["from lightning.fabric.strategies import DDPStrategy"]
+            return setup_code.fabric(self, strategy, imports=imports, skips_sync=True)
         name = "ddp_find_unused_parameters_true" if self.workload.find_unused_parameters else "ddp"
         return setup_code.fabric(self, f'"{name}"', skips_sync=True)

@@ -128,7 +128,8 @@ class FSDP(Strategy):
             # The objective casts the batch. A block's other inputs stay as the model made them.
             dtype = torch.bfloat16 if self.objective.in_bf16 else None
             policy = MixedPrecisionPolicy(dtype, cast_forward_inputs=False)
-            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=self.not_sharded())
+            reshards = None if self.case.reshards else False  # None: all but the root
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards, ignored_params=self.not_sharded())
 
     def not_sharded(self) -> set[nn.Parameter]:
         """The weights that another axis of parallelism has placed already."""
@@ -148,6 +149,8 @@ class FSDP(Strategy):
         """The imports, and the body of `shard(network, mesh)`. `mesh` is an expression."""
         names = "fully_shard"
         options = f"mesh={mesh}"
+        if not self.case.reshards:
+            options += ", reshard_after_forward=False"
         if self.objective.in_bf16:
             names = f"MixedPrecisionPolicy, {names}"
             options += ", mp_policy=MixedPrecisionPolicy(torch.bfloat16)"

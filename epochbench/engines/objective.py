@@ -45,6 +45,7 @@ class Objective(nn.Module):
         self.train()  # from_pretrained leaves a model in eval mode
         self.blocks = list((workload.blocks or default_blocks)(self.network))
         self.all_blocks = len(self.blocks)
+        self.block_classes = tuple(sorted({type(block).__name__ for block in self.blocks}))
         if case.fewer_blocks:
             plan = tp_plan.of(self.network, workload) if case.layout.tp_size > 1 else {}
             self.blocks = shorten(self.network, self.blocks, plan, case.layout.pp_size)

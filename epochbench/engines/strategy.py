@@ -26,6 +26,7 @@ from epochbench.engines.objective import Objective
 from epochbench.plan.case import Case
 from epochbench.plan.hazard import Hazard
 from epochbench.plan.layout import Axes, RankInfo
+from epochbench.results.engine_settings import EngineSettings
 from epochbench.workload import Workload
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
@@ -283,6 +284,14 @@ class Strategy:
     def setup_code(self) -> str | None:
         """Python that trains under this engine in a user's own script. Asked after `setup`."""
         return None
+
+    def engine_settings(self) -> EngineSettings:
+        """For `epochbench export`. Asked after `setup`."""
+        return EngineSettings(
+            block_classes=self.objective.block_classes,
+            find_unused_parameters=self.workload.find_unused_parameters,
+            allowances=tuple(self.remarks()) if self.hazards else (),
+        )
 
     def close(self) -> None:
         pass

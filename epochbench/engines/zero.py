@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO: optimizer state (stage 1), gradients (2) and weights (3) divided among ranks."""
 
+import copy
 import io
 import math
 import pprint
@@ -41,6 +42,7 @@ from epochbench.engines.strategy import MakeOptimizer, ShowGradient, Strategy
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 from epochbench.plan.hazard import Hazard, shown
+from epochbench.results.engine_settings import EngineSettings
 
 # What operators say of the empty tensor that stands for a partitioned weight.
 _EMPTY_WEIGHT = re.compile(r"\(0\)|\[0\]|size 0|'weight' must be 2-D|must be a matrix, got 1-D")
@@ -164,7 +166,7 @@ class Zero(Strategy):
         if self.case.numerics.casts_weights and torch.float32 in self._trained_dtypes:
             config.pop("bf16", None)  # it would cast the adapters of a model file too
         self._fabric_strategy.config = config
-        self._config_code = pprint.pformat(config, sort_dicts=False)
+        self._given_config = copy.deepcopy(config)
         optimizer = make_optimizer(objective.trainable())
         self._optimized = {
             id(weight) for group in optimizer.param_groups for weight in group["params"]
@@ -319,7 +321,10 @@ class Zero(Strategy):
         return self._loss_scale.state_dict() if self._loss_scale else {}
 
     def setup_code(self) -> str:
-        return setup_code.deepspeed(self, self._config_code)
+        return setup_code.deepspeed(self, pprint.pformat(self._given_config, sort_dicts=False))
+
+    def engine_settings(self) -> EngineSettings:
+        return super().engine_settings().model_copy(update={"deepspeed": self._given_config})
 
     def reports(self, step: Callable[[], None]) -> dict[str, str]:
         profiler = FlopsProfiler(self.objective, self.engine)

@@ -30,6 +30,7 @@ def _defaults(
 ) -> Config:
     # With DeepSpeed's defaults, the buffers outweigh a small model and sharding saves nothing.
     bucket = min(_LARGEST_BUCKET, max(_SMALLEST_BUCKET, parameters // _BUCKETS_PER_MODEL))
+    bucket = int(bucket * case.bucket_scale)
     bucket -= bucket % 1000  # DeepSpeed wants it aligned
     has_streams = ACCELERATORS[case.device].has_streams
     zero: Config = {

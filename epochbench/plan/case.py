@@ -8,7 +8,7 @@ from pydantic import Field
 from epochbench.plan.layout import Axes, Layout
 from epochbench.plan.precision import NUMERICS, Numerics
 from epochbench.plan.settings import OPTIONAL, BatchMode, Device, Settings
-from epochbench.plan.source import Source, find_strategy
+from epochbench.plan.source import AUTO, Source, find_strategy
 from epochbench.plan.topology import ONE_DEVICE, Topology
 from epochbench.record import Record
 from epochbench.workload import DECLARED_SETTINGS, Context, Preset
@@ -75,6 +75,10 @@ class BaseCase(Record):
     def is_baseline(self) -> bool:
         return self.strategy.name == BASELINE_STRATEGY
 
+    @property
+    def is_auto(self) -> bool:
+        return self.strategy == AUTO
+
     @abstractmethod
     def work(self, data_id: str, dataset_size: int) -> str:
         """Equal for two cases exactly when their times can be compared, on any hardware."""
@@ -100,6 +104,10 @@ class Case(Settings, Axes, BaseCase):
     recipe: Recipe
     fewer_blocks: bool = False  # for a check, when the whole model does not fit in memory
     known_fault: str | None = None  # of the engine's installed release
+    # Only the search of --strategy auto sets these three.
+    bucket_scale: float = 1  # times the usual size of DDP's or DeepSpeed's buckets
+    reshards: bool = True  # FSDP frees a block's weights between its forward and backward pass
+    baseline_pass: int | None = None  # the baseline's micro-batch, as its settings are not these
 
     @property
     def id(self) -> str:

@@ -21,7 +21,7 @@ from epochbench.plan.layout import Axes
 from epochbench.plan.script import Script
 from epochbench.plan.script_case import ScriptCase
 from epochbench.plan.settings import DEFAULT_MODELS, DEFAULT_STRATEGIES
-from epochbench.plan.source import Source, find_model, find_strategy
+from epochbench.plan.source import AUTO, Source, find_model, find_strategy
 from epochbench.plan.topology import ONE_DEVICE, Topology, ladder
 from epochbench.record import Record
 from epochbench.workload import DECLARED_SETTINGS, Context, Preset
@@ -82,7 +82,10 @@ def build(given: Given, allocation: Allocation, inspector: Inspector) -> Matrix:
                 baseline.model_copy(update={**changes, "topology": topology})
                 for baseline, topology in itertools.product(baselines, topologies)
             ]
-            found |= _reviewed(proposed, inspector.review(strategy, proposed), allocation)
+            if strategy == AUTO:  # its engines are reviewed as its search is prepared
+                found |= {case: obstacle(case, allocation) for case in proposed}
+            else:
+                found |= _reviewed(proposed, inspector.review(strategy, proposed), allocation)
         position = {baseline: index for index, baseline in enumerate(baselines)}
         matrix |= sorted(found.items(), key=lambda entry: position[entry[0].baseline()])
     return matrix
@@ -197,6 +200,8 @@ def _reviewed(proposed: Sequence[Case], review: Review, allocation: Allocation) 
 
 
 def obstacle(case: Case, allocation: Allocation) -> str | None:
+    if case.is_auto and case.largest_batch:
+        return "auto never changes the global batch, and --batch max does. Give a batch"
     if case.one_process and case.topology.nodes > 1:
         return f"{case.strategy.name} is one process, so it cannot span nodes"
     try:

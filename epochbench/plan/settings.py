@@ -125,7 +125,7 @@ class Settings(OptionalSettings):
         "LIST", parse.sources(find_model), _names(locations.MODELS, "hf:NAME", "hf:DIR"),
         ", ".join(DEFAULT_MODELS))]
     strategy: Annotated[Source, Setting(
-        "LIST", parse.sources(find_strategy), _names(locations.STRATEGIES),
+        "LIST", parse.sources(find_strategy), _names(locations.STRATEGIES, "auto"),
         ", ".join(["single", *DEFAULT_STRATEGIES]))]
     device: Annotated[Device, Setting(
         "LIST", list_of(one_of(get_args(Device))), "cpu or cuda", "cuda if there is a GPU")]

@@ -15,6 +15,9 @@ class Source(Record):
     hf_model: str | None = None  # a name on the Hugging Face hub, or a folder's absolute path
 
 
+AUTO = Source(name="auto", path=locations.STRATEGIES)  # a search among those, with no file
+
+
 def find_model(text: str) -> Source:
     if text.lower().startswith("hf:"):
         return _from_transformers(text[len("hf:") :].strip())
@@ -22,7 +25,10 @@ def find_model(text: str) -> Source:
 
 
 def find_strategy(text: str) -> Source:
-    return _find("strategy", "dataparallel" if text.lower() == "dp" else text, locations.STRATEGIES)
+    if text.lower() == AUTO.name:
+        return AUTO
+    name = "dataparallel" if text.lower() == "dp" else text
+    return _find("strategy", name, locations.STRATEGIES, AUTO.name)
 
 
 def names_in(folder: Path) -> list[str]:
@@ -43,18 +49,19 @@ def _from_transformers(text: str) -> Source:
     return Source(name=name, path=locations.MODELS / "causal_lm.py", hf_model=text)
 
 
-def _find(what: str, text: str, folder: Path) -> Source:
+def _find(what: str, text: str, folder: Path, *other_names: str) -> Source:
+    names = [*other_names, *names_in(folder)]
     if not (text.lower().endswith(".py") or "/" in text):
         name = text.lower().replace("-", "_")
         if name not in names_in(folder):
-            raise unknown(what, text, names_in(folder), ", or the path of a Python file")
+            raise unknown(what, text, names, ", or the path of a Python file")
         return Source(name=name, path=folder / f"{name}.py")
 
     given = Path(text).expanduser()
     path = given.resolve()
     if not path.is_file():
         raise InputError(f"there is no {what} file {given.absolute()}. Check the path.")
-    if given.stem in names_in(folder) and path.parent != folder:
+    if given.stem in names and path.parent != folder:
         raise InputError(
             f"{given} has the name of a built-in {what}, so their results could be confused. "
             "Rename the file."

@@ -16,6 +16,7 @@ from epochbench.results.case_record import CaseRecord, NoTime
 from epochbench.results.check_result import CheckResult
 from epochbench.results.checkpoints.record import CheckpointRecord
 from epochbench.results.result import Result
+from epochbench.results.search import SearchFailure
 from epochbench.results.storage import benchmark_private
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *LIMIT_SIGNALS
@@ -106,6 +107,8 @@ class Outcomes:
         elif error and case:
             kind = error.kind if isinstance(error, CaseFailure) else None
             found = CaseRecord.without_time(case, _status(error), _reason(error), kind)
+            if isinstance(error, SearchFailure):
+                found = found.model_copy(update={"search": error.search})
             is_cut_short = isinstance(error, CaseFailure) and self._session.run.nodes.losses
             if is_cut_short or isinstance(error, InputError):
                 self._session.training.cut_short.add(case)

@@ -188,7 +188,8 @@ def _batch(cell: Cell) -> str:
         holder = "group" if record.ranks_per_batch > 1 else "device"
         size += f" a {holder} ({record.global_batch} in all)"
     method = (phrase for name, phrase in record.phrases("method").items() if name != "memory_limit")
-    return ", ".join([size, *method])
+    winner = record.search and record.search.winner
+    return ", ".join([size, *method]) + (f", as {winner.name}" if winner else "")
 
 
 def _headroom(cell: Cell) -> str:

@@ -5,6 +5,7 @@ from statistics import stdev
 
 from epochbench import text
 from epochbench.plan.settings import SCALING
+from epochbench.report import search
 from epochbench.report.analysis.scaling import UNRANKED, Cell
 from epochbench.report.blocks import Block, Points, Table
 from epochbench.results.case_record import CaseRecord
@@ -91,6 +92,8 @@ def blocks(
         parts = " and ".join(part for part, is_shown in shown_parts.items() if is_shown)
         caption = f"For {subject(record)}, {parts or 'further figures'}."
         yield _table(list(details), list(details.values()), [""] * len(details), caption)
+    for cell in cells:
+        yield from search.blocks(cell)
 
 
 def subject(record: CaseRecord) -> str:

@@ -19,9 +19,11 @@ from epochbench.record import Record, declared
 from epochbench.results import telemetry
 from epochbench.results.breakdown import Breakdown
 from epochbench.results.check_result import Seconds
+from epochbench.results.engine_settings import EngineSettings
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.inputs import FileState
 from epochbench.results.result import Result
+from epochbench.results.search import Search
 from epochbench.results.telemetry import Measurement, PeakSource, Sensor
 
 Positive = Annotated[int, Field(gt=0)]
@@ -305,6 +307,12 @@ class Metrics(Record):
         "its 80% interval", "s", read=_projected("total_interval"))] = None
     setup_code: Annotated[str | None, Metric(
         "Python that trains under this engine", read=lambda r: r.runs[0].setup_code)] = None
+    engine_settings: Annotated[EngineSettings | None, Metric(
+        "what else `epochbench export` needs, such as DeepSpeed's whole config",
+        read=lambda result: result.runs[0].engine_settings)] = None
+    search: Annotated[Search | None, Metric(
+        "of `--strategy auto`: the settings of the `winner`, and all `trials`. The case's own "
+        "settings stay as they were given")] = None
 # fmt: on
 
 

@@ -13,10 +13,12 @@ from epochbench.plan.script_case import AnyCase, ScriptCase
 from epochbench.record import Record
 from epochbench.results import segments
 from epochbench.results.breakdown import Breakdown
+from epochbench.results.engine_settings import EngineSettings
 from epochbench.results.findings import Findings
 from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.inputs import FileState
 from epochbench.results.script import Observation, Reads
+from epochbench.results.search import Search
 from epochbench.results.segments import Projection, Segment
 from epochbench.results.speedup import efficiency, speedup, speedup_interval
 from epochbench.results.spread import Spread
@@ -61,6 +63,7 @@ class _Training(Record):
     sensors: tuple[Sensor, ...]
     board_error: str | None = None
     setup_code: str | None = None
+    engine_settings: EngineSettings | None = None
     has_batch_norm: bool = False
     remarks: tuple[str, ...] = ()
 
@@ -96,6 +99,7 @@ class Run(_Training):
             remarks=tuple(dict.fromkeys(line for report in reports for line in report.remarks)),
             board_error=reports[0].board_error,
             setup_code=reports[0].setup_code,
+            engine_settings=reports[0].engine_settings,
             has_batch_norm=reports[0].has_batch_norm,
             cpu_seconds=sum(report.cpu_seconds for report in reports),
             other_load=_largest(report.other_load for report in reports),
@@ -142,6 +146,7 @@ class Result(Record):
     peak_tflops_source: PeakSource | None = None
     memory_capacity_bytes: int | None = None  # of one device, or its limit
     profile: Profile = Profile()
+    search: Search | None = None  # of --strategy auto, whose winner made the runs
 
     @property
     def epochs(self) -> list[RankEpoch]:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from epochbench import files
@@ -29,12 +30,12 @@ MakeTask = Callable[..., Task]  # given each rank's `rank_info`
 
 
 class BaseRunner(ABC, Generic[C]):
-    def __init__(self, run: RunContext, case: C) -> None:
+    def __init__(self, run: RunContext, case: C, folder: Path | None = None) -> None:
         self.progress = CaseProgress(case, run.display)
         self._nodes = run.nodes
         self._case: C = case
         self._data = run.data_for(case)
-        self._folder = run.journal.case_folder(case)
+        self._folder = folder or run.journal.case_folder(case)
         self._placements = run.nodes.place(case.device, case.topology, one_process=case.one_process)
         self._limits = Limits(run.options.hang_timeout, run.options.case_timeout, time.monotonic())
         self._memory_limit = case.memory_limit
@@ -53,7 +54,7 @@ class BaseRunner(ABC, Generic[C]):
         """A failure here is the profile's alone: the case has its time."""
         case, folder = self._case, self._folder / "profile"
         if profiler.folder:
-            folder = profiler.folder / self._folder.parent.name / case.id
+            folder = profiler.folder / self._folder.parent.name / self._folder.name
         ranks = list(filter(profiler.covers, range(case.ranks)))
         if not ranks:
             return Profile(unavailable=f"--prof-ranks names none of its {case.ranks} ranks")
@@ -114,6 +115,7 @@ class BaseRunner(ABC, Generic[C]):
         *,
         label: str = "",
         limited: bool = False,
+        on_progress: Callable[[Progress], None] | None = None,
     ) -> list[R]:
         """`label` tells this pass from others like it. A `limited` one is held to its memory."""
         jobs = self._nodes.jobs(
@@ -127,7 +129,7 @@ class BaseRunner(ABC, Generic[C]):
         for rank, wrapper in (wrappers or {}).items():
             jobs[rank] = replace(jobs[rank], wrapper=wrapper)
         try:
-            return self._launch(jobs, returns, partial(self.progress, label))
+            return self._launch(jobs, returns, on_progress or partial(self.progress, label))
         except InputError as error:
             raise CaseFailure.of(error) from None
 

@@ -1,13 +1,15 @@
 """Takes a workload's case through its check, its timed runs and its profile."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from epochbench import locations, tasks, text
 from epochbench.errors import CaseFailure, InputError
 from epochbench.launch import blame
+from epochbench.launch.heartbeat import Progress
 from epochbench.plan.allocation import memory_per_device
 from epochbench.plan.case import Case
 from epochbench.plan.hazard import Hazard
@@ -21,14 +23,18 @@ from epochbench.runner import estimates, largest_batch
 from epochbench.runner.base_runner import BaseRunner, MakeTask, R, unless_wrong
 from epochbench.runner.context import RunContext
 
+T = TypeVar("T")
+
 # Of a node's memory, what a search may fill: nothing but the kernel's killer stops a CPU rank.
 _HOST_MEMORY_SHARE = 0.8
 
 
 class CaseRunner(BaseRunner[Case]):
-    def __init__(self, run: RunContext, case: Case, *, is_too_large: bool = False) -> None:
+    def __init__(
+        self, run: RunContext, case: Case, *, is_too_large: bool = False, folder: Path | None = None
+    ) -> None:
         """A model that `is_too_large` for one device is never built whole."""
-        super().__init__(run, case)
+        super().__init__(run, case, folder)
         self._context = run
         self._planned = case
         self._is_too_large = is_too_large
@@ -36,7 +42,8 @@ class CaseRunner(BaseRunner[Case]):
         self._survey: tasks.Survey | None = None
         self._hazards: tuple[Hazard, ...] | None = None
         self._checked = Findings()  # by rank 0, before the timed run
-        if case.largest_batch and case.device == "cpu" and not case.memory_limit:
+        is_searching = case.largest_batch or case.baseline_pass
+        if is_searching and case.device == "cpu" and not case.memory_limit:
             self._memory_limit = int(_HOST_MEMORY_SHARE * memory_per_device(self._placements))
 
     @property
@@ -47,13 +54,28 @@ class CaseRunner(BaseRunner[Case]):
         """Each repeat has fresh processes. A search for the largest batch starts `near`."""
         if self._case.largest_batch and self._case.ranks > 1:  # the search comes before the check
             self._survey_ahead()
+        return self._allowing_for_hazards(partial(self._train_at_batch, repeats, near))
+
+    def time_steps(
+        self, on_progress: Callable[[Progress], None], **fields: Any
+    ) -> list[tasks.TimedSteps]:
+        """A trial of --strategy auto. `fields` are those of `TimeSteps`."""
+
+        def attempt() -> list[tasks.TimedSteps]:
+            task = self._task(tasks.TimeSteps, **fields)
+            return self._run(task, tasks.TimedSteps, "rank", limited=True, on_progress=on_progress)
+
+        return self._allowing_for_hazards(attempt)
+
+    def _allowing_for_hazards(self, attempt: Callable[[], T]) -> T:
+        """A failure that the engine can be set up to avoid gets a second attempt."""
         try:
-            return self._train_at_batch(repeats, near)
+            return attempt()
         except CaseFailure as failure:
             if not self._can_allow_for_more(failure):
                 raise
         try:
-            return self._train_at_batch(repeats, near)
+            return attempt()
         except CaseFailure as failure:
             if failure.status != "oom" or not self._hazards:
                 raise

@@ -24,6 +24,7 @@ TRAINING_LIBRARIES = (
     "epochbench.worker.survey",
     "epochbench.worker.telemetry.flops",
     "epochbench.worker.telemetry.peak_flops",
+    "epochbench.worker.trial",
     "epochbench.worker.verify.equivalence",
     "tensorboard.plugins.hparams.metadata",
 )

@@ -19,6 +19,7 @@ from epochbench.results.inputs import FileState
 from epochbench.results.result import NOT_COUNTED, Baseline, NoBaseline, Result
 from epochbench.results.telemetry import Measurement, PeakSource, peak_tflops
 from epochbench.runner import resume
+from epochbench.runner.auto import Tuner
 from epochbench.runner.case_runner import CaseRunner
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import outlook
@@ -43,6 +44,7 @@ class Training:
         ] = {}  # trained early, to serve as a baseline
         self._files: dict[Path, str | None] = {}
         self._inputs: dict[str, FileState] = {}
+        self._tuners: dict[Case, Tuner] = {}
         self._peaks: dict[tuple[str, str], Measurement] = {}
 
     @cached_property
@@ -88,6 +90,9 @@ class Training:
             if isinstance(case, Case) and isinstance(result.case, Case):
                 case = case.with_batch(result.case.batch)  # which a search may have found
             self.resumed[result.case.id] = result.model_copy(update={"case": case})
+        for case in runnable.values():
+            if isinstance(case, Case) and case.is_auto and case.id not in self.resumed:
+                self._tuner(case)
         if run.options.script and runnable:
             run.sandboxes.require_protection()
         return planned
@@ -118,6 +123,8 @@ class Training:
                 measured = self._measure(case, runner)
                 self._require_same_files(measured)
                 journal.store(measured)  # now, so that a signal during the rest cannot lose it
+            if measured.search:
+                runner = self._runner(case, measured)  # the winner's
             result = self.results[case] = self._completed(measured, runner, profiler)
         if result != measured:
             journal.store(result)
@@ -128,14 +135,26 @@ class Training:
         if isinstance(trained, ScriptCase):
             baseline = self.results.get(case.baseline()) or self.records.get(case.baseline())
             return ScriptRunner(self._run, trained, None if case.is_baseline else baseline)
-        return CaseRunner(self._run, trained, is_too_large=self._is_too_large(case))
+        if measured and measured.search and measured.search.winner:
+            trained = measured.search.winner.applied_to(trained)
+        folder = self._run.journal.case_folder(case)
+        return CaseRunner(self._run, trained, is_too_large=self._is_too_large(case), folder=folder)
+
+    def _tuner(self, case: Case) -> Tuner:
+        if case not in self._tuners:
+            with self._run.display.activity(f"{case.id}: importing the engines"):
+                self._tuners[case] = Tuner(self._run, case)
+        return self._tuners[case]
 
     def _measure(self, case: AnyCase, runner: CaseRunner | ScriptRunner) -> Result:
         repeats = self._run.options.repeats
         if isinstance(runner, ScriptRunner):
             return runner.train(repeats)
         assert isinstance(case, Case)
-        result = runner.train(repeats, near=self._last_batch_like(case))
+        if case.is_auto:
+            result = self._tuner(case).train(repeats, is_too_large=self._is_too_large(case))
+        else:
+            result = runner.train(repeats, near=self._last_batch_like(case))
         return result.model_copy(update={"fingerprint": self._run.fingerprint_of(case)})
 
     def baseline(self, case: AnyCase, expected: Expected) -> Baseline:

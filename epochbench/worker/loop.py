@@ -37,7 +37,7 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
         findings.add(identity.check(dataset, rank.workload, task.data, rank.info.ranks))
         warm_up = rank.sampler.warm_up()
         timed_state = TimedState(rank, checks_start=task.checks_start)
-        loop, starting_loss = _first_steps(rank, meters.memory, timed_state)
+        loop, starting_loss = first_steps(rank, meters.memory, timed_state)
         training = loop.training
         training.own_weights = task.own_weights
         digests = {path: files.digest(path) for path in loading.own_modules().values()}
@@ -77,6 +77,7 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
             evaluation=evaluated,
             remarks=tuple(dict.fromkeys(rank.remarks)),
             setup_code=None if task.data.is_stream else _setup_code(rank),
+            engine_settings=rank.strategy.engine_settings() if _is_exported(rank) else None,
             has_batch_norm=rank.strategy.objective.has_batch_norm(),
             files=digests,
         )
@@ -84,11 +85,11 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
 
 def try_batch(task: tasks.TryBatch, heartbeat: Heartbeat) -> Record:
     with start(task, heartbeat) as rank:
-        _first_steps(rank, rank.accelerator.memory_meter())
+        first_steps(rank, rank.accelerator.memory_meter())
     return Record()
 
 
-def _first_steps(
+def first_steps(
     rank: Rank, memory: MemoryMeter, timed_state: TimedState | None = None
 ) -> tuple["Loop", float]:
     """Sets the engine up and takes the steps that size its memory. Also returns the first loss."""
@@ -132,9 +133,13 @@ def _timed_epochs(
 
 
 def _setup_code(rank: Rank) -> str | None:
+    return rank.strategy.setup_code() if _is_exported(rank) else None
+
+
+def _is_exported(rank: Rank) -> bool:
     # A user's strategy would inherit the code of the class that it changes.
     is_built_in = rank.case.strategy.path.parent == locations.STRATEGIES
-    return rank.strategy.setup_code() if is_built_in and rank.info.rank == 0 else None
+    return is_built_in and rank.info.rank == 0
 
 
 class Loop:

@@ -115,6 +115,8 @@ def _judge_figures(
     remarks = list(regressions)
     if old.batch != new.batch and not regressions:
         remarks.append(f"the largest batch went from {old.batch} to {new.batch}")
+    if _winner(old) != _winner(new):
+        remarks.append(f"auto chose {_winner(new)}. In the old run it chose {_winner(old)}")
     if new.caveat and not old.caveat and old.verification in ("verified", "baseline"):
         regressions.append("REGRESSION: it passed the checks in the old run, and not in the new")
         remarks.append(regressions[-1])
@@ -127,6 +129,10 @@ def _judge_figures(
         failure = "unsettled"
         remarks.append(f"it may well be slower: {_how_to_settle(old, new, ratio)}")
     return Judgement(name, verdict, old, new, ratio, interval, remarks, failure)
+
+
+def _winner(record: CaseRecord) -> str | None:
+    return record.search.winner.name if record.search and record.search.winner else None
 
 
 def _doubts(old: CaseRecord, new: CaseRecord) -> list[str]:
@@ -181,6 +187,8 @@ def _regressions(old: CaseRecord, new: CaseRecord, thresholds: Thresholds) -> li
     # What a GPU reserves moves with the timing of its streams. What its tensors hold does not.
     old_peak = old.peak_allocated_bytes or old.peak_memory_bytes
     new_peak = new.peak_allocated_bytes or new.peak_memory_bytes
+    if _winner(old) != _winner(new):  # a search spends memory on speed
+        new_peak = None
     return [
         *_growth("final loss", old.final_loss, new.final_loss, thresholds.loss, _LOSS_SLACK),
         *_growth(

@@ -112,7 +112,8 @@ def series(
 
 
 def _timed_cells(section: Section) -> list[Cell]:
-    return [cell for cell in section.ranked if point_of(cell.record)]
+    """A search may choose another engine at each size, so its cases give no trend."""
+    return [cell for cell in section.ranked if point_of(cell.record) and not cell.record.search]
 
 
 def _kind(section: Section) -> tuple[object, ...]:

@@ -65,7 +65,7 @@ class Journal:
         """The latest run of this name."""
         for _, folder in sorted(_numbered(results, name).items(), reverse=True):
             file = folder / "run.json"
-            if file.exists() and (manifest := _read(file, _Manifest)).name == name:
+            if file.exists() and (manifest := read(file, _Manifest)).name == name:
                 return cls(folder, manifest)
         raise InputError(
             f"--resume: {results} has no run named {name!r}. Check --benchmark-save and "
@@ -90,7 +90,7 @@ class Journal:
 
     def results(self) -> list[Result]:
         paths = sorted(self.folder.glob("*/result.json"))
-        return [secrets.mask_result(_read(path, Result)) for path in paths]
+        return [secrets.mask_result(read(path, Result)) for path in paths]
 
     def discard_scratch(self) -> None:
         files.remove_tree(self.scratch)
@@ -102,7 +102,7 @@ def _numbered(results: Path, stem: str) -> dict[int, Path]:
     return {int(m[1] or 1): path for path in folders if (m := pattern.fullmatch(path.name))}
 
 
-def _read(path: Path, kind: type[R]) -> R:
+def read(path: Path, kind: type[R]) -> R:
     try:
         return kind.model_validate_json(files.read_text(path, limit_mib=64))
     except ValidationError as error:

@@ -8,7 +8,7 @@ the largest expected improvement, times its chance to fit.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, geometric_mean
+from statistics import NormalDist, fmean, geometric_mean
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -42,6 +42,7 @@ class Candidate:
     traits: Mapping[str, Trait]  # all candidates have the same keys
     speed: float  # estimated, in any unit
     memory_share: float | None = None  # the forecast peak, over the capacity
+    is_plain: bool = False  # what the gain is measured against, so it is tried first
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def next_trial(
         return None
     repeated = {outcome.name for outcome in outcomes if outcome.is_long}
     rivals = [name for name in _close_rivals(outcomes) if name not in repeated]
-    if not rivals or (trials_left > len(rivals) and not repeated):
+    is_settling = bool(repeated & speeds(outcomes).keys())
+    if not is_settling and trials_left > len(rivals):
         promising = _most_promising(candidates, outcomes)
         if promising:
             return Request(promising.name)
@@ -115,6 +117,9 @@ def _most_promising(
     untried = [candidate for candidate in may_fit(candidates) if candidate.name not in tried]
     if not untried:
         return None
+    for candidate in untried:
+        if candidate.is_plain:
+            return candidate
     by_name = {candidate.name: candidate for candidate in candidates}
     history = [(by_name[outcome.name], outcome) for outcome in outcomes]
     chances = _chances_to_fit(untried, history)
@@ -165,9 +170,11 @@ def _chances_to_fit(untried: Sequence[Candidate], history: _History) -> list[flo
             errors.append((candidate, math.log(max(1, _OUT_OF_MEMORY_SHARE / forecast))))
         elif forecast and outcome.memory_share:
             errors.append((candidate, math.log(outcome.memory_share / forecast)))
+    bias = fmean(error for _, error in errors) if errors else 0
+    rest = [(candidate, error - bias) for candidate, error in errors]
     return [
-        error.cdf(-math.log(candidate.memory_share)) if candidate.memory_share else 1
-        for candidate, error in zip(untried, _predict(untried, errors, _MEMORY_ERROR), strict=True)
+        error.cdf(-math.log(candidate.memory_share) - bias) if candidate.memory_share else 1
+        for candidate, error in zip(untried, _predict(untried, rest, _MEMORY_ERROR), strict=True)
     ]
 
 

@@ -22,7 +22,8 @@ _ROUNDS = {1: 0, 2: 0, 4: 2, 32: 6}  # each with the standard errors that it mus
 def check(reference: Reference, recording: Recording, findings: Findings) -> None:
     case, data = reference.case, reference.data
     # The samples in one forward pass.
-    samples, in_baseline = case.global_batch // case.batch_parts, case.batch // case.grad_accum
+    samples = case.global_batch // case.batch_parts
+    in_baseline = case.baseline_pass or case.batch // case.grad_accum
     is_split_otherwise = samples != in_baseline
     baseline = case.baseline().with_batch(case.batch)
     order = Sampler(baseline, data.samples, 0, is_stream=data.is_stream).epoch(1).flatten()

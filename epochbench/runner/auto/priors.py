@@ -1,0 +1,56 @@
+"""What the search believes of each choice before any trial."""
+
+from collections.abc import Sequence
+
+from epochbench.plan.case import Case
+from epochbench.plan.choice import Choice
+from epochbench.runner.auto.search import Candidate, Trait
+from epochbench.runner.context import RunContext
+
+# Rules of thumb, which only set an order: speed, and the memory of the model's state, over ddp's.
+_ROUGH = {
+    "ddp": (1, 1),
+    "deepspeed_zero1": (0.95, 0.8),
+    "deepspeed_zero2": (0.9, 0.7),
+    "hsdp": (0.9, 0.6),
+    "fsdp": (0.85, 0.5),
+    "deepspeed_zero3": (0.7, 0.5),
+    "deepspeed_zero2_offload": (0.4, 0.4),
+    "deepspeed_zero3_offload": (0.3, 0.2),
+}
+_ROUGH_OF_OTHERS = 0.6, 0.6
+_CHECKPOINTED_SPEED = 0.75  # a second forward pass adds a third to a step
+_OTHER_BUCKETS_SPEED = 0.99  # so that an engine's own size is tried first
+_UNRESHARDED_SPEED = 1.02
+
+
+def candidates(run: RunContext, auto: Case, choices: Sequence[Choice]) -> list[Candidate]:
+    return [_candidate(choice, auto, *_rule_of_thumb(choice)) for choice in choices]
+
+
+def _rule_of_thumb(choice: Choice) -> tuple[float, float]:
+    """The speed, and the share of a device's memory."""
+    speed, state = _ROUGH.get(choice.strategy, _ROUGH_OF_OTHERS)
+    speed /= choice.grad_accum**0.15
+    activations = 1 / choice.grad_accum
+    if choice.activation_checkpointing:
+        speed *= _CHECKPOINTED_SPEED
+        activations /= 3
+    return speed, (state + activations) / 4
+
+
+def _candidate(choice: Choice, auto: Case, speed: float, memory_share: float) -> Candidate:
+    if choice.bucket_scale != 1:
+        speed *= _OTHER_BUCKETS_SPEED
+    if not choice.reshards:
+        speed *= _UNRESHARDED_SPEED
+    traits = {
+        "library": Trait(choice.strategy.partition("_")[0], 0.3),
+        "strategy": Trait(choice.strategy, 0.3),
+        "passes": Trait(choice.grad_accum, 0.3),
+        "checkpointing": Trait(str(choice.activation_checkpointing), 0.15),
+        "buckets": Trait(choice.bucket_scale, 0.05),
+        "resharding": Trait(str(choice.reshards), 0.1),
+    }
+    is_plain = choice == Choice.plain(auto)
+    return Candidate(choice.name, traits, speed, memory_share, is_plain)

@@ -18,6 +18,7 @@ ON_REQUEST = (
     "report_scale",
     "trace_memory",
     "capped_link",
+    "search",
     "search_replay",
 )
 

@@ -86,6 +86,7 @@ def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project
     others = {"--gres", "--gpus-per-task", "--ntasks-per-node", "--pty", "--between", "--group-by"}
     others |= {"--junitxml", "--prof", "--gpus", "--gpus-per-node", "--exclusive", "--gpu-bind"}
     others |= {"--all-verdicts", "--lr", "--mem", "--nv", "--map-by", "--ppn", "--nnodes"}
+    others |= {"--config_file"}
     others |= {"--node-rank", "--master-addr", "--no-python", "--hostfile", "--body-file"}
     others |= {"--amp", "--batch-size"}
     others |= {

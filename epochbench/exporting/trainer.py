@@ -31,6 +31,8 @@ def export(setup: Setup) -> Export:
         arguments |= {"fsdp": True, "fsdp_config": _fsdp_config(setup)}
     elif engine == "deepspeed":
         arguments["deepspeed"] = setup.deepspeed_config_for_a_trainer()
+        # As with bf16-true. Trainer refuses a config that disagrees with it.
+        arguments["bf16"] = bool(arguments["deepspeed"].get("bf16", {}).get("enabled"))
     if engine in ("fsdp", "deepspeed"):
         notes += [*setup.cast_weights_note(), *setup.allowances_note()]
         if setup.is_on_cpu:

@@ -9,6 +9,7 @@ from epochbench.plan import matrix, script
 from epochbench.plan.options import Options
 from epochbench.plan.source import find_model, find_strategy
 from epochbench.plan.topology import Topology
+from epochbench.runner.auto import Tuner
 from epochbench.runner.case_runner import CaseRunner
 from epochbench.runner.checkpoints.script import ScriptCheckpointRunner
 from epochbench.runner.checkpoints.workload import CheckpointRunner
@@ -52,6 +53,15 @@ class Rig:
         run, case = self._plan(*arguments, **settings)
         run.options = run.options.model_copy(update={"checkpoint_dir": checkpoint_dir})
         return CheckpointRunner(run, case).measure()
+
+    def tuner(self, model, topology="1x2", *, trials=16, hang_timeout=60, **settings):
+        run, case = self._plan(model, "auto", topology, **settings)
+        options = {"trials": trials, "hang_timeout": hang_timeout, "settings": settings}
+        run.options = run.options.model_copy(update=options)
+        return Tuner(run, case)
+
+    def tune(self, *arguments, **settings):
+        return self.tuner(*arguments, **settings).train(1, is_too_large=False)
 
     def script(self, command, topology, baseline=None, hang_timeout=60, **settings):
         run = self._new_run(hang_timeout=hang_timeout)

@@ -191,9 +191,9 @@ def _predict(
     weights = np.linalg.solve(among_known, to_untried)
     values = np.array([error for _, error in errors])
     means = values @ weights
-    # Estimates that have proved far off are trusted less. `spread` counts as one more trial.
+    # Estimates that have proved far off are trusted less.
     surprise = values @ np.linalg.solve(among_known, values)
-    spread = math.sqrt((spread**2 + surprise) / (1 + len(known)))
+    spread = max(spread, math.sqrt(surprise / len(known)))
     deviations = spread * np.sqrt(1 - (weights * to_untried).sum(axis=0))
     return list(map(NormalDist, means, deviations))
 

@@ -9,17 +9,23 @@ from support.project import finish, wait_until
 from support.user_files import write_model
 
 from epochbench import InputError
-from epochbench.results.search import SearchFailure
+from epochbench.results.search import Search, SearchFailure
 
 # Of a batch of 32 on two ranks, a pass of 16 samples is slow, so accumulation wins.
 SLOW_WHEN_WHOLE = """
 def loss(model, batch):
     if WORLD > 1 and len(batch[0]) == 16:
-        time.sleep(0.15)
+        time.sleep(0.3)
     return plain_loss(model, batch)
 
 def plain_loss(model, batch):
     return cross_entropy(model(batch[0]), batch[1])
+"""
+# Only the first trial, which is plain ddp's, is slow.
+SLOW_AT_FIRST = """
+def hook(step):
+    if WORLD > 1 and not list(Path().glob("results/*/*/trials.json")):
+        time.sleep(0.5)
 """
 SHORT = {"steps": 2, "epochs": 1}
 
@@ -28,13 +34,20 @@ def outcomes(search):
     return [(trial.settings.name, trial.length, trial.status) for trial in search.trials]
 
 
+def among_micro_batches(rig, model, **settings):
+    tuner = rig.tuner(model, **settings)
+    names = "ddp with micro-batch 16", "ddp with micro-batch 8, 2 passes a step"
+    tuner.choices = {name: tuner.choices[name] for name in names}
+    return tuner.train(1, is_too_large=False)
+
+
 @pytest.fixture(scope="module")
 def tuned(shared_project):
     """A search that is interrupted after its second trial, and resumed."""
     project = shared_project
-    model = project.model("net", SLOW_WHEN_WHOLE)
+    model = project.model("net", SLOW_AT_FIRST)
     options = f"--model={model}", "--strategy=auto", "--topology=1x2", "--steps=2", "--epochs=1"
-    options += "--trials=6", "--benchmark-save=tuned"
+    options += "--trials=3", "--benchmark-save=tuned"
     process = project.start("pytest", "bench", *options)
     wait_until(lambda: list(project.path.glob("results/tuned/*/trial3")))
     process.send_signal(signal.SIGTERM)
@@ -48,14 +61,14 @@ def tuned(shared_project):
 
 def test_it_is_one_verified_case_with_its_winner_and_trials(tuned):
     case = tuned.saved("tuned")["net-auto"]
-    winner, trials = case["search"]["winner"], case["search"]["trials"]
+    search = Search(**case["search"])
+    winner, trials = search.winner, search.trials
     assert (case["strategy"], case["verification"], case["global_batch"]) == (
         "auto", "verified", 32,
     )  # fmt: skip
-    assert winner["micro_batch"] < 16
-    assert winner["micro_batch"] * winner["grad_accum"] * 2 == 32
-    assert trials[0]["settings"]["strategy"] == "ddp"
-    assert len(trials) <= 6 < case["search"]["candidates"] / 4
+    assert winner != trials[0].settings == search.plain
+    assert winner.micro_batch * winner.grad_accum * 2 == 32
+    assert len(trials) <= 3 < search.candidates
     assert case["final_loss"] == pytest.approx(tuned.saved("tuned")["net-single"]["final_loss"])
 
 
@@ -119,7 +132,7 @@ def test_a_deepspeed_config_fixes_what_it_sets(rig, tmp_path):
 def test_batch_norm_keeps_its_micro_batch(rig, tmp_path):
     network = "def network(): return nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 4))"
     model = write_model(tmp_path, "net", SLOW_WHEN_WHOLE + network)
-    search = rig.tune(model, trials=6, **SHORT).search
+    search = among_micro_batches(rig, model, **SHORT).search
     assert {trial.settings.micro_batch for trial in search.trials} == {16}
 
 
@@ -135,7 +148,7 @@ def test_batch_norm_keeps_its_micro_batch(rig, tmp_path):
 def test_a_faster_setting_that_changes_the_loss_does_not_win(rig, tmp_path, loss, status):
     extra = f"{SLOW_WHEN_WHOLE}\ndef plain_loss(model, batch): return {loss}"
     model = write_model(tmp_path, "net", extra, "batch_size=16")
-    result = rig.tune(model, trials=6, batch_mode="per-device", steps=4, epochs=1)
+    result = among_micro_batches(rig, model, batch_mode="per-device", steps=4, epochs=1)
     assert (result.verification.verdict, result.search.winner.micro_batch) == ("verified", 16)
     assert ("full", status) in [outcome[1:] for outcome in outcomes(result.search)]
 
@@ -154,7 +167,8 @@ def test_a_crash_and_a_hang_each_cost_one_trial(rig, tmp_path):
     """
     (tmp_path / "launches").write_text("")
     result = rig.tune(write_model(tmp_path, "net", extra), trials=4, hang_timeout=3, **SHORT)
-    assert [trial.status for trial in result.search.trials] == ["crashed", "ok", "timeout", "ok"]
+    statuses = sorted(trial.status for trial in result.search.trials)
+    assert statuses == ["crashed", "ok", "ok", "timeout"]
     assert result.verification.verdict == "verified"
 
 

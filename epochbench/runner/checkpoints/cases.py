@@ -33,9 +33,8 @@ class Checkpoints:
             wait = {"steps": given.get("steps", DEFAULT_STEPS)}
             cases = {case.model_copy(update=wait): reason for case, reason in cases.items()}
         keeps_baselines = is_asked_for or all(case.is_baseline for case in cases)
-        fixed_batch = "a checkpoint does not depend on the batch. Remove --batch max"
         return {
-            case: fixed_batch if case.largest_batch else reason
+            case: _why_no_search(case) or reason
             for case, reason in cases.items()
             if keeps_baselines or not case.is_baseline
         }
@@ -74,3 +73,11 @@ class Checkpoints:
     def _placements(self, case: AnyCase) -> list[Placement]:
         allocation = self._run.nodes.allocation
         return allocation.place(case.device, case.topology, one_process=case.one_process)
+
+
+def _why_no_search(case: AnyCase) -> str | None:
+    if case.is_auto:
+        return "a checkpoint is one engine's. Name the strategy that auto chose"
+    if case.largest_batch:
+        return "a checkpoint does not depend on the batch. Remove --batch max"
+    return None

@@ -129,7 +129,13 @@ class FSDP(Strategy):
             dtype = torch.bfloat16 if self.objective.in_bf16 else None
             policy = MixedPrecisionPolicy(dtype, cast_forward_inputs=False)
             reshards = None if self.case.reshards else False  # None: all but the root
-            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards, ignored_params=self.not_sharded())
+            fully_shard(
+                module,
+                mesh=mesh,
+                mp_policy=policy,
+                reshard_after_forward=reshards,
+                ignored_params=self.not_sharded(),
+            )
 
     def not_sharded(self) -> set[nn.Parameter]:
         """The weights that another axis of parallelism has placed already."""

@@ -1,5 +1,7 @@
 """What FSDP2 keeps on a device, and what it sends."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from epochbench.engines.footprint import Footprint, Parts
@@ -45,8 +47,9 @@ class FSDPFootprint(Footprint):
     def transfers(self, moments: Moments) -> list[Transfer]:
         stride = self.case.layout.ranks_per_batch
         shard_bytes = self.weights.gradient_bytes.sum() / self.shards
+        traffic = replace(FULLY_SHARDED, weight_trips_per_pass=2 if self.case.reshards else 1)
         return [
-            self.ring(self.step_bytes(FULLY_SHARDED), self.shards, stride=stride),
+            self.ring(self.step_bytes(traffic), self.shards, stride=stride),
             # Replicas all-reduce their shards after each pass.
             self.ring(2 * self.case.grad_accum * shard_bytes, self.replicas, stride=self.shards),
         ]
@@ -70,6 +73,8 @@ class FSDPFootprint(Footprint):
         in_flight = np.append(0, gathered[:ROOT])[moments.block]
         in_flight *= ~is_root | (moments.gradients == self._unreduced_gradients(moments))
         buffers = gathered[ROOT] + current + np.where(moments.is_backward, in_flight, current)
+        if not self.case.reshards:  # the earlier blocks stay gathered until their backward pass
+            buffers += np.append(0, np.cumsum(gathered[:ROOT]))[moments.block]
         # The input of the last reduce-scatter lives until the next one starts.
         has_reduced = moments.gradients > self._unreduced_gradients(moments)
         buffers += has_reduced * gradients[:ROOT].max(initial=0)

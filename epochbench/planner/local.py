@@ -17,7 +17,7 @@ from epochbench.plan.allocation import Allocation, Placement
 from epochbench.plan.case import BASELINE_STRATEGY, Case, Device, Recipe
 from epochbench.plan.hardware import Gpu, NodeInfo
 from epochbench.plan.precision import gpu_formats
-from epochbench.plan.source import Source
+from epochbench.plan.source import AUTO, Source
 from epochbench.plan.topology import Topology
 from epochbench.runner import estimates
 from epochbench.runner.nodes import environment_for
@@ -83,6 +83,8 @@ class Planner:
 
     def cases(self, given: matrix.Given) -> matrix.Matrix:
         """With the baseline only if it was named, or if no strategy was."""
+        if AUTO in given.get("strategy", ()):
+            raise InputError("--strategy auto is for a run. Remove it, and all are considered.")
         allocation = self._allocation(given.get("topology", ()))
         device = {"device": ["cuda"]} if self._card else {}
         skip_reasons = matrix.build({**given, **device}, allocation, self)

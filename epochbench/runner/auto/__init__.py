@@ -193,6 +193,7 @@ class Tuner:
 
     @cached_property
     def _candidates(self) -> list[Candidate]:
+        self._run.display.show(f"{self._case.id}: planning {len(self.choices)} settings")
         return priors.candidates(self._run, self._case, list(self.choices.values()))
 
     @cached_property

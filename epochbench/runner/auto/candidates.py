@@ -41,11 +41,12 @@ def _engines(auto: Case) -> list[str]:
     topology = auto.topology
     engines = ["ddp"]
     if topology.devices > 1:
-        engines += ["deepspeed_zero1", "deepspeed_zero2", "fsdp", "deepspeed_zero3", "tp"]
+        engines += ["deepspeed_zero1", "deepspeed_zero2", "fsdp", "deepspeed_zero3"]
+        engines += ["tp", "cp", "pp", "ep"]
     if topology.nodes > 1 and topology.per_node > 1:
         engines.append("hsdp")
     if topology.per_node > 1 and topology.devices > 2:
-        engines.append("fsdp_tp")
+        engines += ["fsdp_tp", "fsdp_cp", "fsdp_pp"]
     if auto.device == "cuda":
         engines += ["deepspeed_zero2_offload", "deepspeed_zero3_offload"]
     return engines

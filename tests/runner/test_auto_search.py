@@ -92,6 +92,13 @@ def test_close_rivals_get_long_trials_and_those_decide():
     assert search.winner(outcomes) == "zero 1"
 
 
+@pytest.mark.parametrize(("plain_speed", "is_repeated"), [(70, True), (30, False)])
+def test_a_gain_over_the_plain_candidate_is_measured_again(plain_speed, is_repeated):
+    candidates = [replace(one, is_plain=one.name == "ddp 1") for one in grid()[:2]]
+    outcomes = run(candidates, lambda one: ok(one.name, plain_speed if one.is_plain else 100))
+    assert [outcome.name for outcome in outcomes[2:]] == ["ddp 2", "ddp 1"] * is_repeated
+
+
 @pytest.mark.parametrize(
     ("speed", "memory", "winner"), [(99, 0.5, "lean"), (97, 0.5, "fast"), (99, 0.89, "fast")]
 )

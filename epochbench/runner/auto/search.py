@@ -18,6 +18,7 @@ TIE = 0.02  # of the best speed
 _NOTABLE_HEADROOM = 0.05  # of the capacity
 _CLOSE = 0.1  # rivals within this share of the best speed get a long trial
 _MOST_RIVALS = 3
+_PLAINLY_SLOWER = 0.5  # the plain candidate is a rival too, unless it is below this share
 _WORTHWHILE_GAIN = 0.003  # the search ends when no trial is expected to gain this share
 _FAILED_SPEED = 0.5  # a crash counts as this share of the slowest trial, to steer away from it
 _OUT_OF_MEMORY_SHARE = 1.3  # and running out of memory as at least this many times the capacity
@@ -67,7 +68,7 @@ def next_trial(
     if trials_left <= 0:
         return None
     repeated = {outcome.name for outcome in outcomes if outcome.is_long}
-    rivals = [name for name in _close_rivals(outcomes) if name not in repeated]
+    rivals = [name for name in _close_rivals(candidates, outcomes) if name not in repeated]
     is_settling = bool(repeated & speeds(outcomes).keys())
     if not is_settling and trials_left > len(rivals):
         promising = _most_promising(candidates, outcomes)
@@ -103,11 +104,15 @@ def may_fit(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [candidate for candidate in candidates if (candidate.memory_share or 0) <= most]
 
 
-def _close_rivals(outcomes: Sequence[Outcome]) -> list[str]:
+def _close_rivals(candidates: Sequence[Candidate], outcomes: Sequence[Outcome]) -> list[str]:
     measured = speeds(outcomes)
-    least = (1 - _CLOSE) * max(measured.values(), default=0)
-    close = [name for name, speed in measured.items() if speed >= least]
-    return close[:_MOST_RIVALS] if len(close) > 1 else []
+    best = max(measured.values(), default=0)
+    close = [name for name, speed in measured.items() if speed >= (1 - _CLOSE) * best]
+    # So that a gain is not claimed from one lucky trial, or from the machine's drift since.
+    plain = [one.name for one in candidates if one.is_plain and one.name in measured]
+    plain = [name for name in plain if measured[name] >= _PLAINLY_SLOWER * best]
+    rivals = list(dict.fromkeys([*close[:_MOST_RIVALS], *plain]))
+    return rivals if len(rivals) > 1 else []
 
 
 def _most_promising(

@@ -13,6 +13,7 @@ ON_REQUEST = (
     "script_cost",
     "forecast",
     "memory",
+    "layouts",
     "faults",
     "gate_accuracy",
     "report_scale",

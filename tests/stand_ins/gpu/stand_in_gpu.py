@@ -156,6 +156,12 @@ def lstm_cell_backward(d_hidden, d_cell, cell, new_cell, gates, has_bias):
     return d_gates, d_cell * f, d_gates.sum(0) if has_bias else None
 
 
+def histc(values, *args, **kwargs):
+    """The CPU's kernel takes no integers, and transformers counts each expert's tokens with it."""
+    counts = torch.ops.aten.histc(on_host(values).double(), *args, **kwargs)
+    return on_device(counts.to(values.dtype), values.device)
+
+
 def replace_copy():
     native = torch.library.get_kernel("aten::copy_", "CUDA")
 
@@ -172,6 +178,7 @@ def replace_kernels():
     own = {
         "_thnn_fused_lstm_cell": lstm_cell,
         "_thnn_fused_lstm_cell_backward_impl": lstm_cell_backward,
+        "histc": histc,
     }
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")

@@ -48,7 +48,7 @@ class Objective(nn.Module):
         self.block_classes = tuple(sorted({type(block).__name__ for block in self.blocks}))
         if case.fewer_blocks:
             plan = tp_plan.of(self.network, workload) if case.layout.tp_size > 1 else {}
-            self.blocks = shorten(self.network, self.blocks, plan, case.layout.pp_size)
+            self.blocks = shorten(self.network, self.blocks, plan, case.layout)
         self.in_bf16 = in_bf16
         self._passes_in_bf16 = in_bf16 or case.numerics.casts_weights
         if case.numerics.casts_weights:

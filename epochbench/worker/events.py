@@ -57,6 +57,7 @@ class Source(ABC):
     """One rank's training, as meters and checks see it."""
 
     is_approximate = False  # its updates differ from the baseline's by design
+    batch_leader: int | None = None  # the first rank with this one's batch, if ranks share batches
 
     def __init__(self, accelerator: Accelerator, group: Group, heartbeat: Heartbeat) -> None:
         self.accelerator = accelerator

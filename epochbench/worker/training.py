@@ -33,6 +33,10 @@ class WorkloadTraining(Source):
         self.rank = rank
         self.own_weights: Collection[str] = ()  # that need not agree between the ranks
         self.is_approximate = rank.strategy.approximate
+        layout = rank.case.layout
+        if layout.ranks_per_batch > 1:
+            leaders = layout.one_per_batch(range(layout.ranks))
+            self.batch_leader = leaders[layout.dp_rank(rank.info.rank)]
         self.passes = Passes(model)
         self.gradient_bytes = sum(w.nbytes for w in model.trainable() if not is_lazy(w))
         tolerance = Tolerance.of(model, rank.case)

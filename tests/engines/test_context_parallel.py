@@ -18,9 +18,11 @@ from support.decoders import (
 from torch import nn
 
 from epochbench.accelerator import host_random
+from epochbench.engines.building import blocks
 from epochbench.engines.layouts import context, randomness
 from epochbench.engines.layouts.logits import SplitLogits
 from epochbench.errors import CaseFailure
+from epochbench.plan.layout import Axes
 
 slow = pytest.mark.slow
 
@@ -113,6 +115,27 @@ def test_a_mistake_is_wrong(rig, tmp_path, mistake, model):
     strategy = write_mistake(tmp_path, MISTAKE.format(mistake))
     with pytest.raises(CaseFailure, match=r"wrong: .*differs from one process's"):
         rig.runner(write_decoder(tmp_path, **model), strategy).verify()
+
+
+UNSEEDED = """
+import numpy
+def noisy(rows):
+    return right_padded([row.roll(numpy.random.default_rng().integers(99).item()) for row in rows])
+"""
+
+
+@slow
+def test_a_group_whose_ranks_augment_their_batch_differently_is_wrong(rig, tmp_path):
+    with pytest.raises(CaseFailure, match=r"wrong: ranks 0 and 1 .* loaded different ones"):
+        rig.train(write_decoder(tmp_path, batches="noisy", extra=UNSEEDED), "cp")
+
+
+def test_a_replay_with_fewer_blocks_keeps_one_with_other_settings():
+    config = transformers.AutoConfig.for_model("gemma3_text", num_hidden_layers=12)
+    with torch.device("meta"):
+        network = transformers.AutoModelForCausalLM.from_config(config)
+    kept = blocks.shorten(network, list(network.model.layers), {}, Axes(cp_size=2))
+    assert [block.layer_idx for block in kept] == [0, 1, 5]  # every sixth has no window
 
 
 @slow

@@ -32,7 +32,7 @@ def test_tied_embeddings_and_batches_of_unequal_length(rig, tmp_path):
     values, _ = metrics.read_all(split)
     assert values["ideal_pipeline_bubble"] == 1 / 5
     assert 0 < values["pipeline_bubble"] < 1
-    assert {"gradient audit", "replicas", "updates"} <= set(split.verification.checks)
+    assert {"gradient audit", "replicas", "same batch", "updates"} <= set(split.verification.checks)
 
 
 @slow

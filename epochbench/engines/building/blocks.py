@@ -1,14 +1,19 @@
 """A network's blocks: the parts that are sharded and checkpointed one by one."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from epochbench.plan.layout import Axes
+
 # What torch.compile and checkpointing put into a parameter's name.
 _WRAPPERS = "_orig_mod.", "_checkpoint_wrapped_module."
 _KEPT_BLOCKS = 2  # so that one block's gradient still passes through another
+_DATA_PARALLEL = Axes()
+_IS_POSITION = re.compile(r"(^|_)(idx|index|id|num|number)$")  # as in layer_idx
 
 
 def unwrapped(name: str) -> str:
@@ -42,12 +47,16 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def shorten(
-    network: nn.Module, blocks: list[nn.Module], tp_plan: Mapping[str, object], stages: int = 1
+    network: nn.Module,
+    blocks: list[nn.Module],
+    tp_plan: Mapping[str, object],
+    axes: Axes = _DATA_PARALLEL,
 ) -> list[nn.Module]:
     """Removes all but the first two of each run of like blocks. Returns those that remain.
 
     Like blocks have the same layers and shapes, and the plan splits them in the same way.
-    A pipeline keeps one for each of its stages, if those are more.
+    A pipeline keeps one for each of its stages, if those are more. Whether a block can run on a
+    part of a sequence, or in a stage, also depends on its settings, so one of each is kept then.
     """
     styles = {network.get_submodule(name): style for name, style in tp_plan.items()}
 
@@ -65,7 +74,21 @@ def shorten(
                 (name, child) for name, child in parent.named_children() if list(child.parameters())
             ]
             for _, alike in itertools.groupby(weighted, kind):
-                for name, _ in list(alike)[max(_KEPT_BLOCKS, stages) :]:
-                    delattr(parent, name)  # unlike `del`, this renumbers no other block
+                seen: list[object] = []
+                for number, (name, block) in enumerate(list(alike)):
+                    settings = _settings(block) if axes.cp_size * axes.pp_size > 1 else None
+                    if number >= max(_KEPT_BLOCKS, axes.pp_size) and settings in seen:
+                        delattr(parent, name)  # unlike `del`, this renumbers no other block
+                    seen.append(settings)
     remaining = set(network.modules())
     return [block for block in blocks if block in remaining]
+
+
+def _settings(block: nn.Module) -> list[tuple[str, object]]:
+    """Such as a window, or whether it has rotary positions. Its own number is not among them."""
+    return [
+        (name, value)
+        for layer in block.modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, int | str | None) and not _IS_POSITION.search(name)
+    ]

@@ -59,11 +59,11 @@ def difference(dataset: Any, workload: Workload, data: tasks.Data) -> str | None
 
     with state.preserved():
         own = read()
-        differing = _differing_tensors(own, data.batches)
+        differing = differing_tensors(own, data.batches)
         # A tensor differs in one process too under a curriculum, or noise that cannot be seeded.
         for _ in range(_READINGS_FOR_NOISE):
             if differing:
-                differing -= _differing_tensors(own, read())
+                differing -= differing_tensors(own, read())
     return "other samples than the first for the same indices" if differing else None
 
 
@@ -132,7 +132,7 @@ def _unnested(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.unbind() if tensor.is_nested else (tensor,)
 
 
-def _differing_tensors(own: list[Batch], expected: Any) -> set[int]:
+def differing_tensors(own: list[Batch], expected: Any) -> set[int]:
     """Their positions in a batch. -1 stands for the number of batches or of tensors."""
     differing = set() if len(own) == len(expected) else {-1}
     for batch, expected_batch in zip(own, expected, strict=False):

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from support.decoders import write_decoder
 from support.project import finish, prose, wait_until
 from support.resuming import FORGETFUL, STATEFUL, forgetful
 from support.user_files import write_model, write_strategy
@@ -49,6 +50,23 @@ def test_a_layout_resumes(rig, tmp_path, strategy, topology):
     fields = 'tp_plan={"0": "colwise", "2": "rowwise"}'
     found = rig.checkpoint(write_model(tmp_path, "split", fields=fields), strategy, topology)
     assert (found.verification, found.other_devices.resumes) == ("verified", True)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("strategy", "topology", "config"),
+    [
+        ("cp", "1x2", {}),
+        ("fsdp_cp", "1x2", {}),
+        ("pp", "1x2", {"kind": "gpt2", "tie_word_embeddings": True}),
+        ("fsdp_pp", "1x4", {}),
+        ("ep", "1x2", {"kind": "mixtral", "num_local_experts": 4}),
+    ],
+)
+def test_a_split_decoder_resumes(rig, tmp_path, strategy, topology, config):
+    found = rig.checkpoint(write_decoder(tmp_path, **config), strategy, topology, grad_accum=[2])
+    assert found.verification == "verified", found.verification_reason
+    assert found.other_devices.resumes is not False, found.other_devices
 
 
 OWN_GENERATORS = """

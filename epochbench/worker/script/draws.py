@@ -15,14 +15,15 @@ class Draws(NamedTuple):
     python: Any
     numpy: Any
     host: Tensor
-    device: Tensor | None
+    device: Tensor | None  # of each of its GPUs in turn. DataParallel has several
 
     @classmethod
     def now(cls, accelerator: Accelerator | None = None) -> Self:
         """With no accelerator, of the host alone."""
         device = None
         if accelerator and accelerator.has_own_memory:
-            device = torch.get_device_module(accelerator.device).get_rng_state(accelerator.device)
+            module = torch.get_device_module(accelerator.device)
+            device = torch.cat([module.get_rng_state(gpu) for gpu in accelerator.rank_info.gpus])
         return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), device)
 
     @classmethod
@@ -44,7 +45,10 @@ class Draws(NamedTuple):
         torch.set_rng_state(self.host)
         if self.device is not None:
             module = torch.get_device_module(accelerator.device)
-            module.set_rng_state(self.device, accelerator.device)
+            gpus = accelerator.rank_info.gpus
+            states = self.device.split(len(module.get_rng_state(gpus[0])))
+            for gpu, state in zip(gpus, states, strict=False):  # a resume may have fewer or more
+                module.set_rng_state(state.clone(), gpu)
 
     def is_at(self, other: "Draws") -> bool:
         """Whether no number was drawn between the two."""

@@ -14,6 +14,7 @@ ON_REQUEST = (
     "forecast",
     "memory",
     "layouts",
+    "plan",
     "faults",
     "gate_accuracy",
     "report_scale",

@@ -24,13 +24,14 @@ def llama(folder: Path, *sizes: int) -> str:
     return f"hf:{folder}"
 
 
-def accuracy(folder: Path) -> None:
-    typed = {"--model": llama(folder / "llama", 512, 1536, 8, 4096), "--preset": "quick"}
-    typed |= {"--strategy": ",".join(STRATEGIES), "--topology": "1x2,1x4", "--threads": "1"}
-    typed |= {"--batch": "1", "--batch-mode": "per-device", "--steps": "4", "--epochs": "1"}
+def accuracy(folder: Path, model: str, options: dict[str, str]) -> None:
+    typed = {"--model": model, "--preset": "quick", "--threads": "1", "--batch": "1"}
+    typed |= {"--batch-mode": "per-device", "--steps": "4", "--epochs": "1", **options}
     with direct.planned(folder, typed) as (run, cases):
         for case, found in zip(cases, estimates.of(run, cases), strict=True):
-            assert not isinstance(found, str), found
+            if isinstance(found, str):
+                print(f"  {case.strategy.name} at {case.topology}: {found}")
+                continue
             record = CaseRecord.of(direct.train(run, case), NoBaseline(reason=""))
             said = found.peak_bytes
             peak = record.peak_allocated_bytes or record.peak_memory_bytes or 0
@@ -43,4 +44,11 @@ def accuracy(folder: Path) -> None:
 
 def main() -> None:
     with scratch() as folder:
-        accuracy(folder)
+        model = llama(folder / "llama", 512, 1536, 8, 4096)
+        accuracy(folder, model, {"--strategy": ",".join(STRATEGIES), "--topology": "1x2,1x4"})
+        print("  With sequences of 256, in four micro-batches:")
+        longer = {"--topology": "1x4", "--seq-len": "256", "--batch": "4", "--grad-accum": "4"}
+        accuracy(folder, model, {"--strategy": "cp,fsdp_cp,pp,fsdp_pp", **longer})
+        sizes = dict(zip(_SIZES, (256, 768, 4, 1024), strict=True))
+        AutoConfig.for_model("mixtral", **sizes).save_pretrained(folder / "mixtral")
+        accuracy(folder, f"hf:{folder / 'mixtral'}", {"--strategy": "ep", **longer})

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
+from transformers import AutoConfig
 
 from epochbench.datasets.checkpoint import shards, tensors
 from epochbench.datasets.checkpoint.weights import Task, Weights
-from epochbench.engines.building.meta import parameters_on_meta
+from epochbench.engines.building.meta import shapes_only
 from epochbench.errors import InputError
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
@@ -59,10 +60,13 @@ def weights(name: str, build: Callable[[], Any], task: Task | None = None) -> We
     """For the network that `build` makes. None if the model has no weights at all on disk."""
     if not find(name):  # a model's file must load before the download, which is its `fetch`
         return None
-    with parameters_on_meta():
+    config = AutoConfig.from_pretrained(folder(name), trust_remote_code=False)
+    stored = _stored(name, getattr(config, "transformers_weights", None))
+    if stored is None:
+        return None
+    with shapes_only():
         outline = build()
-    stored = _stored(name, getattr(outline.config, "transformers_weights", None))
-    return None if stored is None else Weights(folder(name), stored, outline, task)
+    return Weights(folder(name), stored, outline, task)
 
 
 def fetch(name: str, *, weights: bool = True) -> None:

@@ -14,7 +14,7 @@ from epochbench.plan.speed import Transfer
 from epochbench.plan.traffic import ALL_REDUCE
 
 
-class _DDPFootprint(Footprint):
+class DDPFootprint(Footprint):
     def in_passes(self, moments: Moments) -> Parts:
         return self._with_buckets(super().in_passes(moments))
 
@@ -30,7 +30,7 @@ class _DDPFootprint(Footprint):
 
 
 class DDP(Strategy):
-    footprint = _DDPFootprint
+    footprint = DDPFootprint
 
     def fabric_strategy(self) -> DDPStrategy:
         return DDPStrategy(

@@ -29,6 +29,10 @@ class Footprint:
         """What one rank computes of the model, if the engine splits it."""
         return trace
 
+    def of_each_rank(self) -> list["Footprint"]:
+        """Of those that may need the most memory or time, if the ranks differ."""
+        return [self]
+
     def in_passes(self, moments: Moments) -> Parts:
         """During the last micro-batch of a step that is not the first."""
         gradients = moments.gradients

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from epochbench.engines.footprint import Footprint, Parts
-from epochbench.engines.trace import ROOT, Floats, Moments
+from epochbench.engines.trace import ROOT, Flags, Floats, Moments
 from epochbench.plan.speed import Transfer
 from epochbench.plan.traffic import FULLY_SHARDED
 
@@ -22,12 +22,15 @@ class FSDPFootprint(Footprint):
     def shards(self) -> int:
         return self.case.layout.dp_size // self.replicas
 
+    @property
+    def is_gathered(self) -> Flags:
+        """For each weight."""
+        return np.ones_like(self.weights.is_trained)
+
     def in_passes(self, moments: Moments) -> Parts:
         weights = self.weights
         whole_gradients = self._unreduced_gradients(moments)
-        reduced_share = 1 - (weights.gradient_bytes.sum() - moments.gradients + whole_gradients) / (
-            weights.gradient_bytes.sum()
-        )
+        reduced_share = (moments.gradients - whole_gradients) / weights.gradient_bytes.sum()
         if self.case.grad_accum > 1:
             reduced_share = np.ones_like(reduced_share)
         trained_shard_bytes = weights.trained_bytes / self.shards
@@ -45,38 +48,47 @@ class FSDPFootprint(Footprint):
         return parts
 
     def transfers(self, moments: Moments) -> list[Transfer]:
-        stride = self.case.layout.ranks_per_batch
-        shard_bytes = self.weights.gradient_bytes.sum() / self.shards
+        weights = self.weights
+        stride = self.case.layout.ranks_per_stage // (self.shards * self.replicas)
         traffic = replace(FULLY_SHARDED, weight_trips_per_pass=2 if self.case.reshards else 1)
+        step_bytes = traffic.step_bytes(
+            gradient_bytes=round(weights.gradient_bytes[self.is_gathered].sum()),
+            weight_bytes=round(weights.pass_bytes[self.is_gathered].sum()),
+            passes=self.case.grad_accum,
+        )
+        shard_bytes = weights.gradient_bytes.sum() / self.shards
         return [
-            self.ring(self.step_bytes(traffic), self.shards, stride=stride),
+            self.ring(step_bytes, self.shards, stride=stride),
             # Replicas all-reduce their shards after each pass.
             self.ring(2 * self.case.grad_accum * shard_bytes, self.replicas, stride=self.shards),
         ]
 
-    def _unreduced_gradients(self, moments: Moments) -> Floats:
-        """The current block's, and the root's, which are reduced when the pass ends."""
-        is_root = moments.block == ROOT
-        of_blocks = np.cumsum(moments.new_gradients * ~is_root)
+    def unreduced_in_block(self, moments: Moments) -> Floats:
+        """The gradients that the current block has so far."""
+        new = moments.new_gradients * (moments.block != ROOT)
+        so_far = np.cumsum(new)
         starts_block = np.diff(moments.block, prepend=ROOT) != 0
-        before_block = np.where(starts_block, of_blocks - moments.new_gradients * ~is_root, 0)
-        return np.asarray(moments.gradients - np.maximum.accumulate(before_block))
+        return np.asarray(so_far - np.maximum.accumulate(np.where(starts_block, so_far - new, 0)))
+
+    def _unreduced_gradients(self, moments: Moments) -> Floats:
+        """With the root's, which are reduced when the pass ends."""
+        of_root = np.cumsum(moments.new_gradients * (moments.block == ROOT))
+        return np.asarray(of_root + self.unreduced_in_block(moments))
 
     def _collectives_buffers(self, moments: Moments) -> Floats:
         weights, blocks = self.weights, self.trace.blocks
-        gathered = weights.by_block(weights.pass_bytes, blocks)
-        gradients = weights.by_block(weights.gradient_bytes, blocks)
+        gathered = weights.by_block(weights.pass_bytes * self.is_gathered, blocks)
+        gradients = weights.by_block(weights.gradient_bytes * self.is_gathered, blocks)
         is_root = moments.block == ROOT
         current = np.where(is_root, 0, gathered[moments.block])
+        has_reduced = moments.gradients - self._unreduced_gradients(moments) >= 1
         # The root stays gathered. Forward, the block's all-gather is not yet freed. Backward, that
         # of the next block to come is in flight.
-        in_flight = np.append(0, gathered[:ROOT])[moments.block]
-        in_flight *= ~is_root | (moments.gradients == self._unreduced_gradients(moments))
+        in_flight = np.append(0, gathered[:ROOT])[moments.block] * ~(is_root & has_reduced)
         buffers = gathered[ROOT] + current + np.where(moments.is_backward, in_flight, current)
         if not self.case.reshards:  # the earlier blocks stay gathered until their backward pass
             buffers += np.append(0, np.cumsum(gathered[:ROOT]))[moments.block]
         # The input of the last reduce-scatter lives until the next one starts.
-        has_reduced = moments.gradients > self._unreduced_gradients(moments)
         buffers += has_reduced * gradients[:ROOT].max(initial=0)
         # First the root's all-gather is copied out, and last its gradients are copied in.
         buffers[0] = 2 * gathered[ROOT]

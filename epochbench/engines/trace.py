@@ -1,5 +1,6 @@
 """One process's training step, as arrays. Each engine's `Footprint` does arithmetic on these."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
@@ -23,6 +24,9 @@ class Weights:
     block: Indices
     is_trained: Flags
     is_split: Flags  # by the tensor-parallel plan
+    is_expert: Flags
+    is_embedding: Flags  # a transformers model's, of its tokens
+    is_head: Flags
 
     @property
     def stored_bytes(self) -> Floats:
@@ -57,6 +61,7 @@ class Moments:
     activations: Floats
     split_activations: Floats  # the part of those that tensor parallelism divides
     gradients: Floats
+    activation_change: Floats  # from its start to its end
     # The stretch's work. plan/speed.py describes the first five.
     half_flops: Floats
     full_flops: Floats
@@ -64,10 +69,19 @@ class Moments:
     operand_bytes: Floats
     operators: Floats
     reduced_bytes: Floats  # that tensor parallelism all-reduces
+    hidden_bytes: Floats  # of a block's input, where its forward pass starts
+    routed_bytes: Floats  # of the tokens that go to experts
 
     @property
     def new_gradients(self) -> Floats:
         return np.diff(self.gradients, prepend=0)
+
+    def with_work(self, share: float | Floats | Flags) -> Self:
+        names = "half_flops", "full_flops", "attention_flops", "operand_bytes"
+        return replace(self, **{name: getattr(self, name) * share for name in names})
+
+    def only(self, is_kept: Flags) -> Self:
+        return type(self)(*(getattr(self, field.name)[is_kept] for field in fields(self)))
 
 
 _FIGURES = [field.name for field in fields(Moments)][2:]
@@ -84,11 +98,20 @@ class Trace:
     update_temporaries: float
     passes: dict[int, Moments]  # by the micro-batch. There are two, and the smaller is first
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether both passes have the same moments. A model may loop over its samples."""
+        lower, upper = self.passes.values()
+        return len(lower.block) == len(upper.block)
+
+    def changed(self, change: Callable[[Moments], Moments]) -> Self:
+        return replace(self, passes={size: change(each) for size, each in self.passes.items()})
+
     def at(self, micro_batch: int) -> Moments:
         if micro_batch in self.passes:
             return self.passes[micro_batch]
         (small, lower), (large, upper) = self.passes.items()
-        if len(lower.block) != len(upper.block):  # the model loops over its samples
+        if not self.is_linear:
             growing = (name for name in _FIGURES if name not in _FIXED)
             scaled = {name: getattr(upper, name) * micro_batch / large for name in growing}
             return replace(upper, **scaled)
@@ -107,16 +130,10 @@ class Trace:
         gradient_share = weights.gradient_bytes.sum() / whole.gradient_bytes.sum()
 
         def part(moments: Moments) -> Moments:
-            work_share = np.where(moments.block == ROOT, 1, 1 / ranks)
             return replace(
-                moments,
+                moments.with_work(np.where(moments.block == ROOT, 1, 1 / ranks)),
                 activations=moments.activations - moments.split_activations * (1 - 1 / ranks),
                 gradients=moments.gradients * gradient_share,
-                half_flops=moments.half_flops * work_share,
-                full_flops=moments.full_flops * work_share,
-                attention_flops=moments.attention_flops * work_share,
-                operand_bytes=moments.operand_bytes * work_share,
             )
 
-        passes = {size: part(moments) for size, moments in self.passes.items()}
-        return replace(self, weights=weights, passes=passes)
+        return replace(self.changed(part), weights=weights)

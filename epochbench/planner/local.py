@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import NamedTuple
+from unittest.mock import patch
 
 from epochbench import tasks
 from epochbench.errors import InputError
@@ -45,9 +46,9 @@ def opened(given: matrix.Given, card: Gpu | None) -> Iterator["Planner"]:
     if given.get("compile"):
         raise InputError("compiled code cannot be traced. Remove --compile, for an upper bound.")
     uses_local_gpus = not card and "cuda" in given.get("device", ["cuda"])
-    os.environ.update(environment_for(None if uses_local_gpus else "cpu"), DS_ACCELERATOR="cpu")
+    environment = environment_for(None if uses_local_gpus else "cpu") | {"DS_ACCELERATOR": "cpu"}
     display = Display(2 if os.isatty(2) else None)
-    with redirect_stdout(sys.stderr):
+    with patch.dict(os.environ, environment), redirect_stdout(sys.stderr):
         with display.activity("importing torch"):
             planner = Planner(card, display, uses_local_gpus=uses_local_gpus)
         yield planner

@@ -102,13 +102,12 @@ class Plan:
     def command(self, typed: Mapping[str, object]) -> str:
         """The run that would measure it. `typed` has the settings as the user wrote them."""
         case = self.case
-        values = {name: value for name, value in typed.items() if value}
+        values = dict(typed)
         for name, value in values.items():
             if "," in str(value) and name not in ("data", "tokenizer", "deepspeed_config"):
                 values[name] = getattr(case, name)
         if not case.deepspeed_config:
             values.pop("deepspeed_config", None)
-        values = {"model": None, "strategy": None, "topology": None, **values}
         values |= {
             "model": _as_typed(case.model),
             "strategy": _as_typed(case.strategy),

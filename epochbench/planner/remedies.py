@@ -59,16 +59,23 @@ def _alternatives(nearest: Plan) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     if case.strategy != fsdp and case.topology.devices > 1:
         yield "sharding", [{"strategy": fsdp}]
     yield "more devices", [{"strategy": fsdp, "topology": size} for size in _larger(case.topology)]
+    # Each of the others takes a new trace, so it is tried only if the weights allow. An engine
+    # holds up to 6 bytes of a weight, where fp32 takes 4 and bf16 takes 2.
+    weight_bytes, capacity_bytes = estimate.parts["weights"], estimate.capacity_bytes
+    lasting_bytes = weight_bytes + estimate.parts["optimizer_state"]
     in_bf16 = {"precision": "bf16-true"}
-    if not case.numerics.casts_weights:
+    if not case.numerics.casts_weights and lasting_bytes / 3 < capacity_bytes:
         yield "weights in bf16", [in_bf16]
     if not case.recipe.seq_len:
         return
     if not case.lora:
-        lora = {"lora": _LORA_RANK}
-        yield "LoRA", [lora] if case.numerics.casts_weights else [lora, lora | in_bf16]
+        lora: dict[str, Any] = {"lora": _LORA_RANK}
+        options = [lora] if weight_bytes / 1.5 < capacity_bytes else []
+        if not case.numerics.casts_weights and weight_bytes / 3 < capacity_bytes:
+            options.append(lora | in_bf16)
+        yield "LoRA", options
     # Only the activations shrink with the length.
-    excess_bytes = estimate.needed_bytes - estimate.capacity_bytes
+    excess_bytes = estimate.needed_bytes - capacity_bytes
     if excess_bytes < estimate.parts["activations"]:
         lengths = (2**power for power in reversed(range((case.recipe.seq_len - 1).bit_length())))
         yield "a shorter length", [{"seq_len": n} for n in lengths if n >= _SHORTEST_LENGTH]

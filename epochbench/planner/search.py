@@ -11,7 +11,7 @@ from epochbench.planner.local import Planner, Row
 # In a tie, the first wins. Offloading needs the host's memory, which a plan does not know.
 STRATEGIES = (
     BASELINE_STRATEGY, "ddp", "fsdp", "hsdp", "deepspeed_zero1", "deepspeed_zero2",
-    "deepspeed_zero3", "tp", "fsdp_tp",
+    "deepspeed_zero3", "tp", "fsdp_tp", "cp", "fsdp_cp", "pp", "fsdp_pp", "ep",
 )  # fmt: skip
 
 

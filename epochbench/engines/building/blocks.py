@@ -1,5 +1,6 @@
 """A network's blocks: the parts that are sharded and checkpointed one by one."""
 
+import inspect
 import itertools
 import re
 from collections import Counter
@@ -33,6 +34,18 @@ def default_blocks(network: nn.Module) -> list[nn.Module]:
         return bool(block_uses) and not is_tied and not isinstance(block, nn.Embedding)
 
     return [block for block in _members(network) if stands_alone(block)]
+
+
+def is_experts(module: nn.Module) -> bool:
+    """As transformers has them: weights stacked by expert, and (tokens, choices, their weights)."""
+    count = getattr(module, "num_experts", None)
+    weights = list(module.parameters(recurse=False))
+    is_stacked = all(weight.shape[:1] == (count,) for weight in weights)
+    has_matrices = any(weight.ndim == 3 for weight in weights)
+    is_leaf = len(weights) == len(list(module.parameters()))
+    if not (is_stacked and has_matrices and is_leaf):
+        return False
+    return len(inspect.signature(module.forward).parameters) == 3
 
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from epochbench.workload import Workload
 
 Weights = Callable[[str], Tensor | None]
 
+_HUGE_BYTES = 2**29
 _IS_OUTLINING = ContextVar("is_outlining", default=False)
 
 
@@ -51,6 +53,22 @@ def parameters_on_meta() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    """A weight is made on the CPU before it moves, and one layer's experts may not fit there."""
+
+    def unless_huge(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def made(*size: Any, **options: Any) -> Tensor:
+            on_meta = make(*size, **options | {"device": "meta"})
+            return on_meta if on_meta.nbytes > _HUGE_BYTES else make(*size, **options)
+
+        return made
+
+    makers = {name: unless_huge(getattr(torch, name)) for name in ("empty", "zeros")}
+    with parameters_on_meta(), patch.multiple(torch, **makers):  # type: ignore[call-overload]
+        yield
+
+
 def build(workload: Workload) -> tuple[nn.Module, Weights | None]:
     """The network, still on the meta device if the workload builds it there."""
     if isinstance(workload.model, OnMeta):
@@ -69,7 +87,7 @@ def outline(workload: Workload) -> nn.Module:
     """Any workload's network with no memory for its weights, for their names and shapes."""
     token = _IS_OUTLINING.set(True)
     try:
-        with parameters_on_meta():
+        with shapes_only():
             return build(workload)[0]
     finally:
         _IS_OUTLINING.reset(token)

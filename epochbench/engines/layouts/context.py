@@ -11,7 +11,7 @@ from epochbench.accelerator import torch_private
 from epochbench.engines import transformers_private
 from epochbench.engines.ddp import DDP
 from epochbench.engines.fsdp import FSDP
-from epochbench.engines.layouts import decoder
+from epochbench.engines.layouts import decoder, footprints
 from epochbench.engines.layouts.base import SplitsModel
 from epochbench.engines.layouts.decoder import Decoder
 from epochbench.engines.layouts.sequences import SequenceSplit
@@ -43,6 +43,8 @@ class _SplitsSequences(SplitsModel):
 
 
 class ContextParallel(_SplitsSequences, DDP):
+    footprint = footprints.ContextFootprint
+
     @classmethod
     def axes(cls, case: Case) -> Axes:
         return Axes(cp_size=case.topology.devices)
@@ -52,6 +54,7 @@ class ShardedContextParallel(_SplitsSequences, FSDP):
     """A group is a node's ranks, or a pair on one node. The weights are sharded over all ranks."""
 
     takes_meta_model = True
+    footprint = footprints.ShardedContextFootprint
 
     @classmethod
     def axes(cls, case: Case) -> Axes:

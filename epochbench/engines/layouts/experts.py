@@ -16,26 +16,15 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.functional import pad
 from torch.optim import Optimizer
 
+from epochbench.engines.building.blocks import is_experts
 from epochbench.engines.fsdp import FSDP
-from epochbench.engines.layouts import exchange
+from epochbench.engines.layouts import exchange, footprints
 from epochbench.engines.layouts.base import SplitsModel
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import MakeOptimizer
 from epochbench.plan.case import Case
 from epochbench.plan.layout import Axes
 from epochbench.workload import Workload
-
-
-def is_experts(module: nn.Module) -> bool:
-    """As transformers has them: weights stacked by expert, and (tokens, choices, their weights)."""
-    count = getattr(module, "num_experts", None)
-    weights = list(module.parameters(recurse=False))
-    is_stacked = all(weight.shape[:1] == (count,) for weight in weights)
-    has_matrices = any(weight.ndim == 3 for weight in weights)
-    is_leaf = len(weights) == len(list(module.parameters()))
-    if not (is_stacked and has_matrices and is_leaf):
-        return False
-    return len(inspect.signature(module.forward).parameters) == 3
 
 
 class Dispatcher:
@@ -98,6 +87,7 @@ class Dispatcher:
 
 class ExpertParallel(SplitsModel, FSDP):
     takes_meta_model = True
+    footprint = footprints.ExpertFootprint
     dispatcher_class = Dispatcher
 
     @classmethod

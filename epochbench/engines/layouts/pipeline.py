@@ -7,7 +7,7 @@ import re
 from collections import deque
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from epochbench.accelerator.interface import StepClock
 from epochbench.accelerator.torch_private import local, whole
 from epochbench.engines.building import meta
 from epochbench.engines.fsdp import FSDP
-from epochbench.engines.layouts import decoder, holders
+from epochbench.engines.layouts import decoder, footprints, holders
 from epochbench.engines.layouts.base import SplitsModel
 from epochbench.engines.layouts.decoder import Decoder
 from epochbench.engines.layouts.links import Links
@@ -45,6 +45,7 @@ class Pipeline(SplitsModel):
     """A rank keeps every parameter's name. Those of other stages have no elements."""
 
     takes_meta_model = True
+    footprint: ClassVar[Any] = footprints.PipelineFootprint
     stage_class = Stage
     _clocks: deque[StepClock] | None = None
 
@@ -249,6 +250,7 @@ class ShardedPipeline(Pipeline, FSDP):
     """A stage is a node's ranks, or half of them on one node, and is sharded over those."""
 
     takes_meta_model = True
+    footprint = footprints.ShardedPipelineFootprint
 
     @classmethod
     def axes(cls, case: Case) -> Axes:

@@ -99,6 +99,7 @@ class Follower:
         else:
             self._on_gradient(inputs[0], OUTSIDE)
         timeline.enter(Place(visit, is_backward=False))
+        timeline.stretches[-1].work["hidden_bytes"] += inputs[0].nbytes
         if visit.pattern:
             self.skipped[number] = visit.pattern
             output = _passed_on(inputs[0], visit.pattern)

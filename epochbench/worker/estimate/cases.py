@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -117,7 +117,7 @@ def _estimate(case: Case, trace: Trace, samples: Samples, target: tasks.Target) 
     engine, device = _engine(case.strategy.path), ACCELERATORS[case.device]
     footprint_class = _footprint_class(case, engine)
     assert footprint_class
-    footprint = footprint_class(case, engine, trace)
+    footprints = footprint_class(case, engine, trace).of_each_rank()
     other_bytes = device.other_bytes(samples.prepared_bytes, target.capacity_bytes)
 
     def needed(parts: dict[Kind, Floats]) -> Floats:
@@ -125,19 +125,20 @@ def _estimate(case: Case, trace: Trace, samples: Samples, target: tasks.Target) 
         fixed_bytes = device.needed_bytes(0, is_limited=bool(case.memory_limit))
         return np.asarray(fixed_bytes + totals * device.needed_bytes(1, is_limited=True))
 
-    parts = dict(_through_a_step(footprint, case.micro_batch))
+    parts = _through_a_step(footprints, case.micro_batch)
     peak = int(needed(parts).argmax())
     at_peak = {str(kind): round(sizes[peak]) for kind, sizes in parts.items()}
     at_peak["buffers"] += other_bytes
 
     sizes = max(trace.passes), 2 * max(trace.passes)
-    by_size = {size: needed(dict(_through_a_step(footprint, size))) for size in sizes}
+    by_size = {size: needed(_through_a_step(footprints, size)) for size in sizes}
     limit = largest_micro_batch(by_size, target.capacity_bytes)
     largest = samples.count // case.batch_parts if limit == math.inf else int(max(0, limit))
     has_batch = largest >= case.recipe.min_batch_size
 
-    load = footprint.load(footprint.trace.at(case.micro_batch))
     card = cards.named(target.hardware) or (speed.ANY_GPU if device.has_streams else speed.ANY_CPU)
+    loads = (footprint.load(footprint.trace.at(case.micro_batch)) for footprint in footprints)
+    load = max(loads, key=lambda load: speed.step_seconds(load, card, case.number_format))
     return tasks.Estimate(
         parts=at_peak,
         needed_bytes=round(needed(parts)[peak]),
@@ -150,12 +151,16 @@ def _estimate(case: Case, trace: Trace, samples: Samples, target: tasks.Target) 
     )
 
 
-def _through_a_step(footprint: Footprint, micro_batch: int) -> Iterator[tuple[Kind, Floats]]:
-    """Each part's bytes at each moment of a pass, and then in the update."""
-    moments = footprint.trace.at(micro_batch)
-    update = footprint.in_update()
-    for kind, sizes in footprint.in_passes(moments).items():
-        yield kind, np.append(np.broadcast_to(sizes, moments.block.shape), update[kind])
+def _through_a_step(footprints: list[Footprint], micro_batch: int) -> dict[Kind, Floats]:
+    """Each part's bytes at each moment of a pass and then in the update, one rank after another."""
+    pieces: defaultdict[Kind, list[Floats]] = defaultdict(list)
+    for footprint in footprints:
+        moments = footprint.trace.at(micro_batch)
+        update = footprint.in_update()
+        for kind, sizes in footprint.in_passes(moments).items():
+            in_passes = np.broadcast_to(sizes, moments.block.shape)
+            pieces[kind].append(np.append(in_passes, update[kind]))
+    return {kind: np.concatenate(pieces[kind]) for kind in pieces}
 
 
 def largest_micro_batch(needed: dict[int, Floats], capacity_bytes: int) -> float:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import fields
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from epochbench.accelerator import ACCELERATORS
 from epochbench.engines import tp_plan
+from epochbench.engines.building.blocks import is_experts
 from epochbench.engines.objective import Objective
-from epochbench.engines.trace import ROOT, Moments, Trace, Weights
+from epochbench.engines.trace import ROOT, Flags, Moments, Trace, Weights
 from epochbench.errors import InputError
 from epochbench.plan.case import Case
 from epochbench.worker.data.batches import every_tensor
@@ -23,7 +24,7 @@ from epochbench.worker.estimate.timeline import Split, Stretch, Timeline
 from epochbench.worker.estimate.values import Values, tensors_in
 from epochbench.workload import Workload
 
-_WORK = [field.name for field in fields(Moments)][5:]
+_WORK = [field.name for field in fields(Moments)][6:]
 
 
 class Tracer:
@@ -47,6 +48,7 @@ class Tracer:
         self._splits = dict(_splits(model.network, workload))
         self._kinds = {block: kind_of(block) for block in model.blocks}
         self._is_causal = any(getattr(part, "is_causal", None) is True for part in model.modules())
+        self._experts = list(filter(is_experts, model.modules()))
         self._skipped_blocks: set[int] = set()
 
     def checkpoint_blocks(self) -> None:
@@ -87,7 +89,15 @@ class Tracer:
             for allocation in timeline.allocations(tensors_in(weight.grad)):
                 allocation.kind = "gradient"
 
+        def count_routed(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            stretch = timeline.stretches[-1]
+            if len(inputs) > 1 and not stretch.place.is_backward:
+                tokens, choices = inputs[:2]
+                stretch.work["routed_bytes"] += tokens.nbytes * choices.size(-1)
+
         with follower.following(), ExitStack() as hooks:
+            for experts in self._experts:
+                hooks.enter_context(experts.register_forward_pre_hook(count_routed))
             for weight in model.trainable():
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(label_gradient))
             batch = self._faked.batch(real_batch)
@@ -121,6 +131,9 @@ class Tracer:
             block=np.array(blocks),
             is_trained=np.array(is_trained),
             is_split=np.array([weight in self._splits for weight in weights]),
+            is_expert=_belong_to(weights, self._experts),
+            is_embedding=_belong_to(weights, _ends(self._model, "get_input_embeddings")),
+            is_head=_belong_to(weights, _ends(self._model, "get_output_embeddings")),
         )
 
     def _update(self, weights: Weights) -> tuple[float, float]:
@@ -148,6 +161,20 @@ class Tracer:
         return state_bytes / traced_bytes, temporary_bytes / served_bytes
 
 
+def _ends(model: Objective, getter: str) -> list[nn.Module]:
+    """A transformers model's embedding or head, if the network holds one."""
+    owner = next((part for part in model.modules() if hasattr(part, getter)), None)
+    with suppress(NotImplementedError):
+        module = getattr(owner, getter)() if owner else None
+        return [] if module is None else [module]
+    return []
+
+
+def _belong_to(weights: list[nn.Parameter], modules: list[nn.Module]) -> Flags:
+    owned = {weight for module in modules for weight in module.parameters()}
+    return np.array([weight in owned for weight in weights])
+
+
 def _splits(network: nn.Module, workload: Workload) -> Iterator[tuple[Tensor, Split]]:
     """Each weight that tensor parallelism would split, and how."""
     for name, entry in tp_plan.of(network, workload).items():
@@ -165,16 +192,17 @@ def _moments(stretches: Iterable[tuple[Place, Stretch]]) -> Moments:
     activations = split = gradients = 0
     for place, stretch in stretches:
         where = place.visit.block, place.is_backward
-        peak = activations, split
+        peak, at_start = (activations, split), activations
         for allocation, change in stretch.changes:
             if allocation.kind == "gradient":
-                rows.append((*where, *peak, gradients, *[0] * len(_WORK)))
+                rows.append((*where, *peak, gradients, activations - at_start, *[0] * len(_WORK)))
                 gradients += change
-                peak = activations, split
+                peak, at_start = (activations, split), activations
             elif allocation.kind == "activation":
                 activations += change
                 split += change if allocation.split else 0
                 peak = max(peak, (activations, split))
-        rows.append((*where, *peak, gradients, *(stretch.work[name] for name in _WORK)))
+        work = (stretch.work[name] for name in _WORK)
+        rows.append((*where, *peak, gradients, activations - at_start, *work))
     block, is_backward, *figures = np.array(rows, float).T
     return Moments(block.astype(int), is_backward.astype(bool), *figures)

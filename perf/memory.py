@@ -18,8 +18,8 @@ STRATEGIES = "ddp", "fsdp", "deepspeed_zero1", "deepspeed_zero2", "deepspeed_zer
 _SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
 
 
-def llama(folder: Path, *sizes: int) -> str:
-    config = AutoConfig.for_model("llama", **dict(zip(_SIZES, sizes, strict=True)))
+def decoder(folder: Path, kind: str, *sizes: int) -> str:
+    config = AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=True)))
     config.save_pretrained(folder)
     return f"hf:{folder}"
 
@@ -27,7 +27,8 @@ def llama(folder: Path, *sizes: int) -> str:
 def accuracy(folder: Path, model: str, options: dict[str, str]) -> None:
     typed = {"--model": model, "--preset": "quick", "--threads": "1", "--batch": "1"}
     typed |= {"--batch-mode": "per-device", "--steps": "4", "--epochs": "1", **options}
-    with direct.planned(folder, typed) as (run, cases):
+    with direct.planned(folder, typed) as (run, planned):
+        cases = [case for case in planned if not case.is_baseline]
         for case, found in zip(cases, estimates.of(run, cases), strict=True):
             if isinstance(found, str):
                 print(f"  {case.strategy.name} at {case.topology}: {found}")
@@ -42,13 +43,17 @@ def accuracy(folder: Path, model: str, options: dict[str, str]) -> None:
             )
 
 
+def layouts(folder: Path) -> None:
+    print("  Smaller models, with sequences of 256 in four micro-batches:")
+    options = {"--topology": "1x4", "--seq-len": "256", "--batch": "4", "--grad-accum": "4"}
+    dense = decoder(folder / "dense", "llama", 256, 768, 8, 1024)
+    accuracy(folder, dense, {"--strategy": "cp,fsdp_cp,pp,fsdp_pp", **options})
+    experts = decoder(folder / "experts", "mixtral", 256, 768, 2, 1024)
+    accuracy(folder, experts, {"--strategy": "ep", **options})
+
+
 def main() -> None:
     with scratch() as folder:
-        model = llama(folder / "llama", 512, 1536, 8, 4096)
+        model = decoder(folder / "llama", "llama", 512, 1536, 8, 4096)
         accuracy(folder, model, {"--strategy": ",".join(STRATEGIES), "--topology": "1x2,1x4"})
-        print("  With sequences of 256, in four micro-batches:")
-        longer = {"--topology": "1x4", "--seq-len": "256", "--batch": "4", "--grad-accum": "4"}
-        accuracy(folder, model, {"--strategy": "cp,fsdp_cp,pp,fsdp_pp", **longer})
-        sizes = dict(zip(_SIZES, (256, 768, 4, 1024), strict=True))
-        AutoConfig.for_model("mixtral", **sizes).save_pretrained(folder / "mixtral")
-        accuracy(folder, f"hf:{folder / 'mixtral'}", {"--strategy": "ep", **longer})
+        layouts(folder)

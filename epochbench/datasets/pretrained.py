@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
-from transformers import AutoConfig
 
 from epochbench.datasets.checkpoint import shards, tensors
 from epochbench.datasets.checkpoint.weights import Task, Weights
@@ -60,13 +59,10 @@ def weights(name: str, build: Callable[[], Any], task: Task | None = None) -> We
     """For the network that `build` makes. None if the model has no weights at all on disk."""
     if not find(name):  # a model's file must load before the download, which is its `fetch`
         return None
-    config = AutoConfig.from_pretrained(folder(name), trust_remote_code=False)
-    stored = _stored(name, getattr(config, "transformers_weights", None))
-    if stored is None:
-        return None
     with shapes_only():
         outline = build()
-    return Weights(folder(name), stored, outline, task)
+    stored = _stored(name, getattr(outline.config, "transformers_weights", None))
+    return None if stored is None else Weights(folder(name), stored, outline, task)
 
 
 def fetch(name: str, *, weights: bool = True) -> None:

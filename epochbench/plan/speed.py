@@ -54,10 +54,12 @@ class Efficiency(NamedTuple):
 
 
 # Fitted to llm-foundry's published runs of MPT. `make perf ARGS=plan` fits them again.
-FITTED = Efficiency(0.8, 0.5, 0.5, 0.7, 0.01)
+FITTED = Efficiency(
+    products=0.911, attention=0.329, memory=0.251, links=0.776, slowdown_per_doubling=0.02
+)
 # The factors on an estimated rate between which 80% of runs should lie.
 INTERVAL = 0.75, 1.2
-OWN_SHARE = 0.9  # of the estimate, in fms-acceleration's runs of Mistral-7B under transformers
+OWN_SHARE = 0.86  # of the estimate, in fms-acceleration's runs of Mistral-7B under transformers
 WIDE_INTERVAL = 0.5, 1.4  # a judgement, for what no published run covers
 
 

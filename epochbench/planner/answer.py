@@ -55,8 +55,10 @@ def notes(jobs: Sequence[Sequence[Plan]], typed: Mapping[str, object]) -> Iterat
             sentences.append(f"Speed is an estimate, by {plan.rate.method}.")
         else:
             sentences.append(f"No speed is given, as {plan.null_reasons()['hours']}.")
-    if any(plan.rate and not plan.rate.is_from_saved_run for plan in shown):
-        sentences.append(f"transformers' own Mistral-7B ran at {speed.OWN_SHARE:.0%} of this.")
+    rates = [plan.rate for plan in shown if plan.rate and plan.tokens_per_second]
+    if any(not rate.is_from_saved_run for rate in rates):
+        share = f"{speed.OWN_SHARE:.0%}"
+        sentences.append(f"Under transformers, Mistral-7B ran at {share} of its estimate.")
     if any(plan.rate and plan.case.topology.nodes > 1 for plan in shown):
         rate = speed.NETWORK_GBIT_PER_DEVICE
         sentences.append(f"It assumes {rate} Gbit/s between nodes for each device.")
@@ -65,8 +67,7 @@ def notes(jobs: Sequence[Sequence[Plan]], typed: Mapping[str, object]) -> Iterat
         sentences.append("fp32 is the suite's default. --precision bf16-native is much faster.")
     if case.recipe.seq_len and not shown[0].tokens:
         sentences.append("For the time and cost of your own job, give --tokens.")
-    for sentence in dict.fromkeys(sentences):
-        yield from textwrap.wrap(text.plain(sentence), _WIDTH)
+    yield from textwrap.wrap(text.plain(" ".join(dict.fromkeys(sentences))), _WIDTH)
 
 
 def _speed_per_device(plan: Plan) -> float:

@@ -113,7 +113,7 @@ class Planner:
     def _allocation(self, topologies: Sequence[Topology]) -> Allocation:
         """Any number of nodes like this one, with the card. A CPU can emulate any precision."""
         real = Allocation({0: self._node})
-        (device,) = ["cpu"] if self._card else real.devices(None)
+        device: Device = "cpu" if self._card else real.devices(None)[0]
         sizes = topologies or [_USUAL_NODE if self._card else real.whole(device)]
         per_node = max(size.per_node for size in sizes)
         card = self._card or next(iter(self._node.gpus), None)

@@ -44,7 +44,7 @@ OUTSIDE = Visit(ROOT)
 
 def kind_of(block: nn.Module) -> Hashable:
     """Equal for blocks with the same layers, switches and shapes."""
-    layers = tuple(
+    layers: tuple[object, ...] = tuple(
         (type(layer), *(value for value in vars(layer).values() if isinstance(value, bool | str)))
         for layer in block.modules()
     )

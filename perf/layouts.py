@@ -23,7 +23,7 @@ whole = models.load("hf:{folder}", Context(preset="quick", seq_len={length}))
 workload = replace(whole, evaluate=None, eval_dataset=None)
 """
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
-NARROW = {"hidden_size": 128, "intermediate_size": 384, "vocab_size": 1024, **HEADS}
+NARROW = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 512, **HEADS}
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "vocab_size": 256, **HEADS}
 
 
@@ -42,8 +42,9 @@ class Comparison(NamedTuple):
 COMPARISONS = {
     "cp": Comparison(
         "activations",
-        Size("llama", 64, NARROW | {"num_hidden_layers": 8}),
-        Size("llama", 512, NARROW | {"num_hidden_layers": 8}),
+        # Both are long, so that the peak is in a pass, and glibc returns each part's tensors.
+        Size("llama", 384, NARROW | {"num_hidden_layers": 6}),
+        Size("llama", 768, NARROW | {"num_hidden_layers": 6}),
     ),
     "pp": Comparison(
         "blocks, with their gradients and Adam's state",

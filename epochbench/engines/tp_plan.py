@@ -94,7 +94,9 @@ def _misfits(network: nn.Module, name: str, entry: Any, ranks: int) -> Iterator[
     style = style_of(entry)
     if not isinstance(style, ColwiseParallel | RowwiseParallel):
         return
-    if not isinstance(module, nn.Linear | nn.Embedding):
+    if hasattr(module, "adapter_layer_names"):
+        yield f"{name} has peft's adapters, which are not split. Use fsdp or deepspeed_zero3"
+    elif not isinstance(module, nn.Linear | nn.Embedding):
         yield f"{name} is a {type(module).__name__}, and only a Linear or an Embedding is split"
     elif isinstance(style, ColwiseParallel) and not style.output_layouts[0].is_replicate():
         parent = network.get_submodule(name.rpartition(".")[0])

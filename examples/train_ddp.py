@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--batch-size", type=int, default=512, help="for each device")
     parser.add_argument("--epochs", type=int, default=50)
+    parser.add_argument("--log-every", type=int, help="steps between logs of the weights")
     parser.add_argument("--output", type=Path, default=Path("model.pt"))
     options = parser.parse_args()
 
@@ -36,11 +37,13 @@ def main() -> None:
 
     for epoch in range(options.epochs):
         sampler.set_epoch(epoch)
-        for batch, labels in loader:
+        for step, (batch, labels) in enumerate(loader, epoch * len(loader) + 1):
             loss = cross_entropy(model(batch.to(device)), labels.to(device))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            if options.log_every and step % options.log_every == 0 and dist.get_rank() == 0:
+                print([weight.detach().quantile(0.99) for weight in model.parameters()])
         if dist.get_rank() == 0:
             print(f"epoch {epoch}: loss {loss.item():.3f}")
 

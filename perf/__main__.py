@@ -11,6 +11,7 @@ ON_REQUEST = (
     "check_cost",
     "check_memory",
     "script_cost",
+    "slowdowns",
     "forecast",
     "memory",
     "layouts",

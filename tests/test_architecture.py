@@ -15,7 +15,7 @@ ASKS_WHICH_DEVICE = re.compile(
 # An import or an attribute with a leading underscore, and what is private without one.
 PRIVATE = re.compile(
     r"^ *from [\w.]*(\._\w| import _)"
-    r"|(?<!\bself)(?<!\bcls)(?<!super\(\))\._(?!_\w+__\b|(fields|asdict|replace|exit)\b)\w"
+    r"|(?<!\bself)(?<!\bcls)(?<!super\(\))\._(?!_\w+__\b|(fields|asdict|replace|exit|current_frames)\b)\w"
     r"|import deepspeed\.|from deepspeed\.runtime|deepspeed\.(runtime|ops)|distributed_c10d"
     r"|pytest_benchmark\.(stats|storage|utils)|funcargs|workerinput|_forward_module"
 )

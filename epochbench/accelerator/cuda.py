@@ -165,8 +165,10 @@ class _EventClock:
         self._marks: list[torch.cuda.Event] = []
 
     def mark(self) -> None:
+        if not self._marks:  # an engine may call a collective on a stream of its own
+            self._stream = torch.cuda.current_stream(self._device)
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
+        event.record(self._stream)
         self._marks.append(event)
 
     def intervals(self) -> list[float]:

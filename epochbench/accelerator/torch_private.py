@@ -1,7 +1,8 @@
 """Our use of torch's private parts. Tested from torch 2.9."""
 
 import hmac
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -41,6 +42,13 @@ COMPILED, CHECKPOINT_WRAPPER = "_orig_mod", "_checkpoint_wrapped_module"
 
 LAZY_IMPORTS = "torch._dynamo", "torch.utils.serialization.config"  # slow, and at first use
 
+# Frames of a stack, by their file inside torch and their function.
+MODULE_CALL = "nn/modules/module.py", "_call_impl"
+COMPILED_CALL = "_dynamo/eval_frame.py", "compile_wrapper"
+FUNCTIONAL_COLLECTIVES = "distributed/_functional_collectives.py"
+COLLECTIVE_INTERFACE = "/distributed_c10d.py", "/c10d_logger.py"  # such as dist.all_reduce
+
+_COLLECTIVE = re.compile(r"_?(all|reduce|gather|scatter|broadcast|send|recv|\w*barrier)\w*")
 _SIGNATURE_BYTES = 32  # of SHA-256
 
 builtin_linear = torch._C._nn.linear
@@ -54,6 +62,18 @@ def set_default_timeout(timeout: timedelta) -> None:
     """For the process groups that engines make without one of their own."""
     dist.distributed_c10d.default_pg_nccl_timeout = timeout
     dist.distributed_c10d.default_pg_timeout = timeout
+
+
+def collectives() -> list[tuple[Any, str]]:
+    """The owner and name of each function through which Python starts or awaits a collective."""
+    starts = filter(_COLLECTIVE.fullmatch, vars(dist.ProcessGroup))
+    of_ddp_buffers = dist, "_broadcast_coalesced"
+    return [*((dist.ProcessGroup, name) for name in starts), (dist.Work, "wait"), of_ddp_buffers]
+
+
+def after_gradients(callback: Callable[[], None]) -> None:
+    """From within a backward pass. Callbacks run in order, once its last gradient is computed."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def fake_tensors() -> FakeTensorMode:

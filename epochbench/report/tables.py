@@ -5,7 +5,7 @@ from statistics import stdev
 
 from epochbench import text
 from epochbench.plan.settings import SCALING
-from epochbench.report import search
+from epochbench.report import search, split
 from epochbench.report.analysis.scaling import UNRANKED, Cell
 from epochbench.report.blocks import Block, Points, Table
 from epochbench.results.case_record import CaseRecord
@@ -79,6 +79,10 @@ def blocks(
         points += _legend(cells, main)
     if points:
         yield Points(points)
+
+    # Quick runs only check the set-up.
+    trusted = [c for c in cells if not (c.record.preset == "quick" and c.record.follows_preset)]
+    yield from split.blocks(trusted, subject(record))
 
     details = {cell: _figures(cell, ["details"]) | _shares(cell.record) for cell in cells}
     details = {cell: row for cell, row in details.items() if any(row.values())}

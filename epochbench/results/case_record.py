@@ -215,14 +215,12 @@ def _remarks(result: Result) -> Iterator[str]:
 
 
 def _remarks_on_waiting(result: Result) -> Iterator[str]:
-    script, share = result.script, result.data_wait_seconds / result.epoch_seconds
-    if share > _NOTABLE_DATA_WAIT and script:
-        yield (
-            f"{script.data_line}it waited for data for {share:.0%} of its time. Give the "
-            "DataLoader more num_workers"
-        )
-    elif share > _NOTABLE_DATA_WAIT:
-        yield f"waited for data for {share:.0%} of each epoch"
+    run, script = result.runs[0], result.script
+    share = result.data_wait_seconds / result.epoch_seconds
+    is_a_finding = any(slowdown.cause == "data" for slowdown in run.slowdowns)
+    if share > _NOTABLE_DATA_WAIT and not is_a_finding:
+        line = script.data_line if script else ""
+        yield f"{line}it waited for data for {share:.0%} of its time"
     if script and (script.evaluation_seconds or script.checkpoint_seconds):
         pauses = {"evaluation": script.evaluation_seconds, "checkpoints": script.checkpoint_seconds}
         listed = " and ".join(f"{text.duration(s)} of {what}" for what, s in pauses.items() if s)

@@ -1,5 +1,6 @@
 """What a check finds, as data. It becomes a sentence only when the verdict is given."""
 
+from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -20,6 +21,11 @@ Figure = Annotated[int | float | str, BeforeValidator(_non_finite_as_number)]
 class SourceLine(Record):
     file: str
     number: int
+
+    @classmethod
+    def of(cls, path: Path, number: int) -> Self:
+        name = path.name.encode(errors="backslashreplace").decode()  # it may not be UTF-8
+        return cls(file=name, number=number)
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.number}"

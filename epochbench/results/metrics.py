@@ -24,6 +24,7 @@ from epochbench.results.fingerprint import Fingerprint
 from epochbench.results.inputs import FileState
 from epochbench.results.result import Result
 from epochbench.results.search import Search
+from epochbench.results.split import Slowdown, StepSplit
 from epochbench.results.telemetry import Measurement, PeakSource, Sensor
 
 Positive = Annotated[int, Field(gt=0)]
@@ -116,6 +117,19 @@ def _ideal_bubble(result: Result) -> float | None:
     return (case.pp_size - 1) / (case.grad_accum + case.pp_size - 1)
 
 
+def _step_split(result: Result) -> tuple[StepSplit, ...] | None:
+    repeats = [run.step_split for run in result.runs if run.step_split]
+    return tuple(map(StepSplit.mean, zip(*repeats, strict=True))) or None
+
+
+def _slowdowns(result: Result) -> tuple[Slowdown, ...]:
+    """Other load, too, makes one rank late and a collective slow."""
+    found = result.runs[0].slowdowns
+    if result.oversubscribed or result.disturbances:
+        return tuple(s for s in found if s.cause not in ("straggler", "communication"))
+    return found
+
+
 def _evaluation(result: Result) -> dict[str, float] | Measurement:
     reason = result.runs[0].evaluation.reason or "the workload sets no `evaluate`"
     return result.evaluation or Measurement(reason=reason)
@@ -196,6 +210,12 @@ class Metrics(Record):
         "the same, from each segment's fastest repeat, its second fastest, and so on", "s")] = []
     step_seconds: Annotated[float | None, Metric("the median step", "s", "lower")] = None
     data_wait_seconds: Annotated[float | None, Metric("in an epoch", "s", "lower")] = None
+    step_split: Annotated[tuple[StepSplit, ...] | None, Metric(
+        "the parts of each rank's mean step", "s", read=_step_split,
+        why_null="every step had an evaluation or a checkpoint")] = None
+    slowdowns: Annotated[tuple[Slowdown, ...], Metric(
+        "up to three findings: `cause`, `share` of the step, `line` and `ranks`",
+        read=_slowdowns)] = ()
     samples_per_second: Annotated[float | None, Metric(
         "over all devices", "1/s", "higher", Column("samples/s", text.figure))] = None
     tokens_per_second: Annotated[float | None, Metric(

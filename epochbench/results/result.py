@@ -21,6 +21,7 @@ from epochbench.results.script import Observation, Reads
 from epochbench.results.search import Search
 from epochbench.results.segments import Projection, Segment
 from epochbench.results.speedup import efficiency, speedup, speedup_interval
+from epochbench.results.split import Slowdown, StepSplit
 from epochbench.results.spread import Spread
 from epochbench.results.telemetry import (
     HARMLESS_LOAD,
@@ -66,9 +67,11 @@ class _Training(Record):
     engine_settings: EngineSettings | None = None
     has_batch_norm: bool = False
     remarks: tuple[str, ...] = ()
+    slowdowns: tuple[Slowdown, ...] = ()
 
 
 class RankReport(_Training):
+    step_split: StepSplit | None = None
     readings: dict[str, int | float]  # by name, such as peak_memory_bytes
     findings: Findings
     files: dict[Path, str | None] = Field(default_factory=dict)  # the user's, with their digests
@@ -81,6 +84,7 @@ class Run(_Training):
 
     rank_peak_memory_bytes: tuple[int | None, ...]
     readings: tuple[dict[str, int | float], ...] = ()  # each rank's
+    step_split: tuple[StepSplit, ...] = ()  # likewise
 
     @classmethod
     def of_ranks(cls, reports: Sequence[RankReport]) -> Self:
@@ -97,6 +101,8 @@ class Run(_Training):
             rank_peak_memory_bytes=tuple(None if peak is None else int(peak) for peak in peaks),
             readings=readings,
             remarks=tuple(dict.fromkeys(line for report in reports for line in report.remarks)),
+            step_split=tuple(report.step_split for report in reports if report.step_split),
+            slowdowns=reports[0].slowdowns,
             board_error=reports[0].board_error,
             setup_code=reports[0].setup_code,
             engine_settings=reports[0].engine_settings,

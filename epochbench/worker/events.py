@@ -33,6 +33,12 @@ class Gradients:
 class Listener:
     """A meter or a check. It overrides the events that it needs."""
 
+    def before_steps(self) -> None:
+        """The clock starts."""
+
+    def before_batch(self) -> None:
+        """Training asks for a batch. `waited_for_data` follows."""
+
     def after_fetch(self, batch: Any) -> None: ...
 
     def waited_for_data(self, seconds: float) -> None: ...
@@ -42,6 +48,11 @@ class Listener:
 
     def before_backward(self, loss: Tensor) -> None:
         """The loss is detached, and has no loss scaler's scale."""
+
+    def backward_starts_at(self, root: Tensor) -> None:
+        """Before the backward pass, with the tensor that it goes back from."""
+
+    def after_backward(self) -> None: ...
 
     def before_update(self, optimizer: Optimizer) -> None: ...
 

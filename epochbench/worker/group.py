@@ -48,10 +48,13 @@ class Group:
     def mean(self, tensor: Tensor) -> Tensor:
         return self.sum(tensor) / self.size
 
+    def maximum(self, tensor: Tensor) -> Tensor:
+        highest = tensor.clone()
+        self._gloo.allreduce(highest, dist.ReduceOp.MAX).wait()
+        return highest
+
     def largest(self, value: float) -> float:
-        tensor = torch.tensor([value], dtype=torch.float64)
-        self._gloo.allreduce(tensor, dist.ReduceOp.MAX).wait()
-        return tensor.item()
+        return self.maximum(torch.tensor([value], dtype=torch.float64)).item()
 
     def of_rank_zero(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()

@@ -48,7 +48,7 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
         with meters.memory.uncounted(), training.listening(*all_checks):
             loop.untimed(warm_up[_MEMORY_STEPS:checked_until], 0, audits=task.audits)
         loop.run(warm_up[checked_until:])
-        meters.end_startup(rank.case.recipe.loader_workers)
+        meters.end_startup(training, rank.case.recipe.loader_workers)
 
         findings.add(invariants.rank_count(rank))
         with rank.strategy.measuring(meters.readings):
@@ -59,7 +59,7 @@ def train(task: tasks.Train, heartbeat: Heartbeat) -> RankReport:
         findings.add(invariants.precision(rank))
         held_out = task.data.held_out if task.evaluates else None
         batch_norm = evaluation.running_statistics(rank) if held_out else []
-        with training.listening(*all_checks, timed_state):
+        with training.listening(*all_checks, timed_state), meters.splitter.untimed_steps():
             closing_losses = loop.untimed(warm_up[:CHECKED_STEPS], None, audits=task.audits)
         findings.include(training.stop_counting())
         timed_state.judge(findings)

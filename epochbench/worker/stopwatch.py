@@ -77,6 +77,8 @@ class Stopwatch(Listener):
             cpu_at_start = time.process_time()
             start = time.perf_counter()
             self._clock.mark()
+            for listener in source.listeners:
+                listener.before_steps()
             yield
             source.synchronize()
             self._seconds = time.perf_counter() - start

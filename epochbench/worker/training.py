@@ -107,17 +107,30 @@ class WorkloadTraining(Source):
         return self.counters.judge(in_fp16=self.rank.case.numerics.scales_loss)
 
     def _fetching(self, batches: Iterator[Any]) -> Iterator[Any]:
-        asked = time.perf_counter()
+        asked = self._ask_for_batch()
         for batch in batches:
             seconds = time.perf_counter() - asked
             for listener in self.listeners:
                 listener.waited_for_data(seconds)
                 listener.after_fetch(batch)
             yield batch
-            asked = time.perf_counter()
+            asked = self._ask_for_batch()
+
+    def _ask_for_batch(self) -> float:
+        for listener in self.listeners:
+            listener.before_batch()
+        return time.perf_counter()
 
     def _phase(self, name: str) -> AbstractContextManager[None]:
+        if name == "backward":
+            return self._going_back()
         return self._updating() if name == "optimizer" else nullcontext()
+
+    @contextmanager
+    def _going_back(self) -> Iterator[None]:
+        yield
+        for listener in self.listeners:
+            listener.after_backward()
 
     @contextmanager
     def _updating(self) -> Iterator[None]:
@@ -141,6 +154,8 @@ class _PassEvents(Observer):
     def after_forward(self, batch: Any, loss: Tensor) -> None:
         if loss.requires_grad:
             loss.register_hook(partial(self._backward_begins, loss.detach()))
+            for listener in self._source.listeners:
+                listener.backward_starts_at(loss)
 
     def _backward_begins(self, loss: Tensor, _: Tensor) -> None:
         for listener in self._source.listeners:

@@ -55,3 +55,28 @@ def test_a_script_that_takes_every_gpu_is_shown_only_its_own(cuda):
     result = on_two(cuda, "with_fabric.py all_gpus")
     assert result.verification.verdict == "verified"
     assert "CUDA_VISIBLE_DEVICES" in result.remarks[-1]
+
+
+WAITS = """
+import time, torch
+model = torch.nn.Linear(4, 1, device="cuda")
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+rows = torch.randn(8, 4, device="cuda")
+while True:
+    loss = model(rows).square().mean()
+    torch.cuda._sleep(100_000_000)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    {wait}
+    time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize(("wait", "first"), [("loss.item()", [12]), ("", [])])
+def test_the_hosts_work_costs_nothing_unless_it_follows_a_wait(cuda, tmp_path, wait, first):
+    (tmp_path / "own.py").write_text(WAITS.format(wait=wait))
+    found = cuda.script(str(tmp_path / "own.py"), "1x1", steps=20).train().runs[0].slowdowns
+    assert [(s.cause, s.line.number) for s in found[:1]] == [
+        ("wait for the device", line) for line in first
+    ]

@@ -11,16 +11,11 @@ from common import DEVICE, KIND, RANK, WORLD, dataset, join, network
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
-from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from torch.utils.data import DataLoader, DistributedSampler
 
 
 def on(*habits):
     return any(habit in sys.argv for habit in habits)
-
-
-def collate(samples):
-    time.sleep(0.01 * on("slow_data"))
-    return default_collate(samples)
 
 
 join()
@@ -40,7 +35,7 @@ takes_all = on("no_sampler", "own_order", "sliced", "own_data")
 sampler = None if takes_all else DistributedSampler(data, WORLD, RANK)
 batch_size = 16 // WORLD if on("strong") else 16
 order = torch.Generator().manual_seed(RANK * on("own_order"))
-options = {"collate_fn": collate, "generator": order, "num_workers": int(on("workers"))}
+options = {"generator": order, "num_workers": int(on("workers"))}
 loader = DataLoader(data, batch_size, shuffle=takes_all, sampler=sampler, **options)
 parts, passes, steps = 2 if on("accumulate") else 1, 0, 0
 

@@ -16,7 +16,8 @@ ENGINES = {
     "with_accelerate.py": "Accelerate with DDP",
     "gan.py": "DDP",
 }
-FORKED = "plain.py", "feeding.py", "objectives.py", "sharding.py"  # they import only torch
+# They import only torch.
+FORKED = "plain.py", "feeding.py", "objectives.py", "sharding.py", "slow_script.py"
 PREAMBLE = "import os, subprocess, sys, torch; from pathlib import Path"
 TRAINING = """
 model = torch.nn.Linear(4, 1)

@@ -9,6 +9,7 @@ from epochbench.report.analysis import scaling
 from epochbench.report.analysis.scaling import Cell, Section
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.metrics import METRICS
+from epochbench.results.split import StepSplit
 
 
 def pooled(sections: Sequence[Section]) -> list[Section]:
@@ -69,6 +70,9 @@ def _means(records: Sequence[CaseRecord]) -> dict[str, Any]:
             name: _mean([evaluation.get(name) for evaluation in evaluations])
             for name in evaluations[0]
         }
+    splits = [record.step_split or () for record in records]
+    if all(splits):
+        fields["step_split"] = tuple(map(StepSplit.mean, zip(*splits, strict=True)))
     curves = [record.epoch_losses or [] for record in records]
     if all(curves):
         fields["epoch_losses"] = list(map(_mean, zip(*curves, strict=False)))

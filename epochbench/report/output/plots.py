@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from epochbench import text
-from epochbench.report import tables
+from epochbench.report import split, tables
 from epochbench.report.analysis import scaling
 from epochbench.report.analysis.forecast import Series
 from epochbench.report.analysis.hardware import SharedCase
@@ -16,11 +16,14 @@ from epochbench.report.analysis.history import History
 from epochbench.report.analysis.scaling import Cell, Section
 from epochbench.report.blocks import Histories, Throughput
 from epochbench.report.output.figure import Plot
+from epochbench.results.split import StepSplit
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 _MARKERS = "osD^vP*X"
 _MOST_BARS = 20
+_MOST_SPLIT_BARS = 40
+_MOST_RANKS = 8  # of one case
 _MOST_TICKS = 8
 _MOST_RUN_LABELS = 5
 _LONGEST_LABEL = 30
@@ -46,6 +49,7 @@ def of(subject: Throughput | Histories | Section | SharedCase) -> Iterator[Plot]
             caption = f"The {record.round_name} time of {tables.subject(record)} in each saved run."
             yield Plot("History", caption, partial(_history, changed_first[: len(_COLOURS)]))
         case Section() if subject.ranked:
+            yield from _step_split(subject.ranked)
             yield from _others(subject.ranked)
 
 
@@ -96,6 +100,33 @@ def _others(cells: Sequence[Cell]) -> Iterator[Plot]:
             f"The mean training loss of {model} in each epoch, in each strategy's largest run."
         )
         yield Plot("Loss", caption, partial(_losses, curves))
+
+
+def _step_split(cells: Sequence[Cell]) -> Iterator[Plot]:
+    """A bar for each rank. Of many ranks, those that wait least and most stand for the rest."""
+    bars: dict[str, StepSplit] = {}
+    for cell in sorted(cells, key=lambda cell: (cell.devices > 1, -cell.devices)):
+        splits = cell.record.step_split or ()
+        ranks = sorted(range(len(splits)), key=lambda rank: splits[rank].waiting)
+        del ranks[_MOST_RANKS // 2 : max(_MOST_RANKS, len(ranks)) - _MOST_RANKS // 2]
+        if len(bars) + len(ranks) <= _MOST_SPLIT_BARS:
+            bars |= {f"{cell.name[:20]}, rank {rank}": splits[rank] for rank in sorted(ranks)}
+    caption = f"Where the mean step of {cells[0].record.model} goes, on each rank."
+    if len(bars) < sum(len(cell.record.step_split or ()) for cell in cells):
+        caption += " Only the largest runs are shown, with the ranks that wait least and most."
+    if bars:
+        yield Plot("Parts of a step", caption, partial(_draw_split, bars), len(bars))
+
+
+def _draw_split(bars: dict[str, StepSplit], axes: Axes) -> None:
+    left = [0.0] * len(bars)
+    for (name, title), colour in zip(split.TITLES.items(), _COLOURS, strict=True):
+        widths = [1e3 * getattr(parts, name) for parts in bars.values()]
+        axes.barh(range(len(bars)), widths, left=left, color=colour, label=_label(title))
+        left = [start + width for start, width in zip(left, widths, strict=True)]
+    axes.set_yticks(range(len(bars)), [_label(name) for name in bars])
+    axes.set(xlabel="milliseconds", xlim=(0, 1.02 * max(left)))
+    axes.invert_yaxis()
 
 
 def _label(name: str) -> str:

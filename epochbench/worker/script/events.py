@@ -24,8 +24,7 @@ def script_line() -> SourceLine | None:
     for frame, number in traceback.walk_stack(inspect.currentframe()):
         file = frame.f_code.co_filename
         if locations.is_users(file):
-            name = Path(file).name.encode(errors="backslashreplace").decode()  # it may not be UTF-8
-            return SourceLine(file=name, number=number)
+            return SourceLine.of(Path(file), number)
     return None
 
 
@@ -138,10 +137,6 @@ class ScriptListener(Listener):
 
     def update_skipped(self) -> None:
         """By a GradScaler, as the gradients have overflowed."""
-
-    def backward_starts_at(self, root: Tensor) -> None: ...
-
-    def after_backward(self) -> None: ...
 
     def read_update(self, reading: Reading) -> None:
         """From the `GradientReader`. All ranks get this event together."""

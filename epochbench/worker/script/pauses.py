@@ -17,6 +17,7 @@ class WithoutPauses(NamedTuple):
     steps: Steps
     evaluation_seconds: float
     checkpoint_seconds: float
+    paused_steps: set[int]
 
 
 class Pauses(ScriptListener):
@@ -41,7 +42,8 @@ class Pauses(ScriptListener):
             step_seconds=step_seconds.tolist(),
         )
         evaluation_seconds, checkpoint_seconds = longest.sum(dim=0).tolist()
-        return WithoutPauses(training, evaluation_seconds, checkpoint_seconds)
+        paused_steps = set(longest.sum(dim=1).nonzero().flatten().tolist())
+        return WithoutPauses(training, evaluation_seconds, checkpoint_seconds, paused_steps)
 
     def before_fetch(self, loader: Loader) -> None:
         if loader.trains:

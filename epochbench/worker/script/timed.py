@@ -55,14 +55,15 @@ def plan(
                     yield from _steps(CHECKED_STEPS)
                 yield from _steps(WARM_UP_STEPS - watcher.steps)
         loader = watcher.loaders.main
-        meters.end_startup(loader.parts.num_workers if loader else 0)
+        meters.end_startup(watcher, loader.parts.num_workers if loader else 0)
 
         with stopwatch.running(meters.begin_epoch(1, timed_steps)), watcher.listening(pauses):
             yield from _steps(timed_steps)
         meters.end_epochs()
 
         with checks.reading_gradients(), checks.checked_steps(are_last=True):
-            yield from _steps(CHECKED_STEPS - 1)
+            with meters.splitter.untimed_steps():
+                yield from _steps(CHECKED_STEPS - 1)
             with flops.step() if task.counts_flops else nullcontext():
                 yield
 
@@ -75,6 +76,7 @@ def plan(
     judgement = checks.judge(trained_share)
     tokens = tokens and round(tokens * judgement.useful_share)
     epoch = pauses.take_out(stopwatch.read(counter.losses(timed), tokens), group)
+    meters.splitter.paused_steps = epoch.paused_steps
     all_flops = float(group.sum(torch.tensor([flops.total], dtype=torch.float64)))
     global_batch = median_high(samples.tolist()) or max(1, int(samples.float().mean()))
 

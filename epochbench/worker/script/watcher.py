@@ -201,7 +201,7 @@ class Watcher(Source):
         with self.guard:
             for listener in self.listeners:
                 listener.before_backward(loss)
-            for listener in self._script_listeners:
+            for listener in self.listeners:
                 listener.backward_starts_at(root)
         self.in_backward = True
         try:
@@ -209,7 +209,7 @@ class Watcher(Source):
         finally:
             self.in_backward = False
         with self.guard:
-            for listener in self._script_listeners:
+            for listener in self.listeners:
                 listener.after_backward()
         return None
 
@@ -262,6 +262,8 @@ class Watcher(Source):
         with self.guard:
             for listener in self._script_listeners:
                 listener.before_fetch(loader)
+            for any_listener in self.listeners if loader.trains else ():
+                any_listener.before_batch()
         asked = time.perf_counter()
         try:
             yield

@@ -15,8 +15,7 @@ from epochbench.results.findings import SourceLine, prefix
 from epochbench.worker.script.events import script_line
 from epochbench.worker.script.loaders import Loader
 from epochbench.worker.script.watcher import Watcher
-
-_WAITING = "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__format__", "__repr__"
+from epochbench.worker.split.operators import WAITING
 
 
 class Shuffling:
@@ -56,7 +55,7 @@ class Waits:
     def steps(self) -> Iterator[None]:
         """Only after the timed steps, as compiled code would be compiled again."""
         first = self._watcher.steps
-        waiting = *((Tensor, name) for name in _WAITING), *self._watcher.accelerator.waiting_calls
+        waiting = *((Tensor, name) for name in WAITING), *self._watcher.accelerator.waiting_calls
         with ExitStack() as patches:
             for owner, name in waiting:
                 patches.enter_context(patch.object(owner, name, self._noting(getattr(owner, name))))

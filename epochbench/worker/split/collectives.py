@@ -1,0 +1,60 @@
+"""Marks the collectives that Python calls, under whatever name a script has imported them."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from epochbench.accelerator import torch_private
+from epochbench.worker.split import stacks
+from epochbench.worker.split.stacks import Line
+from epochbench.worker.split.timeline import Phase, Timeline
+
+_IN_AUTOGRAD = Phase.BACKWARD, Phase.REDUCTION  # which on a GPU has a thread of its own
+_IN_A_COLLECTIVE = Phase.COLLECTIVE, Phase.BARRIER
+
+
+@contextmanager
+def marking_collectives(timeline: Timeline) -> Iterator[None]:
+    originals = [(owner, name, vars(owner)[name]) for owner, name in torch_private.collectives()]
+    for owner, name, _ in originals:
+        setattr(owner, name, _marked(getattr(owner, name), timeline))
+    try:
+        yield
+    finally:
+        for owner, name, original in originals:
+            setattr(owner, name, original)
+
+
+def _marked(collective: Callable[..., Any], timeline: Timeline) -> Callable[..., Any]:
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        phase = timeline.phase
+        is_training = phase in _IN_AUTOGRAD or threading.current_thread() is threading.main_thread()
+        if not is_training or phase in _IN_A_COLLECTIVE:
+            return collective(*args, **kwargs)
+        frame = inspect.currentframe()
+        timeline.enter(*_caller(frame and frame.f_back))
+        del frame  # it would keep the arguments alive until the next garbage collection
+        try:
+            return collective(*args, **kwargs)
+        finally:
+            timeline.enter(phase)
+
+    return marked
+
+
+def _caller(innermost: FrameType | None) -> tuple[Phase, Line | None]:
+    """An engine's own collective has no line. A barrier has one, whichever library passes it on."""
+    phase = Phase.COLLECTIVE
+    for frame in stacks.frames(innermost):
+        line = stacks.line_of(frame)
+        if line:
+            return phase, line
+        if frame.f_code.co_name.endswith("barrier"):
+            phase = Phase.BARRIER
+        is_interface = frame.f_code.co_filename.endswith(torch_private.COLLECTIVE_INTERFACE)
+        if phase is Phase.COLLECTIVE and not is_interface:
+            break
+    return Phase.COLLECTIVE, None

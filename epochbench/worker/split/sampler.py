@@ -1,0 +1,108 @@
+"""Notes which of the user's lines is running, from a thread that wakes 100 times a second.
+
+A profiler that hooks every call would slow the timed steps, and one in another process needs
+ptrace, which clusters often deny.
+"""
+
+import gc
+import inspect
+import random
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from epochbench.worker.split import stacks
+from epochbench.worker.split.stacks import Callee, Line, Place
+from epochbench.worker.split.timeline import Phase, Timeline
+
+_INTERVAL_SECONDS = 0.01
+_SAMPLES_TO_DOUBLE_INTERVAL = 1000  # so that a long run keeps few
+_SUSPECT_SHARE = 0.03  # of the sampled time
+_OLDEST_GENERATION = 2
+
+
+class Sample(NamedTuple):
+    mark: int  # the index of the timeline's latest
+    host_time: float
+    seconds: float  # since the sample before
+    stalled_seconds: float  # the part of those in which the whole process was held up
+    place: Place
+
+
+class Collection(NamedTuple):
+    """One run of Python's garbage collector over all objects."""
+
+    mark: int
+    seconds: float
+    line: Line | None
+
+
+class Sampler:
+    def __init__(self, timeline: Timeline) -> None:
+        self.samples: list[Sample] = []
+        self.collections: list[Collection] = []
+        self._timeline = timeline
+        self._collecting_seconds = 0.0
+        self._collection_began: float | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+        thread = threading.Thread(target=self._run, args=(threading.get_ident(), stop), daemon=True)
+        thread.start()
+        gc.callbacks.append(self._note_collection)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(self._note_collection)
+            stop.set()
+            thread.join()
+
+    def has_suspect(self) -> bool:
+        """Whether a line outside the passes took notable time, and can be watched as it runs."""
+        seconds: Counter[Line] = Counter()
+        for sample in self.samples:
+            line, callee, _ = sample.place
+            if callee is Callee.COMPILED:
+                return False  # it would be compiled again
+            phase = self._timeline.marks[sample.mark].phase
+            if line and callee is not Callee.MODULE and phase in (Phase.FORWARD, Phase.BETWEEN):
+                seconds[line] += sample.seconds  # type: ignore[assignment]
+        total = sum(sample.seconds for sample in self.samples)
+        return max(seconds.values(), default=0) > _SUSPECT_SHARE * total
+
+    def _run(self, training_thread: int, stop: threading.Event) -> None:
+        jitter = random.Random(0)  # or samples could keep pace with the steps
+        then, cpu_then = self._time_outside_collections(), time.process_time()
+        while True:
+            interval = _INTERVAL_SECONDS * (1 + len(self.samples) / _SAMPLES_TO_DOUBLE_INTERVAL)
+            if stop.wait(interval * jitter.uniform(0.5, 1.5)):
+                return
+            now, cpu_now = self._time_outside_collections(), time.process_time()
+            if self._timeline.is_open and self._timeline.marks and self._collection_began is None:
+                place = stacks.place_of(sys._current_frames()[training_thread])
+                # A sleeping line lets this thread wake on time, and a busy one uses the CPU.
+                stalled = max(0, now - then - (cpu_now - cpu_then) - 2 * interval)
+                mark = len(self._timeline.marks) - 1
+                self.samples.append(Sample(mark, time.perf_counter(), now - then, stalled, place))
+            then, cpu_then = now, cpu_now
+
+    def _time_outside_collections(self) -> float:
+        return (self._collection_began or time.perf_counter()) - self._collecting_seconds
+
+    def _note_collection(self, event: str, info: dict[str, int]) -> None:
+        if info["generation"] != _OLDEST_GENERATION:
+            return
+        if event == "start":
+            self._collection_began = time.perf_counter()
+        elif self._collection_began:
+            seconds = time.perf_counter() - self._collection_began
+            self._collecting_seconds += seconds
+            self._collection_began = None
+            if self._timeline.is_open:
+                line = next(stacks.user_lines(inspect.currentframe()), None)
+                self.collections.append(Collection(len(self._timeline.marks) - 1, seconds, line))

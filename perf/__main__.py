@@ -23,6 +23,7 @@ ON_REQUEST = (
     "capped_link",
     "search",
     "search_replay",
+    "itwinai",
 )
 
 if __name__ == "__main__":

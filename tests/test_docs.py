@@ -11,6 +11,8 @@ from support import mpi
 from support.machine import ROOT
 from support.project import cli
 
+from epochbench.cli import app
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # In place of hours of training. An option in the command itself comes later, and wins.
@@ -73,10 +75,27 @@ def test_every_name_on_the_api_page_exists():
     assert all(pkgutil.resolve_name(name) is not None for name in names)
 
 
+def test_the_help_groups_options_and_commands_by_question(project):
+    text = project.run("pytest", "--help").stdout
+    suite = dict(re.findall(r"(?ms)^epochbench: ([^\n]*)\n(.*?)\n\n", text))
+    tools = dict(re.findall(r"(?ms)^(\w[^\n]*)\n(.*?)\n\n", cli("--help").stdout))
+    for question, flag, command in [
+        ("will it fit", "--memory-limit", "plan"),
+        ("which settings are fastest", "--trials", "export"),
+        ("is my script right", "--script", "trace"),
+        ("is the cluster healthy", "--device-seconds", "doctor"),
+        ("did we get slower", "--min-speedup", "compare"),
+    ]:
+        for groups, name in (suite, flag), (tools, command):
+            (listed,) = (rows for title, rows in groups.items() if question in title.lower())
+            assert re.search(rf"(?m)^  {name}\b", listed)
+
+
 def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project):
     text = " ".join(page.read_text() for page in PAGES)
     suite = project.run("pytest", "--help").stdout
     names = re.findall(r"^  (\w+)  ", cli("--help").stdout, re.MULTILINE)
+    assert len(names) == len(app.registered_commands)
     tools = " ".join(cli(name, "--help").stdout for name in names)
     own = " ".join(re.findall(r"(?ms)^epochbench: .*?\n\n", suite)) + tools
 

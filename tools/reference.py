@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from epochbench.plan.options import GROUPS, options_of
+from epochbench.plan.options import groups
 from epochbench.results.metrics import METRICS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -23,8 +23,8 @@ def _table(name: str) -> str:
 
 
 def _options(group: str) -> Iterator[list[str]]:
-    (model,) = (model for title, model in GROUPS.items() if title.startswith(group))
-    for flags, option, default in options_of(model):
+    (options,) = (options for title, options in groups().items() if title.startswith(group))
+    for flags, option, default in options:
         usage = ", ".join(f"`{flag} {option.metavar or ''}".strip() + "`" for flag in flags)
         yield [usage, option.help, default or ""]
 

@@ -95,7 +95,7 @@ class Options(_Scripts, _Assertions, _Acceptance, _Checkpoints, _Running):
     def read(cls, typed: Callable[[str], object]) -> Self:
         """`typed` gives what the command line has for a flag, or None."""
         given: dict[str, Any] = {}
-        for model in GROUPS.values():
+        for model in _DECLARATIONS:
             for name in declared(model, Option):
                 if (value := read_one(model, name, typed)) is not None:
                     given[name] = value
@@ -126,15 +126,33 @@ class Options(_Scripts, _Assertions, _Acceptance, _Checkpoints, _Running):
 
 
 _OF_SCRIPTS = {"device", "topology", "threads", "steps", "memory_limit"}  # the settings that apply
-GROUPS: dict[str, type[Record]] = {
-    "a script of your own": _Scripts,
-    "the cases (a comma LIST adds an axis)": Settings,
-    "what is asserted": _Assertions,
-    "accepting a cluster (bench/test_devices.py, test_links.py, test_storage.py)": _Acceptance,
-    "checkpoints (bench/test_checkpoints.py, test_storage.py)": _Checkpoints,
-    "profiling (a pass of its own, after the timed epochs)": Profiler,
-    "running": _Running,
-}
+_DECLARATIONS = _Scripts, Settings, _Assertions, _Acceptance, _Checkpoints, Profiler, _Running
+
+# The groups of `pytest --help` and of docs/usage.md. A group has the flags that it names, and all
+# options of the classes that it names, except those whose flags another group names.
+_GROUPS: dict[str, tuple[str | type[Record], ...]] = {
+    "what most runs need (a comma LIST adds an axis)": (
+        "--model", "--strategy", "--topology", "--preset", "--steps",
+    ),
+    "will it fit? (see also `epochbench plan`)": (
+        "--batch", "--memory-limit", "--grad-accum", "--activation-checkpointing",
+    ),
+    "which settings are fastest? (see also --strategy auto)": (
+        "--trials", "--precision", "--compile", "--deepspeed-config",
+    ),
+    "is my script right? (it runs as it is)": (_Scripts, "--script-resume"),
+    "where does it lose time? (a pass of its own, after the timed epochs)": (
+        Profiler, "--peak-tflops",
+    ),
+    "is the cluster healthy? (bench/test_devices.py and the tests beside it)": (
+        _Acceptance, _Checkpoints,
+    ),
+    "did we get slower? (see also `epochbench compare` and `epochbench pin`)": (
+        "--repeats", _Assertions,
+    ),
+    "other settings of a case": (Settings,),
+    "running": (_Running,),
+}  # fmt: skip
 
 
 def _scripts(commands: list[str], axes: variants.Axes) -> list[Script]:
@@ -144,8 +162,25 @@ def _scripts(commands: list[str], axes: variants.Axes) -> list[Script]:
         raise InputError(f"--script: {error}") from None
 
 
-def options_of(model: type[Record]) -> list[tuple[tuple[str, ...], Option, str | None]]:
-    """Each option's flags, its declaration, and its default in words."""
+# An option's flags, its declaration, and its default in words.
+Described = tuple[tuple[str, ...], Option, str | None]
+
+
+def groups() -> dict[str, list[Described]]:
+    """Every option, under the title of the question that it helps to answer."""
+    by_flag = {option[0][0]: option for model in _DECLARATIONS for option in options_of(model)}
+    named = {member for members in _GROUPS.values() for member in members}
+    grouped: dict[str, list[Described]] = {title: [] for title in _GROUPS}
+    for title, members in _GROUPS.items():
+        for member in members:
+            if isinstance(member, str):
+                grouped[title].append(by_flag[member])
+            else:
+                grouped[title] += [each for each in options_of(member) if each[0][0] not in named]
+    return grouped
+
+
+def options_of(model: type[Record]) -> list[Described]:
     found = declared(model, Option)
     return [
         (found[name].flags_for(name), found[name], _default(model, name, found[name]))

@@ -13,7 +13,7 @@ import pytest
 from epochbench.errors import InputError
 from epochbench.launch import startup
 from epochbench.launch.job import Job
-from epochbench.plan.options import GROUPS, Options, options_of, read_one
+from epochbench.plan.options import Options, groups, read_one
 from epochbench.plugin import pytest_private
 from epochbench.plugin.collection import Collection
 from epochbench.plugin.gates import Gates
@@ -23,14 +23,13 @@ from epochbench.plugin.summary import Summary
 from epochbench.runner.context import RunContext
 from epochbench.runner.progress import Display
 
-_USUAL = "--script", "--model", "--strategy", "--topology", "--preset", "--steps"
-
 
 def add_options(parser: pytest.Parser) -> None:
-    usual = parser.getgroup("epochbench: what most runs need", after="general")
-    for title, model in GROUPS.items():
-        for flags, option, default in options_of(model):
-            group = usual if flags[0] in _USUAL else parser.getgroup(f"epochbench: {title}")
+    previous = "general"
+    for title, options in groups().items():
+        group = parser.getgroup(f"epochbench: {title}", after=previous)
+        previous = group.name
+        for flags, option, default in options:
             takes: Any = {"metavar": option.metavar} if option.metavar else {"action": "store_true"}
             takes |= {"action": "append", "nargs": "?"} if option.repeats else {}
             advice = f"{option.help}. Default: {default}." if default else f"{option.help}."

@@ -102,20 +102,11 @@ def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project
     def flags(where):
         return set(re.findall(r"(?<![\w#-])--[a-z][\w-]*\w\b(?!-)", where))
 
-    others = {"--gres", "--gpus-per-task", "--ntasks-per-node", "--pty", "--between", "--group-by"}
-    others |= {"--junitxml", "--prof", "--gpus", "--gpus-per-node", "--exclusive", "--gpu-bind"}
-    others |= {"--all-verdicts", "--lr", "--mem", "--nv", "--map-by", "--ppn", "--nnodes"}
-    others |= {"--config_file"}
-    others |= {"--node-rank", "--master-addr", "--no-python", "--hostfile", "--body-file"}
-    others |= {"--amp", "--batch-size"}
-    others |= {
-        "--hf-token",
-        "--password",
-        "--password-file",
-        "--max-tokens",
-        "--pad-token",
-        "--key",
-    }
+    others = {"--gres", "--gpus-per-task", "--between", "--group-by", "--junitxml", "--prof"}
+    others |= {"--gpus", "--gpus-per-node", "--exclusive", "--gpu-bind", "--all-verdicts", "--lr"}
+    others |= {"--nv", "--map-by", "--ppn", "--nnodes", "--config_file", "--node-rank"}
+    others |= {"--master-addr", "--no-python", "--hostfile", "--body-file", "--amp"}
+    others |= {"--batch-size", "--hf-token", "--max-tokens"}
     assert flags(text) - flags(suite + tools) <= others
     assert flags(own) - flags(text) <= {"--help", "--trace"}
 

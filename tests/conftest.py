@@ -1,3 +1,20 @@
+"""The fixtures that all tests share.
+
+The folders mirror the package, and the tests that cover it as a whole are at the top.
+
+- Most tests fork their agent from one process that has the libraries imported (warm_agents.py). The
+  main job, most scripts, Slurm and the GPU tests start as a user's run does. A forked rank fails if
+  it unpickles anything but a checkpoint's own files and signed messages.
+- verdicts/ holds wrong and correct runs. The tests take a quick part, and all with --all-verdicts.
+- stored/ holds a run in each stored format, and released/ a user's folder from each release. Every
+  later release must open them whole. stored_with_secrets/ has made-up secrets in its command.
+- Besides the GPU, there are stand-ins for RAPL, for a kernel without user namespaces or Landlock,
+  and for CUDA's and cuDNN's failures.
+
+EPOCHBENCH_REFERENCE_DATA names a folder of published data. EPOCHBENCH_MPI names one that holds
+conda-forge's openmpi, mpich and impi_rt, as environments of those names.
+"""
+
 import fcntl
 import os
 import socket

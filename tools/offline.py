@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Installs epochbench on a machine with no network, and checks its GPUs. See docs/offline.md."""
+"""Installs epochbench on a machine with no network, and checks its GPUs. See docs/slurm.md."""
 
 import argparse
 import os

@@ -156,7 +156,8 @@ class Strategy:
         """All the passes of one step, over its `grad_accum` micro-batches. Returns their mean loss.
 
         It must leave that mean's gradient for `step`. `phase` marks "data", "forward" and
-        "backward" for the profile, and for telling which rank is behind.
+        "backward" for the profile, and for telling which rank is behind. An override must read all
+        micro-batches, and take them forward in order. The planner gives no estimate for it.
         """
         micro_batches = self.case.grad_accum
         losses = []

@@ -1,4 +1,8 @@
-"""Runs the same work on every device at once, and compares each with its peers."""
+"""Runs the same work on every device at once, and compares each with its peers.
+
+A device that other load disturbed is a peer only for a device that has no quiet one. Where devices
+share cores, a device is also inconclusive if its wait for a core explains its slowdown.
+"""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -1,4 +1,10 @@
-"""Times the links within each node and between nodes, in a few rounds."""
+"""Times the links within each node and between nodes, in a few rounds.
+
+Each node meets three different partners, and in a fourth round each suspect gets a good one. A time
+is the median of three, on the slowest rank. The groups of a round run at once, unless their nodes
+are one machine. A pairing that hangs or gets wrong values fails the node that fails all of its
+pairings, or else both nodes.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

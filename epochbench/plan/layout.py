@@ -1,4 +1,17 @@
-"""How a case's ranks divide its model and its data, and where one rank stands among them."""
+"""How a case's ranks divide its model and its data, and where one rank stands among them.
+
+To add an axis:
+
+1. Add its field to `Axes`. If its ranks take the same samples, multiply it into `ranks_per_batch`.
+   Change `Layout.dp_rank` only if those ranks are not neighbours.
+2. In an engine, return the sizes from `axes`, and set `footprint` to a class with its arithmetic.
+   To skip models that it cannot split, set `splits_model` and override `split_obstacle`. Override
+   `forward_backward` to order a step's passes. engines/tensor_parallel.py is the example.
+
+Batch sizes, sampling, token counts, evaluation and the data checks follow from `Layout`. The replay
+needs every rank to call the objective on each micro-batch, and to go back from what it returns, as
+engines/layouts/stage.py does.
+"""
 
 from collections.abc import Sequence
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""How one device or link compares with its peers. docs/acceptance.md has the method."""
+"""How one device or link compares with its peers. docs/health.md has the method."""
 
 import re
 from collections.abc import Iterable

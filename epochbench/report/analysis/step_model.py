@@ -1,7 +1,19 @@
-"""Predicts a step's time at a size that was not run. docs/forecast.md gives the method.
+"""Predicts a step's time at a size that was not run.
 
 step = sqrt(compute^2 + local^2 + network^2), where local is the communication within a node.
 The three overlap, so the longest hides most of the others.
+
+They are fitted over all batches of the nearest topology that was run.
+
+- Compute follows the batch on a device, from the one-device runs and from profiles.
+- Local and network grow by the `Constants`. Under gloo and under sharding, the network grows as a
+  ring's (n-1)/n. With a run of test_links.py, each node adds the latency that it measured.
+- From one node, the network's time comes from the slowest link and the bytes of the trained
+  weights.
+
+The interval reaches further up than down. In a fuller node the devices may share one bus, whose
+time can hide under a small run's compute, and the ranks may share one host. More nodes may slow the
+network, and wait for the slowest host. It also widens for a batch that was not run.
 """
 
 import math

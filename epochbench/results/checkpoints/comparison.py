@@ -1,4 +1,8 @@
-"""Compares a resumed run with the run that never stopped, and names what it lost."""
+"""Compares a resumed run with the run that never stopped, and names what it lost.
+
+If the state came back and the updates still differ, a second resume measures the kernels' noise. A
+difference within four times that noise, and below 0.1, is verified with a remark.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""How a case of bench/test_checkpoints.py ended. docs/checkpoints.md describes the fields."""
+"""How a case of bench/test_checkpoints.py ended. docs/format.md describes the fields."""
 
 from statistics import fmean
 from typing import Any, Literal, Self

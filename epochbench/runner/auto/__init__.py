@@ -1,4 +1,9 @@
-"""`--strategy auto`: short trials of many settings, then the checks and a timed run of the best."""
+"""`--strategy auto`: short trials of many settings, then the checks and a timed run of the best.
+
+A trial has fresh processes, and takes four steps to warm up. Plain ddp is tried first, and the
+closest rivals of the best are timed again for longer. Of settings that tie in speed, one that
+leaves notably more memory free wins. `search.py` has the thresholds.
+"""
 
 import time
 from collections import Counter

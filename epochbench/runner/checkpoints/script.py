@@ -1,4 +1,9 @@
-"""Runs a script until it has saved, and then its resume command on the files of that moment."""
+"""Runs a script until it has saved, and then its resume command on the files of that moment.
+
+A script that loses only its random state is verified if a further resume, given the first run's
+draws, makes its updates. A new order of samples is such a draw at the start of an epoch, and a lost
+place in the data within one. Schedulers are compared 10,000 steps ahead.
+"""
 
 import math
 from collections.abc import Callable, Sequence

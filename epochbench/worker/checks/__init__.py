@@ -1,6 +1,25 @@
 """The checks of a timed run, for workloads and scripts alike.
 
 Each module here sets `check` to a subclass of `Check`. They are judged in the order of their names.
+
+A check hears the events of worker/events.py, from a workload or a script, and returns findings.
+What only one source can tell is in worker/verify/ or worker/script/checks/. For example:
+
+    class LearningRate(Check):
+        highest = 0.0
+
+        def before_update(self, optimizer: Optimizer) -> None:
+            self.highest = max(self.highest, float(optimizer.param_groups[0]["lr"]))
+
+        def judge(self) -> Findings:
+            findings = Findings(checks=["learning rate"])
+            rates = self.source.group.gather(self.highest, float)
+            if len(set(rates)) > 1:
+                text = "the ranks' learning rates go from {low:g} to {high:g}."
+                findings.add(Finding.wrong("rates differ", text, low=min(rates), high=max(rates)))
+            return findings
+
+    check = LearningRate
 """
 
 import importlib

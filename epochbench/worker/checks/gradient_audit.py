@@ -1,6 +1,12 @@
 """The gradient audit: the optimizer must get the mean of the gradients that the ranks computed.
 
 It needs no reference, so it runs in the timed run's own processes.
+
+There it hears two steps of the warm-up, and two after the last epoch, which a workload takes at a
+learning rate of 0. Beside the replay it also hears a step with the loss times 2^14, which trips any
+hidden clipping. A workload that clips takes another with the loss times 2^-12, as clipping hides a
+gradient of the wrong size. Under `tp` the audit would compare a gradient with itself, so only the
+replay verifies that strategy.
 """
 
 from dataclasses import dataclass

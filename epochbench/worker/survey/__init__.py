@@ -1,6 +1,11 @@
 """Takes a case's ranks through some passes with no engine, to learn what the engine must allow for.
 
 Most models need none of this, so it runs only when `guard.py` asks for it or a case has failed.
+
+FSDP keeps gathered the blocks that ranks call differently, with their neighbours, and a block that
+takes a gradient, lends a weight or is edited in place. ZeRO-3 gathers the whole model for the first
+two, and the block for the others. If all of that happens inside a block, FSDP needs no change, and
+ZeRO-3 gathers each block as one. ZeRO-1 and 2 need only one order for their gradients.
 """
 
 import itertools

@@ -1,6 +1,9 @@
 """Works out the host memory that the replay will need, and keeps it within what each node has.
 
 A `MemoryError` from here makes the leader try again with fewer blocks.
+
+The need is set against the least that the machine, each cgroup and Slurm's grant leave. It is an
+estimate, so each rank also watches its node's memory, and ends the check when too little is left.
 """
 
 import socket

@@ -1,4 +1,8 @@
-"""Holds the engine to the workload's recipe: its parameters, its settings and its updates."""
+"""Holds the engine to the workload's recipe: its parameters, its settings and its updates.
+
+The reference's optimizer gets the engine's gradient, as Adam would magnify the rounding of any
+other.
+"""
 
 import math
 from functools import cached_property, partial

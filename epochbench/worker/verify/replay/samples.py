@@ -1,4 +1,14 @@
-"""Shows that a data set which each rank builds for itself is the baseline's."""
+"""Shows that a data set which each rank builds for itself is the baseline's.
+
+A process of its own first reads samples from all over the data set for 0.1 s: at least 128, and at
+most 16,384. Every process that trains must find the same size and the same samples. A tensor that
+differs between two readings in one process is taken for augmentation.
+
+The ranks' first samples of a stream must be as distinct as one process's, within 0.5% and chance.
+
+Forked ranks share Python's hash seed. So a data set that follows the order of a set differs only
+between nodes, or with --cold-start.
+"""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,12 @@
-"""Sets each recorded step's gradient and loss against the reference's."""
+"""Sets each recorded step's gradient and loss against the reference's.
+
+A step that is beyond its tolerance is made twice more, from weights whose last bits are changed. It
+counts only if it is off by five times what that moves, and then only if a second step is off too,
+or if it is off by a tenth.
+
+Dropout is off where its masks cannot be drawn alike: for a model that communicates, or a strategy
+that is compiled, in chunks, channels_last, or tensor, context or pipeline parallel.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

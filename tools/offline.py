@@ -29,6 +29,8 @@ TESTS = {
     "jobs": ["jobs", "measurements"],
     "scripts": ["scripts", "large_models_on_gpu"],
     "verdicts": ["verdicts_on_gpu", "workloads"],
+    "layouts": ["layouts_on_gpu", "checkpoints_on_gpu"],
+    "tuning": ["auto_on_gpu", "export_on_gpu"],
 }
 MODELS = "mnist_rnn", "siamese_resnet", "bert_qa", "causal_lm"
 PARTS = [*TESTS, *MODELS]

@@ -3,7 +3,6 @@
 import gc
 import io
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import typer
@@ -13,7 +12,7 @@ from epochbench import locations
 from epochbench.cli import exporting, importing, machine, memory, plan, reports, runs
 from epochbench.errors import CaseFailure, InputError
 
-_GROUPS: dict[str, dict[str, Callable[..., None]]] = {
+_GROUPS: dict[str, dict[str, Any]] = {
     "Will it fit, and what will it cost?": {
         "plan": plan.plan,
         "memory": memory.memory,

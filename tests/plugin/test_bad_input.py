@@ -35,7 +35,7 @@ def assert_one_message(run, message):
     [
         ("--model mnist", "--model: unknown model 'mnist'. Did you mean mnist_rnn?"),
         ("--model absent.py", "there is no model file"),
-        ("--strategy zero2", "Use dataparallel, ddp, deepspeed_zero1"),
+        ("--strategy zero2", "Use auto, cp, dataparallel, ddp, deepspeed_zero1"),
         ("--device gpu", "Use cpu, cuda."),
         ("--epochs 0", "--epochs: '0' is not a whole number from 1"),
         ("--batch 1,024", "Write 1000, not 1,000"),

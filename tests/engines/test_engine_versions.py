@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 from support.machine import ROOT
+from support.marks import slow
 from support.user_files import write_strategy
 
 
@@ -26,7 +27,7 @@ def release(package, version):
 
 @pytest.mark.parametrize(
     ("code", "cause"),
-    [("raise OSError('no nvcc')", "OSError: no nvcc"), ("import os; os.abort()", "signal 6")],
+    [("raise OSError('no nvcc')", "OSError: no nvcc"), slow("import os; os.abort()", "signal 6")],
 )
 def test_an_engine_that_cannot_be_imported_skips_its_own_cases(cold_project, code, cause):
     project, strategies = cold_project, "ddp,deepspeed_zero2"

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import transformers
+from support.marks import slow
 from support.project import prose
 from support.rig import losses
 from support.user_files import write_model
@@ -34,7 +35,7 @@ def folder_of(path, kind, **changes):
 
 
 @pytest.mark.parametrize(
-    ("kind", "strategy", "topology"), [("qwen3", "tp", "1x2"), ("llama", "fsdp_tp", "1x4")]
+    ("kind", "strategy", "topology"), [("qwen3", "tp", "1x2"), slow("llama", "fsdp_tp", "1x4")]
 )
 def test_a_configs_own_plan_trains_as_one_process(rig, tmp_path, kind, strategy, topology):
     if kind == "qwen3" and is_older("transformers", "5"):

@@ -386,6 +386,7 @@ def test_a_parameter_that_is_built_with_values_gets_the_stored_ones():
     assert meta.OnMeta(lambda: built, lambda _: torch.eye(2))().weight.equal(torch.eye(2))
 
 
+@pytest.mark.slow
 def test_every_engine_and_lora_start_from_the_checkpoints_loss(rig, tied):
     pytest.importorskip("peft")
     model = f"hf:{tied.renamed('_orig_mod.{}'.format).path}"

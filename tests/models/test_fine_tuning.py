@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from support.marks import slow
 from support.rig import losses
 
 from epochbench import Context, InputError, models
@@ -68,10 +69,10 @@ def test_with_adapters_it_starts_as_the_pretrained_model(tmp_path, safetensors):
 @pytest.mark.parametrize(
     ("strategy", "settings"),
     [
-        ("ddp", {"lora": 4}),
+        slow("ddp", {"lora": 4}),
         ("fsdp", {"lora": 4, "precision": "bf16-true", "padded": True}),
         ("deepspeed_zero3", {"lora": 4, "precision": "bf16-true"}),
-        ("fsdp", {"precision": "bf16-true"}),
+        slow("fsdp", {"precision": "bf16-true"}),
         ("deepspeed_zero2", {"precision": "bf16-true", "grad_accum": 2}),
     ],
 )

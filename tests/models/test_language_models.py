@@ -5,6 +5,7 @@ import re
 import pytest
 import transformers
 from support.machine import ROOT
+from support.marks import slow
 from support.rig import losses
 
 from epochbench import Context, models
@@ -31,7 +32,7 @@ def alone(rig):
 
 @pytest.mark.parametrize(
     ("strategy", "parts"),
-    [("single", 4), ("ddp", 1), ("ddp", 2), ("fsdp", 2), ("deepspeed_zero3", 2)],
+    [("single", 4), slow("ddp", 1), ("ddp", 2), slow("fsdp", 2), ("deepspeed_zero3", 2)],
 )
 def test_unequal_lengths_train_as_in_one_process(rig, alone, strategy, parts):
     result = rig.train("causal_lm", strategy, epochs=1, grad_accum=parts)

@@ -57,6 +57,7 @@ def test_what_is_out_of_memory_under_ddp_trains_sharded_and_is_recommended(limit
     assert re.search(r"(?s)Out of memory: .*ddp at 1x2.*change\s+convergence.*To set up", report)
 
 
+@pytest.mark.slow
 def test_recorded_memory_shows_what_sharding_saves(limited):
     saved, weights = limited.saved("run"), 64 * 2**20
     ddp = int(re.search(r"it took (\d+) MiB", saved["large-ddp"]["reason"])[1]) * 2**20

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import warm_agents
+from support.marks import slow
 from support.project import Saved, finish, wait_until
 from support.user_files import HOLDS, on_rank_one, write_model
 
@@ -115,7 +116,7 @@ def test_the_kernels_killer_is_an_oom(rig, tmp_path, memory_cgroup):
     assert rig.train(write_model(tmp_path, "healthy")).verification.verdict == "verified"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2])
+@pytest.mark.parametrize("number", [slow(signal.SIGINT), signal.SIGTERM, slow(signal.SIGUSR2)])
 def test_a_signal_saves_what_is_finished(project, number):
     process, _ = start_held(project)
     agent_of_held(project).send_signal(number)  # a scheduler signals every process
@@ -195,6 +196,7 @@ def test_a_stopped_agent_does_not_outlive_a_killed_pytest(cold_project):
     wait_until(lambda: not cold_project.processes(), seconds=20)
 
 
+@pytest.mark.slow
 def test_with_a_full_results_folder_a_run_is_saved_once(project, small_disk):
     process, arguments = start_held(project, f"--results-dir={small_disk}")
     with pytest.raises(OSError, match="No space"):

@@ -114,6 +114,7 @@ def test_a_config_that_only_one_run_read_makes_other_work():
     assert inputs.other_data(old, new) == ["override.yaml"]
 
 
+@pytest.mark.slow
 def test_a_script_may_back_up_its_working_folder(project):
     code = "import shutil; shutil.copytree('.', f'{sys.argv[1]}/{os.getpid()}', symlinks=True)"
     (project.path / "own.py").write_text(f"{PREAMBLE}\n{code}\n{DISTRIBUTED_TRAINING}")
@@ -151,6 +152,7 @@ def test_a_terabyte_is_only_sampled(rig, working):
     ]
 
 
+@pytest.mark.slow
 def test_a_file_that_changes_after_the_baseline_stops_the_run(project):
     (project.path / "config.json").write_text("1")
     code = "open('config.json').read()"

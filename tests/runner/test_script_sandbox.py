@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 from support.belongings import needs_root, restricted
+from support.marks import slow
 from support.project import finish, wait_until
 from support.scripts import PREAMBLE, TRAINING
 
@@ -21,9 +22,9 @@ ELSEWHERE = "import torch; torch.save(1, '../elsewhere/notes.txt')"
 @pytest.mark.parametrize(
     ("limits", "obstacle", "seen"),
     [
-        ((), None, "overlay"),
+        slow((), None, "overlay"),
         (("user",), None, "overlay"),
-        (("user", "no-landlock"), "results on ramfs", "ramfs"),
+        slow(("user", "no-landlock"), "results on ramfs", "ramfs"),
         (("user", "no-namespaces"), None, "not mounted"),
     ],
     ids=["root", "overlay", "copy without Landlock", "Landlock alone"],

@@ -49,6 +49,7 @@ def test_a_model_whose_copies_just_fit_is_replayed_in_full(rig, limited):
     assert (found.verdict, found.remarks) == ("verified", ())
 
 
+@pytest.mark.slow
 def test_fewer_steps_are_replayed_and_still_catch_a_fault(rig, limited, tmp_path):
     model = limited(1020)
     found = rig.runner(model, "fsdp").verify()

@@ -1,6 +1,7 @@
 """The checks' own workings. test_verdicts.py has the usual mistakes and correct runs."""
 
 import pytest
+from support.marks import slow
 from support.user_files import write_model, write_strategy
 from verdicts.run import right
 
@@ -82,7 +83,7 @@ def test_a_module_beside_the_model_file_is_read_anew_for_the_reference(rig, tmp_
     assert_wrong("by the 2 ranks twice", rig, write_model(tmp_path, "net", f"import job\n{loss}"))
 
 
-@pytest.mark.parametrize("seed", range(1, 9))
+@pytest.mark.parametrize("seed", [1, 2, *map(slow, range(3, 9))])
 def test_a_language_model_with_padded_labels_is_verified_on_every_seed(rig, tmp_path, seed):
     model, _ = right("transformer('gpt2')", "ddp").write(tmp_path)
     found = rig.runner(model, ENGINES[seed % 4], seed=seed).verify()

@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from support.marks import slow
 from support.rig import losses
 from support.user_files import write_model
 from support.user_workloads import ENDLESS
@@ -36,10 +37,10 @@ def numbered(folder, numbers, fields=""):
 @pytest.mark.parametrize(
     "numbers",
     [
-        "range(256)",
+        slow("range(256)"),
         "random.sample(range(256), 256)",
-        "range(RANK, 256, WORLD)",
-        "range(worker, 256, workers)",
+        slow("range(RANK, 256, WORLD)"),
+        slow("range(worker, 256, workers)"),
         "range(RANK * workers + worker, 256, WORLD * workers)",
     ],
 )

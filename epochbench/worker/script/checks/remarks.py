@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -72,6 +73,7 @@ class Waits:
                 )
 
     def _noting(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(call)
         def noting(*args: Any, **kwargs: Any) -> Any:
             device, caller = self._watcher.accelerator.device, inspect.currentframe()
             is_on_device = not (args and isinstance(args[0], Tensor)) or args[0].device == device

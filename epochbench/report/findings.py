@@ -161,4 +161,4 @@ def _lost_efficiency(cells: Sequence[Cell]) -> Iterator[str]:
         listed = ", ".join(f"{us / breakdown.span_us:.0%} on {name}" for name, us in largest_first)
         yield f"{opening}. Its profiled steps spend {listed}."
     elif not record.imported:
-        yield f"{opening}. Run with --profiling to see where the time goes."
+        yield f"{opening}. Run with --profiling to see which operators take the time."

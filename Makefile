@@ -18,7 +18,7 @@ test-slow: $(READY)
 	$(BIN)/pytest tests -m slow -n 2 --dist worksteal $(ARGS)
 
 test-slurm: $(READY)
-	$(BIN)/pytest tests/launch/test_slurm.py tests/launch/test_mpirun.py -n 2 $(ARGS)
+	$(BIN)/pytest tests/launch -m slurm -n 2 $(ARGS)
 
 test-cuda: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" tests/stand_ins/gpu/run pytest tests/gpu --require-gpu -n 2 $(ARGS)

@@ -45,6 +45,7 @@ def test_an_engine_that_cannot_be_imported_skips_its_own_cases(cold_project, cod
         assert cause in entry["reason"]
 
 
+@pytest.mark.slow
 def test_a_release_that_is_known_to_be_wrong_is_named_and_not_verified(cold_project):
     project = cold_project
     options = "--strategy=deepspeed_zero1,deepspeed_zero2,deepspeed_zero3", "--grad-accum=2"

@@ -9,6 +9,7 @@ from support.user_files import write_model
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.slow
 def test_it_searches_offload_too_and_its_winner_is_verified(cuda, topology, tmp_path):
     model = write_model(tmp_path, "net")
     tuner = cuda.tuner(model, topology, trials=2, steps=4, epochs=1, batch_mode="per-device")

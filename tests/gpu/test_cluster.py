@@ -45,6 +45,7 @@ def test_one_sbatch_fills_the_whole_table(cluster):
         ("--exclusive --gres=gpu:1", [2, 2]),
     ],
 )
+@pytest.mark.slow
 def test_the_agents_hold_every_gpu_of_the_job(cluster, flags, counts):
     output = cluster.await_job(cluster.submit("-N2", *flags.split(), "--wrap=epochbench doctor"))
     assert sorted(gpus_by_node(output).values()) == counts
@@ -76,6 +77,7 @@ def uuids_of_node1(cluster):
     return cluster.run(LAB, "on", "node1", "python uuids.py").stdout.split()
 
 
+@pytest.mark.slow
 def test_the_first_nodes_uuids_do_not_hide_the_other_nodes_gpus(cluster):
     """PBS sets them, and Hydra copies them to every node."""
     uuids = uuids_of_node1(cluster)

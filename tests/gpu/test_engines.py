@@ -44,6 +44,7 @@ def test_a_strategy_follows_the_baselines_losses(cuda, topology, lstm, baseline,
 
 
 @pytest.mark.parametrize("strategy", ["dataparallel", "ddp", "fsdp", "deepspeed_zero2"])
+@pytest.mark.slow
 def test_accumulation_and_checkpointing_change_no_update(cuda, topology, lstm, baseline, strategy):
     result = cuda.train(lstm, strategy, topology, grad_accum=2, activation_checkpointing=True)
     assert result.verification.verdict == "verified"

@@ -27,6 +27,7 @@ def test_the_main_job_on_real_images(gpu_count, project):
 
 
 @pytest.mark.parametrize("model", ["siamese_resnet", "bert_qa"])
+@pytest.mark.slow
 def test_a_built_in_model_is_verified(cuda, topology, model):
     result = cuda.train(model, "ddp", topology, epochs=1, steps=2)
     assert result.verification.verdict == "verified"
@@ -48,6 +49,7 @@ def test_a_fork_still_reaches_cuda_after_deepspeed_is_imported(cuda, tmp_path):
     assert not cuda.nodes.launcher.cold
 
 
+@pytest.mark.slow
 def test_a_library_that_starts_cuda_at_import_leads_to_cold_starts(tmp_path, monkeypatch):
     (tmp_path / "eager.py").write_text("import torch; torch.cuda.init()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -61,6 +63,7 @@ def test_a_library_that_starts_cuda_at_import_leads_to_cold_starts(tmp_path, mon
         assert runner.train().final_loss == pytest.approx(forked.final_loss, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_accepting_this_node(gpu_count, project):
     files = "bench/test_devices.py", "bench/test_links.py"
     # Other tests run beside this one, so only a device that fails outright fails it.

@@ -21,6 +21,7 @@ def test_a_decoder_from_the_meta_device_trains_as_on_one_gpu(cuda, alone, strate
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_zero2"])
+@pytest.mark.slow
 def test_an_engines_own_bf16(cuda, alone, strategy):
     result = cuda.train("causal_lm", strategy, precision="bf16-native", **SHORT)
     assert result.verification.verdict == "verified"
@@ -28,6 +29,7 @@ def test_an_engines_own_bf16(cuda, alone, strategy):
 
 
 @pytest.mark.parametrize(("strategy", "lora"), [("fsdp", 4), ("deepspeed_zero3", None)])
+@pytest.mark.slow
 def test_weights_in_bf16_with_and_without_adapters(cuda, strategy, lora):
     settings = {"precision": "bf16-true", "lora": lora, "seq_len": 16, "padded": True, **SHORT}
     assert cuda.train("causal_lm", strategy, **settings).verification.verdict == "verified"

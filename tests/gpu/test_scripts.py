@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support.marks import slow
 from support.scripts import ENGINES, alone, line_of, on_two
 
 from epochbench.errors import CaseFailure
@@ -11,7 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("two_gpus")]
 
 
 @pytest.mark.parametrize(
-    "command", ["with_fsdp2.py", "with_deepspeed.py 3", "with_trainer.py {out}"]
+    "command", ["with_fsdp2.py", slow("with_deepspeed.py 3"), slow("with_trainer.py {out}")]
 )
 def test_a_script_is_timed_and_verified(cuda, command):
     result = on_two(cuda, command)
@@ -28,6 +29,7 @@ def test_the_plain_one_gets_its_memory_its_remark_and_its_verdicts(cuda):
         on_two(cuda, "plain.py bypassed", baseline)
 
 
+@pytest.mark.slow
 def test_a_script_keeps_the_users_files(project, belongings):
     own = belongings(project)
     before = own.state()
@@ -44,13 +46,14 @@ def test_a_script_that_stays_on_the_cpu_is_refused(cuda, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["objectives.py fp16 clip batch_norm", "with_deepspeed.py 2 fp16"]
+    "command", ["objectives.py fp16 clip batch_norm", slow("with_deepspeed.py 2 fp16")]
 )
 def test_fp16_is_replayed(cuda, command):
     found = on_two(cuda, command).verification
     assert (found.verdict, "replay" in found.checks) == ("verified", True), found
 
 
+@pytest.mark.slow
 def test_a_script_that_takes_every_gpu_is_shown_only_its_own(cuda):
     result = on_two(cuda, "with_fabric.py all_gpus")
     assert result.verification.verdict == "verified"

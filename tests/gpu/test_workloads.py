@@ -11,6 +11,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     "strategy", ["dataparallel", "ddp", "fsdp", "deepspeed_zero3_offload", "deepspeed_zero2"]
 )
+@pytest.mark.slow
 def test_a_recipe_on_a_stream_trains_as_on_one_gpu(cuda, topology, tmp_path, strategy):
     weighted = """
 def loss(model, batch):
@@ -41,6 +42,7 @@ def test_counting_tokens_never_waits_for_the_gpu(cuda, topology, tmp_path, count
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_zero3"])
+@pytest.mark.slow
 def test_ranks_may_use_different_experts(cuda, topology, tmp_path, strategy):
     model = write_model(tmp_path, "net", EXPERTS, "find_unused_parameters=True, batch_size=8")
     found = cuda.train(model, strategy, topology, steps=4).verification

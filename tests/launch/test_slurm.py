@@ -46,6 +46,7 @@ def test_a_script_runs_across_two_nodes(cluster):
     assert (four["verification"], four["global_batch"]) == ("verified", 32)
 
 
+@pytest.mark.slow
 def test_a_script_on_two_nodes_keeps_the_files_of_a_user_who_is_not_root(cluster, belongings):
     own = belongings(cluster)
     own.give_to_user()
@@ -56,6 +57,7 @@ def test_a_script_on_two_nodes_keeps_the_files_of_a_user_who_is_not_root(cluster
     own.require_intact(before)
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_one_device_runs_across_two_nodes(cluster):
     model = cluster.model("large", TOO_LARGE, TOO_LARGE_FIELDS)
     options = f"--model={model}", "--device=cpu", "--topology=2x2", "--memory-limit=200MiB"
@@ -276,6 +278,7 @@ def test_doctor_checks_every_node_and_names_a_fix(cluster):
     assert re.search("FAIL +collective .* Set GLOO_SOCKET_IFNAME", sick.stdout)
 
 
+@pytest.mark.slow
 def test_the_breakdown_blames_a_capped_link(tmp_path):
     """At this rate, one step's 4 MB of gradients take 0.7 s."""
     cluster = SlurmProject(tmp_path)

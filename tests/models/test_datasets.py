@@ -214,6 +214,7 @@ def xquad(shared_project):
     return file
 
 
+@pytest.mark.slow
 def test_xquads_spans_decode_to_their_answers(xquad):
     bert = loading.load(locations.MODELS / "bert_qa.py")
     tokenizer = bert.tokenizer(Context(preset="full", data=xquad))

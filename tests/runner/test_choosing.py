@@ -67,6 +67,7 @@ def test_recorded_memory_shows_what_sharding_saves(limited):
     assert 2 * weights < saved["large-deepspeed_zero3"]["peak_memory_bytes"] < 0.8 * ddp
 
 
+@pytest.mark.slow
 def test_the_largest_batch_is_found_saved_and_resumed(project):
     chosen = "--model", project.model("greedy", GREEDY), "--strategy=ddp", "--batch=MAX"
     chosen += "--memory-limit=170M", "--benchmark-save=max"

@@ -228,6 +228,7 @@ def test_a_full_disk_is_named_and_damages_no_earlier_file(project, small_disk):
     assert "Saved as" not in run.stdout
 
 
+@pytest.mark.slow
 def test_a_fork_that_cannot_use_cuda_leads_to_cold_starts_that_train_the_same(own_rig, tmp_path):
     rig = own_rig
     note = f"import shutil; shutil.copyfile('/proc/self/cmdline', '{tmp_path}/command')"

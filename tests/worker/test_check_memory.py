@@ -44,6 +44,7 @@ def limited(cgroup, tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_a_model_whose_copies_just_fit_is_replayed_in_full(rig, limited):
     found = rig.runner(limited(1200), "fsdp").verify()
     assert (found.verdict, found.remarks) == ("verified", ())

@@ -1,6 +1,7 @@
 """The usual recipes train under every engine, or get one line on the cause and the fix."""
 
 import pytest
+from support.marks import slow
 from support.rig import losses
 from support.user_files import write_model, write_strategy
 from support.user_workloads import EXPERTS, RECIPE, RECIPE_FIELDS
@@ -56,7 +57,9 @@ def test_parameters_are_grouped_by_name():
         optimizers.make(of_network(None, optimizer=lambda _: []), network, [])
 
 
-@pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
+@pytest.mark.parametrize(
+    "strategy", ["ddp", "fsdp", slow("deepspeed_zero2"), slow("deepspeed_zero3")]
+)
 def test_ranks_may_use_different_experts(rig, tmp_path, strategy):
     model = write_model(tmp_path, "net", EXPERTS, "find_unused_parameters=True, batch_size=8")
     result = rig.train(model, strategy, steps=6, grad_accum=2)

@@ -1,4 +1,8 @@
-"""A DDP script. Each argument plants one way to lose time, on the line that names it."""
+"""A DDP script. Each argument plants one way to lose time, on the line that names it.
+
+A machine's speed drifts between runs. So with `turns`, the first argument's loss is there only in
+every other ten steps, and the script prints the time of each step with whether it had the loss.
+"""
 
 import contextlib
 import gc
@@ -19,6 +23,7 @@ BATCH, WIDTH, CLASSES = 16, 256, 10
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 HABITS = set(sys.argv[1:])
 MICRO_BATCHES = 4 if "accumulate" in HABITS else 1
+STEPS_A_TURN = 10
 LENGTH = 64 // MICRO_BATCHES
 
 
@@ -39,8 +44,8 @@ class Sequences(Dataset[tuple[Tensor, int]]):
 
 
 def _length(index: int) -> int:
-    """Each rank's batches are short and long in turn, and out of step with the other rank's."""
-    if not HABITS & {"lengths", "balanced"}:
+    """Varied batches are short and long in turn. With `lengths`, the ranks are out of step."""
+    if "varied" not in HABITS:
         return LENGTH
     is_long = (index // (BATCH * RANKS) + (RANK if "lengths" in HABITS else 0)) % 2
     return LENGTH * 3 // 2 if is_long else LENGTH // 2
@@ -52,7 +57,7 @@ class Classifier(nn.Module):
         layers = nn.Linear(WIDTH, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU()
         self.body, self.head = nn.Sequential(*layers), nn.Linear(512, CLASSES)
         # Many weights and little arithmetic, so that an all-reduce counts.
-        self.table = nn.Parameter(torch.zeros(2**22 if MICRO_BATCHES > 1 else 1))
+        self.table = nn.Parameter(torch.zeros(2**21 if MICRO_BATCHES > 1 else 1))
 
     def forward(self, rows: Tensor) -> Tensor:
         hidden = self.body(rows).mean(dim=1)
@@ -64,6 +69,12 @@ class Classifier(nn.Module):
 
 def log(history: Sequence[object]) -> None:
     json.dumps(history)  # logging
+
+
+def take_turns(step: int) -> None:
+    print("step", step, sys.argv[1] in HABITS, time.perf_counter())
+    if step % STEPS_A_TURN == 5:  # the warm-up's last step, and every tenth from there
+        HABITS.symmetric_difference_update(sys.argv[1:2])
 
 
 def main() -> None:
@@ -87,11 +98,14 @@ def main() -> None:
             continue
         optimizer.step()
         optimizer.zero_grad()
+        step = number // MICRO_BATCHES
+        if "turns" in HABITS:
+            take_turns(step)
         if "logging" in HABITS and RANK == 0:
             log(history)
-        if "upload" in HABITS and RANK == RANKS - 1 and number % 10 == 0:
+        if "upload" in HABITS and RANK == RANKS - 1 and step % 10 == 3:
             time.sleep(0.2)  # upload
-        if "garbage" in HABITS and number % 5 == 0:
+        if "garbage" in HABITS and step % 5 == 3:
             gc.collect()  # garbage
 
 

@@ -19,6 +19,7 @@ def on(*habits):
 
 
 join()
+torch.autograd.set_detect_anomaly(on("anomaly"))
 torch.manual_seed(RANK if on("unseeded") else 0)
 model = inner = network().to(DEVICE)
 if on("wider") and WORLD > 1:

@@ -58,13 +58,14 @@ def test_gradients_that_it_edits_at_1x1_too_are_verified_by_the_whole_batch(rig)
 
 
 def test_each_bad_habit_gets_a_remark_with_its_line(rig, baseline):
-    result = on_two(rig, "plain.py no_set_epoch accumulate logs bf16", baseline)
+    result = on_two(rig, "plain.py no_set_epoch accumulate logs anomaly bf16", baseline)
     assert result.verification.verdict == "verified"
     remarks = "\n".join(CaseRecord.of(result, baseline).remarks)
     for expected in (
         f"{line_of('the loop')}: the DistributedSampler's set_epoch is not called",
         f"{line_of('the backward pass')}: gradients are all-reduced after every part",
         f"{line_of('the log')}: this on a GPU would wait for the device in every step",
+        "anomaly detection is on",
         r"plain.py, line \d+: it computes in bf16, and at 1x1 in fp32",
         "its global batch is 64, and 16 at 1x1, which is neither strong nor weak scaling",
     ):

@@ -77,7 +77,7 @@ def test_a_clean_script_has_no_line_blamed(rig):
 
 
 def test_ranks_that_take_turns_to_be_late_make_a_barrier_costly(rig):
-    record = run_slow(rig, "barrier accumulate lengths", steps=5)
+    record = run_slow(rig, "barrier accumulate varied lengths", steps=5)
     assert places(record, SLOW) == [("barrier", "dist.barrier()  # barrier", ())]
 
 
@@ -93,6 +93,11 @@ def test_an_all_reduce_on_every_micro_batch_is_found(rig):
         ("before_backward", "[outputs.sort() for _ in range(8)]", "own code"),
         ("after_step", "[model.weight.sort() for _ in range(8)]", "own code"),
         ("after_step", "sum(range(2_000_000))", "own code"),  # it holds the GIL
+        (
+            "after_step",
+            "for _ in range(150): sum(range(10_000)), open('/dev/null').close()",
+            "own code",
+        ),
         ("after_step", "step == 12 and time.sleep(0.3)", "own code"),
         ("after_step", "step % 10 or gc.unfreeze() or gc.collect()", "garbage collection"),
     ],

@@ -48,6 +48,12 @@ class Item(NamedTuple):
     line: Line | None = None
 
 
+class Collective(NamedTuple):
+    item: Item
+    column: int  # its step's
+    seconds: float
+
+
 class CostTable:
     def __init__(
         self,
@@ -58,6 +64,7 @@ class CostTable:
         *,
         has_streams: bool,
     ) -> None:
+        self.collectives: list[Collective] = []  # in order
         self._timeline = timeline
         self._operators = operators
         self._has_streams = has_streams
@@ -107,35 +114,48 @@ class CostTable:
 
     def _add_spans(self, collecting: dict[int, float]) -> None:
         shares = self._shares()
-        early = set(self._early_reductions())
+        early = set(self._early_passes())
         exposed: defaultdict[Phase, list[float]] = defaultdict(self._empty_row)
         for mark, span in self._spans.items():
-            item, seconds = Item(_PARTS[span.phase]), span.seconds - collecting[mark]
-            if mark in early:
-                item = Item("communication", "early all-reduce")
-            elif span.line and span.line not in self._timeline.driving_lines:
-                cause: Cause = "barrier" if span.phase is Phase.BARRIER else "collective"
-                item = Item("communication", cause, span.line)
-            elif span.phase in shares:
-                exposed_seconds = span.exposed_seconds - collecting[mark]
-                exposed[span.phase][self._columns[span.step]] += exposed_seconds
-                seconds -= exposed_seconds
-            self._add(item, span, seconds)
+            column, seconds = self._columns[span.step], span.seconds - collecting[mark]
+            exchange = self._exchange(span, is_early=mark in early)
+            if _PARTS[span.phase] == "communication":
+                self._add(exchange, span, seconds)
+                self.collectives.append(Collective(exchange, column, seconds))
+                continue
+            if span.lent_seconds:
+                self._add(exchange, span, span.lent_seconds)
+            shared = 0.0
+            if span.phase in shares:
+                shared = max(0, span.exposed_seconds - collecting[mark] - span.lent_seconds)
+                exposed[span.phase][column] += shared
+            self._add(Item(_PARTS[span.phase]), span, seconds - span.lent_seconds - shared)
         for phase, row in exposed.items():
             for item, share in shares[phase].items():
                 pairs = zip(self._rows[item], row, strict=True)
                 self._rows[item] = [before + share * seconds for before, seconds in pairs]
 
-    def _early_reductions(self) -> Iterator[int]:
-        """The marks of DDP's reductions that another one follows before any update."""
-        latest = None
+    def _exchange(self, span: Span, *, is_early: bool) -> Item:
+        if is_early:
+            return Item("communication", "early all-reduce")
+        if span.line is None or span.line in self._timeline.driving_lines:
+            return Item("communication")
+        cause: Cause = "barrier" if span.phase is Phase.BARRIER else "collective"
+        return Item("communication", cause, span.line)
+
+    def _early_passes(self) -> Iterator[int]:
+        """The marks of DDP's backward passes that another one follows before any update."""
+        passes: list[int] = []
+        has_ended = False
         for mark, span in self._spans.items() if self._timeline.has_ddp else ():
             if span.phase is Phase.OPTIMIZER:
-                latest = None
-            elif span.phase is Phase.REDUCTION:
-                if latest is not None:
-                    yield latest
-                latest = mark
+                passes = []
+            elif span.phase in (Phase.BACKWARD, Phase.REDUCTION):
+                if has_ended and span.phase is Phase.BACKWARD:
+                    yield from passes
+                    passes = []
+                passes.append(mark)
+                has_ended = span.phase is Phase.REDUCTION
 
     def _shares(self) -> dict[Phase, dict[Item, float]]:
         """Of each phase's exposed time, over all the steps."""
@@ -153,7 +173,7 @@ class CostTable:
                 item = self._item(phase, sample.place)
                 if counts[item.line] < _FEWEST_SAMPLES:
                     item = Item(item.part)
-                seconds[phase][item] += sample.seconds - sample.stalled_seconds
+                seconds[phase][item] += sample.seconds
                 seconds[phase][Item(_PARTS[phase])] += sample.stalled_seconds
         return {
             phase: {item: part / sum(items.values()) for item, part in items.items()}

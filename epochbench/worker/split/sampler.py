@@ -6,13 +6,14 @@ ptrace, which clusters often deny.
 
 import gc
 import inspect
+import os
 import random
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from epochbench.worker.split import stacks
@@ -21,6 +22,7 @@ from epochbench.worker.split.timeline import Phase, Timeline
 
 _INTERVAL_SECONDS = 0.01
 _SAMPLES_TO_DOUBLE_INTERVAL = 1000  # so that a long run keeps few
+_SHORT_SWITCH_SECONDS = 0.0002
 _SUSPECT_SHARE = 0.03  # of the sampled time
 _OLDEST_GENERATION = 2
 
@@ -29,7 +31,7 @@ class Sample(NamedTuple):
     mark: int  # the index of the timeline's latest
     host_time: float
     seconds: float  # since the sample before
-    stalled_seconds: float  # the part of those in which the whole process was held up
+    stalled_seconds: float  # more, in which the whole process was held up
     place: Place
 
 
@@ -51,7 +53,7 @@ class Sampler:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        stop = threading.Event()
+        stop, switch_seconds = threading.Event(), sys.getswitchinterval()
         thread = threading.Thread(target=self._run, args=(threading.get_ident(), stop), daemon=True)
         thread.start()
         gc.callbacks.append(self._note_collection)
@@ -61,6 +63,7 @@ class Sampler:
             gc.callbacks.remove(self._note_collection)
             stop.set()
             thread.join()
+            sys.setswitchinterval(switch_seconds)
 
     def has_suspect(self) -> bool:
         """Whether a line outside the passes took notable time, and can be watched as it runs."""
@@ -76,6 +79,9 @@ class Sampler:
         return max(seconds.values(), default=0) > _SUSPECT_SHARE * total
 
     def _run(self, training_thread: int, stop: threading.Event) -> None:
+        if os.sched_getscheduler(0) == os.SCHED_BATCH:  # under which this thread would wake late
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
         jitter = random.Random(0)  # or samples could keep pace with the steps
         then, cpu_then = self._time_outside_collections(), time.process_time()
         while True:
@@ -83,13 +89,21 @@ class Sampler:
             if stop.wait(interval * jitter.uniform(0.5, 1.5)):
                 return
             now, cpu_now = self._time_outside_collections(), time.process_time()
+            # A sleeping line lets this thread wake on time, and a busy one uses the CPU.
+            running = min(now - then, cpu_now - cpu_then + 2 * interval)
             if self._timeline.is_open and self._timeline.marks and self._collection_began is None:
                 place = stacks.place_of(sys._current_frames()[training_thread])
-                # A sleeping line lets this thread wake on time, and a busy one uses the CPU.
-                stalled = max(0, now - then - (cpu_now - cpu_then) - 2 * interval)
-                mark = len(self._timeline.marks) - 1
-                self.samples.append(Sample(mark, time.perf_counter(), now - then, stalled, place))
+                self._add(place, running, now - then - running, interval)
+            if min(now - then, cpu_now - cpu_then) > 3 * interval:
+                # Code that drops the GIL for moments, as in writing a file, starves other threads.
+                sys.setswitchinterval(min(sys.getswitchinterval(), _SHORT_SWITCH_SECONDS))
             then, cpu_then = now, cpu_now
+
+    def _add(self, place: Place, running: float, stalled: float, interval: float) -> None:
+        """A late sample says nothing of the phases before its own."""
+        mark, now = len(self._timeline.marks) - 1, time.perf_counter()
+        most = now - self._timeline.marks[mark].host_time + 2 * interval
+        self.samples.append(Sample(mark, now, min(running, most), min(stalled, most), place))
 
     def _time_outside_collections(self) -> float:
         return (self._collection_began or time.perf_counter()) - self._collecting_seconds

@@ -2,8 +2,8 @@
 
 A rank is busy while it is in no collective, and a step lasts as long as the busiest rank's work and
 the communication. So removing a cost saves max(busy) - max(busy - cost) in each step, with the
-maximum over the ranks. The communication itself is the least time that any rank spent in
-collectives, and the rest of that time is waiting.
+maximum over the ranks. The last rank to reach a collective waits for no other, so the least time
+that any rank spent in it is communication, and the rest is waiting.
 """
 
 from collections.abc import Iterator
@@ -40,7 +40,10 @@ class Comparison:
         self._group = group
         self._spans_nodes = spans_nodes
         in_collectives = table.of("communication")
-        self._communication = self._least(in_collectives)
+        self._waits = self._waits_in_collectives()
+        self._communication = self._least(in_collectives - self._waited())
+        # Where ranks are late in turn, each of them waits.
+        self._everyones_wait = self._least(in_collectives) - self._communication
         self._busy = table.of() - in_collectives
         self._busiest = group.maximum(self._busy)
         self._total_seconds = group.largest(float(table.of().sum()))
@@ -73,6 +76,24 @@ class Comparison:
 
     def _least(self, seconds: Tensor) -> Tensor:
         return -self._group.maximum(-seconds)
+
+    def _waits_in_collectives(self) -> list[float]:
+        """In each of this rank's. They are not known if the ranks call different numbers."""
+        collectives = self._table.collectives
+        columns = torch.tensor([collective.column for collective in collectives], dtype=torch.int64)
+        counts = columns.bincount(minlength=len(self._table.input_sizes))
+        if not torch.equal(self._least(counts), self._group.maximum(counts)):
+            return [0.0] * len(collectives)
+        seconds = torch.tensor([each.seconds for each in collectives], dtype=torch.float64)
+        return (seconds - self._least(seconds)).tolist() if collectives else []
+
+    def _waited(self, item: Item | None = None) -> Tensor:
+        """The seconds of each step in which this rank waited in those collectives, or in any."""
+        waited = [0.0] * len(self._table.input_sizes)
+        for collective, seconds in zip(self._table.collectives, self._waits, strict=True):
+            if item in (None, collective.item):
+                waited[collective.column] += seconds
+        return torch.tensor(waited, dtype=torch.float64)
 
     def _saved_without(self, seconds: Tensor) -> float:
         return float((self._busiest - self._group.maximum(self._busy - seconds)).sum())
@@ -108,7 +129,9 @@ class Comparison:
         assert item.cause
         seconds = self._table.seconds.get(item, torch.zeros_like(self._busy))
         if item.part == "communication":
-            saved = float(self._least(seconds).sum())
+            waited = self._waited(item)
+            needless_wait = torch.minimum(self._group.maximum(waited), self._everyones_wait)
+            saved = float((self._least(seconds - waited) + needless_wait).sum())
             return self._finding(item.cause, saved, _LEAST_SHARE, item.line)
         saved, ranks = self._saved_without(seconds), self._ranks_with(seconds)
         least = _LEAST_DATA_SHARE if item.cause == "data" else _LEAST_SHARE

@@ -35,6 +35,9 @@ class Mark(NamedTuple):
     phase: Phase
     line: Line | None  # that called a collective
     host_time: float
+    cpu_times: (
+        tuple[float, float] | None
+    )  # of this thread and of the process, around a backward pass
 
 
 class Span(NamedTuple):
@@ -44,6 +47,7 @@ class Span(NamedTuple):
     seconds: float  # on the device's clock
     reached: float  # the host's time when the device had finished all earlier spans
     left: float  # the host's time at the next mark
+    lent_seconds: float  # in which a backward pass waited for the core that gloo's threads had
 
     @property
     def exposed_seconds(self) -> float:
@@ -60,6 +64,7 @@ class Timeline(Listener):
         self.driving_lines: set[Line] = set()  # that run a pass or an update, like `trainer.fit()`
         self.has_ddp = False
         self._source = source
+        self._shares_cores = source.group.size > 1 and not source.accelerator.has_streams
         self._epochs: list[tuple[int, StepClock]] = []  # each with the index of its first mark
         self._input_size = 0
         self._phase_before_batch = Phase.BETWEEN
@@ -67,8 +72,11 @@ class Timeline(Listener):
     def enter(self, phase: Phase, line: Line | None = None) -> None:
         if self.is_open:
             self._clock.mark()
-            self.phase = phase
-            self.marks.append(Mark(len(self.input_sizes), phase, line, time.perf_counter()))
+            cpu_times = None
+            if self._shares_cores and Phase.BACKWARD in (self.phase, phase):
+                cpu_times = time.thread_time(), time.process_time()
+            self.phase, step = phase, len(self.input_sizes)
+            self.marks.append(Mark(step, phase, line, time.perf_counter(), cpu_times))
 
     def before_steps(self) -> None:
         if len(self.marks) < _MOST_MARKS:
@@ -126,9 +134,10 @@ class Timeline(Listener):
         for first, clock in self._epochs:
             reached = self.marks[first].host_time
             for index, seconds in enumerate(clock.intervals(), first):
-                step, phase, line, _ = self.marks[index]
-                left = self.marks[index + 1].host_time
-                yield index, Span(step, phase, line, max(0, seconds), reached, left)
+                start, end = self.marks[index : index + 2]
+                lent = min(seconds, _lent_seconds(start, end))
+                times = max(0, seconds), reached, end.host_time, max(0, lent)
+                yield index, Span(start.step, start.phase, start.line, *times)
                 reached += seconds
 
     def _begin_reduction(self) -> None:
@@ -138,6 +147,15 @@ class Timeline(Listener):
     def _note_driving_lines(self) -> None:
         if not self.input_sizes:
             self.driving_lines.update(stacks.user_lines(inspect.currentframe()))
+
+
+def _lent_seconds(start: Mark, end: Mark) -> float:
+    if not (start.phase is Phase.BACKWARD and start.cpu_times and end.cpu_times):
+        return 0
+    own, of_process = (
+        after - before for before, after in zip(start.cpu_times, end.cpu_times, strict=True)
+    )
+    return min(end.host_time - start.host_time - own, of_process - own)
 
 
 def _elements(inputs: Any) -> int:

@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
@@ -17,6 +18,15 @@ from epochbench.worker.script.events import script_line
 from epochbench.worker.script.loaders import Loader
 from epochbench.worker.script.watcher import Watcher
 from epochbench.worker.split.operators import WAITING
+
+
+def debugging_remarks() -> Iterator[str]:
+    """Its cost is spread over every line of both passes, so no line would be named."""
+    if torch.is_anomaly_enabled():
+        yield (
+            "autograd's anomaly detection is on, which slows both passes. Remove "
+            "set_detect_anomaly(True)"
+        )
 
 
 class Shuffling:

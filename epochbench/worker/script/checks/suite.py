@@ -10,7 +10,7 @@ from epochbench.worker import checks
 from epochbench.worker.script.checks import passes, settings, weights
 from epochbench.worker.script.checks.epoch import read_epoch
 from epochbench.worker.script.checks.overlap import Overlap
-from epochbench.worker.script.checks.remarks import Shuffling, Waits
+from epochbench.worker.script.checks.remarks import Shuffling, Waits, debugging_remarks
 from epochbench.worker.script.checks.repeats import Repeats, one_batch_only
 from epochbench.worker.script.gradients import GradientReader
 from epochbench.worker.script.watcher import Watcher
@@ -110,6 +110,7 @@ class Checks(NoChecks):
             *self._shuffling.remarks(loader),
             *self._waits.remarks(),
             *passes.remarks(reader),
+            *debugging_remarks(),
         ]
         observed: dict[str, Any] = {
             "scales": tuple(reader.scales),

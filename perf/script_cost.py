@@ -20,9 +20,16 @@ def main() -> None:
                 os.mkfifo(folder / name)
             start = os.open(folder / "alone", os.O_RDWR)
             os.write(start, b".")
-            with subprocess.Popen([sys.executable, script, folder, "alone", "watched", f"{TURNS}"]):
-                command = f"--script={script} {folder} watched alone {TURNS}"
-                bench(folder, command, "--topology=1x1", "--threads=1", f"--steps={steps - 10}")
+            copy = subprocess.Popen(
+                [sys.executable, script, folder, "alone", "watched", f"{TURNS}"]
+            )
+            options = [f"--script={script} {folder} watched alone {TURNS}", "--topology=1x1"]
+            options += [f"--allow-writes={folder}", "--threads=1", f"--steps={steps - 10}"]
+            try:
+                bench(folder, *options)
+                copy.wait(timeout=60)
+            finally:
+                copy.kill()  # or it would wait for its turn for ever
             watched, alone = (
                 list(map(float, (folder / f"{name}.txt").read_text().split()))[1 : TURNS - 1]
                 for name in ("watched", "alone")

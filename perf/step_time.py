@@ -32,6 +32,7 @@ from epochbench.worker import inspection
 from epochbench.worker.data import prepare
 from epochbench.worker.loop import Loop
 from epochbench.worker.rank import Rank, start
+from epochbench.worker.split import Splitter
 from epochbench.worker.telemetry import cores, sensors
 from epochbench.worker.training import WorkloadTraining
 from epochbench.workload import Context
@@ -88,7 +89,12 @@ def our_turn(rank: Rank, folder: Path) -> Callable[[], float]:
     telemetry = sensors.Sensors((), cpu_packages=True)
     loop = Loop(WorkloadTraining(rank))
     turns = itertools.cycle(rank.sampler.epoch(1).split(STEPS_A_TURN)[:-1])
-    return lambda: loop.run(next(turns), 1, [telemetry.window()]).seconds
+
+    def turn() -> float:
+        splitter = Splitter(loop.training, spans_nodes=False)  # new, as a long run stops marking
+        return loop.run(next(turns), 1, [telemetry.window(), splitter.window()]).seconds
+
+    return turn
 
 
 def compete(number: int, jobs: list[tasks.Train], batches: Batches, pairs: int) -> None:

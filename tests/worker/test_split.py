@@ -12,7 +12,7 @@ from epochbench.results.result import NoBaseline
 SLOW = ROOT / "perf/slow_script.py"
 STEPS = 20
 LOOP = """
-import gc, time, torch
+import gc, time, torch, weakref
 from torch import nn
 from torch.nn.functional import cross_entropy
 model, frozen = nn.Linear(256, 256), torch.randn(256, 256)
@@ -120,6 +120,13 @@ def test_a_costly_loss_or_teacher_is_a_forward_pass(rig, tmp_path, where, code):
     record, found = run_loop(rig, tmp_path, **{where: code})
     assert found == []
     assert record.step_split[0].forward > record.step_split[0].own_code
+
+
+def test_a_script_may_print_a_tensor_in_every_step(rig, tmp_path):
+    """Printing holds a guard of torch's in a frame, which the watching must not keep alive."""
+    code = "gc.disable(); x = rows[0, :2]; print(x); ref = weakref.ref(x); del x; assert not ref()"
+    record, _ = run_loop(rig, tmp_path, after_step=code)
+    assert record.flops_per_second > 0
 
 
 def test_a_process_that_is_stopped_for_a_while_has_no_line_blamed(rig, tmp_path):

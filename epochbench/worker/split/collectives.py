@@ -34,9 +34,7 @@ def _marked(collective: Callable[..., Any], timeline: Timeline) -> Callable[...,
         is_training = phase in _IN_AUTOGRAD or threading.current_thread() is threading.main_thread()
         if not is_training or phase in _IN_A_COLLECTIVE:
             return collective(*args, **kwargs)
-        frame = inspect.currentframe()
-        timeline.enter(*_caller(frame and frame.f_back))
-        del frame  # it would keep the arguments alive until the next garbage collection
+        timeline.enter(*_caller(inspect.currentframe()))
         try:
             return collective(*args, **kwargs)
         finally:
@@ -45,10 +43,10 @@ def _marked(collective: Callable[..., Any], timeline: Timeline) -> Callable[...,
     return marked
 
 
-def _caller(innermost: FrameType | None) -> tuple[Phase, Line | None]:
+def _caller(wrapper: FrameType | None) -> tuple[Phase, Line | None]:
     """An engine's own collective has no line. A barrier has one, whichever library passes it on."""
     phase = Phase.COLLECTIVE
-    for frame in stacks.frames(innermost):
+    for frame in stacks.frames(wrapper and wrapper.f_back):
         line = stacks.line_of(frame)
         if line:
             return phase, line

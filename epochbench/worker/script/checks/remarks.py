@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from itertools import islice
 from typing import Any
 from unittest.mock import patch
 
@@ -12,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from epochbench.locations import is_users
 from epochbench.results.findings import SourceLine, prefix
 from epochbench.worker.script.events import script_line
 from epochbench.worker.script.loaders import Loader
 from epochbench.worker.script.watcher import Watcher
+from epochbench.worker.split import stacks
 from epochbench.worker.split.operators import WAITING
 
 
@@ -85,15 +86,15 @@ class Waits:
     def _noting(self, call: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(call)
         def noting(*args: Any, **kwargs: Any) -> Any:
-            device, caller = self._watcher.accelerator.device, inspect.currentframe()
+            device = self._watcher.accelerator.device
             is_on_device = not (args and isinstance(args[0], Tensor)) or args[0].device == device
-            if (
-                is_on_device
-                and caller
-                and caller.f_back
-                and is_users(caller.f_back.f_code.co_filename)
-            ):
+            if is_on_device and _is_called_by_user():
                 self._steps[script_line()].add(self._watcher.steps)
             return call(*args, **kwargs)
 
         return noting
+
+
+def _is_called_by_user() -> bool:
+    """No variable may hold its own frame. That cycle would keep torch's guards in force."""
+    return any(map(stacks.line_of, islice(stacks.frames(inspect.currentframe()), 2, 3)))

@@ -24,7 +24,7 @@ RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 HABITS = set(sys.argv[1:])
 MICRO_BATCHES = 4 if "accumulate" in HABITS else 1
 STEPS_A_TURN = 10
-LENGTH = 64 // MICRO_BATCHES
+LENGTH = (4 if "short" in HABITS else 64) // MICRO_BATCHES
 
 
 class Sequences(Dataset[tuple[Tensor, int]]):

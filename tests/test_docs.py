@@ -106,7 +106,7 @@ def test_every_option_in_the_docs_exists_and_every_option_is_in_the_docs(project
     others |= {"--gpus", "--gpus-per-node", "--exclusive", "--gpu-bind", "--all-verdicts", "--lr"}
     others |= {"--nv", "--map-by", "--ppn", "--nnodes", "--config_file", "--node-rank"}
     others |= {"--master-addr", "--no-python", "--hostfile", "--body-file", "--amp"}
-    others |= {"--batch-size", "--hf-token", "--max-tokens"}
+    others |= {"--log-every", "--hf-token", "--max-tokens"}
     assert flags(text) - flags(suite + tools) <= others
     assert flags(own) - flags(text) <= {"--help", "--trace"}
 

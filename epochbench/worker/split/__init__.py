@@ -7,6 +7,8 @@ two for one rank, and `slowdowns` compares the ranks.
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import torch
+
 from epochbench.results.split import Slowdown, StepSplit
 from epochbench.worker.events import Source
 from epochbench.worker.split import costs, slowdowns
@@ -46,6 +48,10 @@ class Splitter:
 
     def read(self) -> tuple[StepSplit | None, list[Slowdown]]:
         """This rank's split, and the findings of all ranks. They call this together."""
+        with torch.device("cpu"):  # a script may have set another default
+            return self._read()
+
+    def _read(self) -> tuple[StepSplit | None, list[Slowdown]]:
         group = self._source.group
         marked = int(-group.largest(-len(self._timeline.input_sizes)))
         steps = [step for step in range(marked) if step not in self.paused_steps]

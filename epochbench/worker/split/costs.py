@@ -209,4 +209,4 @@ class CostTable:
 
 
 def _tensor(values: Sequence[float]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device="cpu")
+    return torch.tensor(values, dtype=torch.float64)

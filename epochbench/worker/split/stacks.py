@@ -39,8 +39,8 @@ def frames(innermost: FrameType | None) -> Iterator[FrameType]:
 
 def line_of(frame: FrameType) -> Line | None:
     """None unless it is the user's."""
-    file = frame.f_code.co_filename
-    return (file, frame.f_lineno or 0) if _is_users(file) else None
+    file = _users_file(frame.f_code.co_filename)
+    return (file, frame.f_lineno or 0) if file else None
 
 
 def user_lines(innermost: FrameType | None) -> Iterator[Line]:
@@ -63,7 +63,10 @@ def place_of(innermost: FrameType) -> Place:
     return Place(line, callee, is_in_module)
 
 
-_is_users = cache(locations.is_users)
+@cache
+def _users_file(file: str) -> str | None:
+    """As JSON can carry it to the other ranks, since a path may not be UTF-8."""
+    return file.encode(errors="backslashreplace").decode() if locations.is_users(file) else None
 
 
 @cache

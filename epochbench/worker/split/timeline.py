@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -161,6 +161,6 @@ def _lent_seconds(start: Mark, end: Mark) -> float:
 def _elements(inputs: Any) -> int:
     if isinstance(inputs, Tensor):
         return inputs.numel()
-    if isinstance(inputs, dict):
+    if isinstance(inputs, Mapping):
         inputs = list(inputs.values())
     return sum(map(_elements, inputs)) if isinstance(inputs, list | tuple) else 0

@@ -56,6 +56,11 @@ def plain(text: str) -> str:
     return "".join(char if char.isprintable() else "?" for char in text.partition("\n")[0])
 
 
+def encodable(text: str) -> str:
+    """Paths that are not UTF-8 reach Python as lone surrogates, which JSON cannot carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def figure(value: float) -> str:
     if 0 < value < 1e-4:  # without an exponent
         return f"{value:.{1 - math.floor(math.log10(value))}f}"

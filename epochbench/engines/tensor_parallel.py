@@ -141,10 +141,7 @@ class ShardedTensorParallel(TensorParallel, FSDP):
 
     @classmethod
     def axes(cls, case: Case) -> Axes:
-        topology = case.topology
-        if topology.nodes > 1:
-            return Axes(tp_size=topology.per_node)
-        return Axes(tp_size=2 if topology.per_node % 2 == 0 else 1)
+        return Axes(tp_size=case.topology.group_size)
 
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:

@@ -43,6 +43,13 @@ class Topology(Record):
     def devices(self) -> int:
         return self.nodes * self.per_node
 
+    @property
+    def group_size(self) -> int:
+        """The devices that split a sharded model among them: a node, or a pair on one node."""
+        if self.nodes > 1:
+            return self.per_node
+        return 2 if self.per_node % 2 == 0 else 1
+
     def __str__(self) -> str:
         return f"{self.nodes}x{self.per_node}"
 

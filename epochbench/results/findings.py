@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from epochbench import text
 from epochbench.record import Record
 from epochbench.results.verification import Verdict, Verification
 
@@ -24,8 +25,7 @@ class SourceLine(Record):
 
     @classmethod
     def of(cls, path: Path, number: int) -> Self:
-        name = path.name.encode(errors="backslashreplace").decode()  # it may not be UTF-8
-        return cls(file=name, number=number)
+        return cls(file=text.encodable(path.name), number=number)
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.number}"

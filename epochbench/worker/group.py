@@ -12,6 +12,7 @@ import torch.distributed as dist
 from pydantic import ConfigDict, TypeAdapter
 from torch import Tensor
 
+from epochbench import text
 from epochbench.accelerator import Accelerator, torch_private
 from epochbench.launch import network
 from epochbench.launch.agent.child import LISTENER_VARIABLE
@@ -92,9 +93,7 @@ class Group:
         """That of the lowest rank that has one."""
         if not self.largest(bool(message)):
             return None
-        # It may name a path that is not UTF-8.
-        printable = (message or "").encode(errors="backslashreplace").decode()
-        return next(filter(None, self.gather(printable, str)))
+        return next(filter(None, self.gather(text.encodable(message or ""), str)))
 
     def first_finding(self, finding: Finding | None) -> Finding | None:
         """That of the lowest rank that has one."""

@@ -58,10 +58,7 @@ class ShardedContextParallel(_SplitsSequences, FSDP):
 
     @classmethod
     def axes(cls, case: Case) -> Axes:
-        topology = case.topology
-        if topology.nodes > 1:
-            return Axes(cp_size=topology.per_node)
-        return Axes(cp_size=2 if topology.per_node % 2 == 0 else 1)
+        return Axes(cp_size=case.topology.group_size)
 
     @classmethod
     def skip_reason(cls, case: Case) -> str | None:

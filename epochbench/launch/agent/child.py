@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn
 
+from epochbench import text
 from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.launch.messages import Ended, Fault, Start
@@ -128,7 +129,7 @@ def _fault(error: BaseException, order: Start) -> Fault:
     at = time.time()
     mask = Masker(order.secrets).text
     if isinstance(error, InputError):
-        return Fault(kind="input", summary=_printable(mask(str(error))), at=at)
+        return Fault(kind="input", summary=text.encodable(mask(str(error))), at=at)
     no_memory = (
         isinstance(error, MemoryError)
         or getattr(error, "errno", None) == errno.ENOMEM
@@ -138,15 +139,10 @@ def _fault(error: BaseException, order: Start) -> Fault:
     first_line = mask(str(error)).strip().partition("\n")[0]
     return Fault(
         kind=kind,
-        summary=_printable(f"{type(error).__name__}: {first_line}".removesuffix(": ")),
-        traceback=_printable(mask("".join(traceback.format_exception(error)))),
+        summary=text.encodable(f"{type(error).__name__}: {first_line}".removesuffix(": ")),
+        traceback=text.encodable(mask("".join(traceback.format_exception(error)))),
         at=at,
     )
-
-
-def _printable(text: str) -> str:
-    """Paths that are not UTF-8 reach Python as lone surrogates, which JSON cannot carry."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _end(ended: Ended, fds: Descriptors, *, tidily: bool = False) -> NoReturn:

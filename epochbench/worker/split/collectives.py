@@ -3,9 +3,10 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 from epochbench.accelerator import torch_private
 from epochbench.worker.split import stacks
@@ -18,14 +19,11 @@ _IN_A_COLLECTIVE = Phase.COLLECTIVE, Phase.BARRIER
 
 @contextmanager
 def marking_collectives(timeline: Timeline) -> Iterator[None]:
-    originals = [(owner, name, vars(owner)[name]) for owner, name in torch_private.collectives()]
-    for owner, name, _ in originals:
-        setattr(owner, name, _marked(getattr(owner, name), timeline))
-    try:
+    with ExitStack() as patches:
+        for owner, name in torch_private.collectives():
+            marked = _marked(getattr(owner, name), timeline)
+            patches.enter_context(patch.object(owner, name, marked))
         yield
-    finally:
-        for owner, name, original in originals:
-            setattr(owner, name, original)
 
 
 def _marked(collective: Callable[..., Any], timeline: Timeline) -> Callable[..., Any]:

@@ -39,6 +39,7 @@ class Comparison:
         self._table = table
         self._group = group
         self._spans_nodes = spans_nodes
+        self._totals = {item: float(row.sum()) for item, row in table.seconds.items()}
         in_collectives = table.of("communication")
         self._waits = self._waits_in_collectives()
         self._communication = self._least(in_collectives - self._waited())
@@ -112,11 +113,8 @@ class Comparison:
         source = SourceLine.of(Path(line[0]), line[1]) if line else None
         return Slowdown(cause=cause, share=share, line=source, ranks=ranks)
 
-    def _totals(self) -> dict[Item, float]:
-        return {item: float(row.sum()) for item, row in self._table.seconds.items()}
-
     def _candidates(self) -> list[Item]:
-        totals = self._totals()
+        totals = self._totals
         least = _LEAST_SHARE * self._total_seconds / self._group.size  # ranks may take turns
         own = [item for item in totals if item.cause and totals[item] >= least]
         own = sorted(own, key=totals.__getitem__, reverse=True)[:_MOST_CANDIDATES]
@@ -138,14 +136,14 @@ class Comparison:
         return self._finding(item.cause, saved, least, item.line, ranks)
 
     def _ranks_with(self, seconds: Tensor) -> tuple[int, ...]:
-        """None if all have it."""
+        """The ranks that have this cost. It is empty if all of them have it."""
         totals = self._group.gather(float(seconds.sum()), float)
         ranks = tuple(rank for rank, total in enumerate(totals) if total >= max(totals) / 3)
         return ranks if len(ranks) < len(totals) else ()
 
     def _of_loader(self) -> Slowdown | None:
         """Where no single line is slow."""
-        seconds, totals = self._table.of("data"), self._totals()
+        seconds, totals = self._table.of("data"), self._totals
         own = [item for item in totals if item.cause == "data"]
         busiest = self._gather([max(own, key=totals.__getitem__)] if own else [])
         ranks = self._ranks_with(seconds)
@@ -184,7 +182,7 @@ class Comparison:
 
     def _line_of_straggler(self, rank: int, saved_seconds: float) -> Line | None:
         """One that explains most of its lateness, and on which no other rank was seen."""
-        totals = self._totals()
+        totals = self._totals
         computing = [item for item in totals if item.line and not item.cause]
         by_rank = self._gather(computing)
         elsewhere = {item.line for other in by_rank[:rank] + by_rank[rank + 1 :] for item in other}

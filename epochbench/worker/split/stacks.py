@@ -6,7 +6,7 @@ from functools import cache
 from types import FrameType
 from typing import NamedTuple
 
-from epochbench import locations
+from epochbench import locations, text
 from epochbench.accelerator import torch_private
 
 Line = tuple[str, int]  # a file, and a line's number
@@ -65,8 +65,7 @@ def place_of(innermost: FrameType) -> Place:
 
 @cache
 def _users_file(file: str) -> str | None:
-    """As JSON can carry it to the other ranks, since a path may not be UTF-8."""
-    return file.encode(errors="backslashreplace").decode() if locations.is_users(file) else None
+    return text.encodable(file) if locations.is_users(file) else None
 
 
 @cache

@@ -2,13 +2,25 @@
 
 from typing import Any
 
-from lightning.fabric.plugins import DeepSpeedPrecision
-from lightning.fabric.strategies import DeepSpeedStrategy, ParallelStrategy
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import DeepSpeedPrecision, Precision
+from lightning.fabric.strategies import DeepSpeedStrategy, ParallelStrategy, Strategy
 
 
 def without_wrapper(model: Any) -> Any:
     """Fabric's own wrapper has no precision to apply here, and would add 1% to a short step."""
     return getattr(model, "_forward_module", model)
+
+
+def adds_to_backward(fabric: Fabric) -> bool:
+    """Whether `fabric.backward(loss)` does more than `loss.backward()`."""
+    strategy, precision = fabric.strategy, fabric.strategy.precision
+    methods = [(strategy, Strategy, "backward"), (fabric, Fabric, "backward")]
+    methods += [(precision, Precision, f"{when}backward") for when in ("pre_", "", "post_")]
+    return any(
+        getattr(getattr(owner, name), "__func__", None) is not getattr(base, name)
+        for owner, base, name in methods
+    )
 
 
 class KeepingWeightTypes(DeepSpeedPrecision):

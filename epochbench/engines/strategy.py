@@ -60,6 +60,7 @@ class Strategy:
     optimizer_class: type | None = None  # the workload's, before any engine has wrapped it
     optimizer_is_elementwise = False
     hazards: tuple[Hazard, ...] = ()  # what `wrap` must allow for
+    _needs_fabrics_backward = True
 
     def __init__(
         self, case: Case, workload: Workload, rank_info: RankInfo, device: torch.device
@@ -147,6 +148,7 @@ class Strategy:
         self.clip_norm = clip_norm
         self.model, self.optimizer = self.wrap(objective, make)
         self._forward = fabric_private.without_wrapper(self.model)
+        self._needs_fabrics_backward = fabric_private.adds_to_backward(self.fabric)
 
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
         model = self.fabric.setup_module(objective)
@@ -181,7 +183,11 @@ class Strategy:
         return loss
 
     def backward(self, loss: Tensor) -> None:
-        self.fabric.backward(self.scaler.scale(loss))
+        scaled = self.scaler.scale(loss)
+        if self._needs_fabrics_backward:
+            self.fabric.backward(scaled)
+        else:
+            scaled.backward()  # type: ignore[no-untyped-call]
 
     def step(self) -> None:
         if self.clip_norm is not None:

@@ -78,13 +78,16 @@ class Source(ABC):
         self.listeners: list[Listener] = []
 
     @contextmanager
-    def listening(self, *listeners: Listener) -> Iterator[None]:
-        self.listeners += listeners
+    def listening(self, *listeners: Listener, first: bool = False) -> Iterator[None]:
+        """With `first`, they get each event before those that are listening already."""
+        self.set_listeners([*listeners, *self.listeners] if first else [*self.listeners, *listeners])
         try:
             yield
         finally:
-            for listener in listeners:
-                self.listeners.remove(listener)
+            self.set_listeners([other for other in self.listeners if other not in listeners])
+
+    def set_listeners(self, listeners: list[Listener]) -> None:
+        self.listeners = listeners
 
     @property
     @abstractmethod

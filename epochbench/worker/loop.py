@@ -155,12 +155,13 @@ class Loop:
         training, count = self.training, len(indices)
         losses = torch.empty(count, dtype=torch.float32, device=training.accelerator.device)
         batches = training.batches(indices.flatten(0, 1))
+        loss_slots = losses.split(1)  # now, as indexing would cost each timed step an operator
         stopwatch = Stopwatch(training)
         with stopwatch.running(windows):
             for step in range(count):
                 epochs_done = epoch - 1 + step / count if epoch else epoch
                 loss = training.step(batches, epochs_done)
-                losses[step] = loss
+                loss_slots[step].copy_(loss)
                 self._show_progress(loss)
         return stopwatch.read(losses.cpu(), training.rank.tokens.total())
 

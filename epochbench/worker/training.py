@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -48,6 +49,9 @@ class WorkloadTraining(Source):
         self._reader = GradientReader(self, rank, self.passes, tolerance.audit)
         self._audited: list[StepGradients] = []
         self._schedule = Schedule(self.optimizer, rank.workload, rank.case.epochs)
+        self._phases: defaultdict[str, AbstractContextManager[None]] = defaultdict(
+            nullcontext, backward=_BackwardEvents(self), optimizer=_UpdateEvents(self)
+        )
         self._counting = ExitStack()
         self._counting.enter_context(self.counters.counting(self.passes))
         self._counting.enter_context(self.passes.observed_by(_PassEvents(self)))
@@ -86,7 +90,7 @@ class WorkloadTraining(Source):
         counters = self.counters
         sets_rates = self._schedule.follow(self.optimizer, epochs_done)
         counters.begin_step(sets_rates=sets_rates)
-        loss = self.rank.step(map(counters.offer, batches), phase=self._phase)
+        loss = self.rank.step(map(counters.offer, batches), phase=self._phases.__getitem__)
         counters.end_step()
         if self.rank.workload.after_step and epochs_done is not None:
             with counters.accepting_changes():
@@ -121,24 +125,38 @@ class WorkloadTraining(Source):
             listener.before_batch()
         return time.perf_counter()
 
-    def _phase(self, name: str) -> AbstractContextManager[None]:
-        if name == "backward":
-            return self._going_back()
-        return self._updating() if name == "optimizer" else nullcontext()
 
-    @contextmanager
-    def _going_back(self) -> Iterator[None]:
-        yield
-        for listener in self.listeners:
-            listener.after_backward()
+class _BackwardEvents:
+    """Surrounds the backward pass. A class costs a timed step less than `contextmanager` does."""
 
-    @contextmanager
-    def _updating(self) -> Iterator[None]:
-        for listener in self.listeners:
-            listener.before_update(self.optimizer)
-        yield
-        for listener in self.listeners:
-            listener.after_update(self.optimizer)
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        """The loss's hook tells when the pass really begins."""
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            for listener in self._source.listeners:
+                listener.after_backward()
+
+
+class _UpdateEvents:
+    """Surrounds the optimizer's step."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        optimizer = self._source.optimizer
+        for listener in self._source.listeners:
+            listener.before_update(optimizer)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            optimizer = self._source.optimizer
+            for listener in self._source.listeners:
+                listener.after_update(optimizer)
 
 
 class _PassEvents(Observer):

@@ -16,6 +16,8 @@ from epochbench.tasks import Data
 from epochbench.worker.data.sampling import STREAM_EPOCH
 from epochbench.workload import Workload
 
+_SHORT_CUT_DEPTH = 3  # as in a model's `(args, kwargs)`, with a dict among the arguments
+
 Columns = list[Tensor] | dict[str, Tensor]
 
 
@@ -85,6 +87,16 @@ def every_tensor(batch: Any, depth: float = 8, *, in_objects: bool = True) -> It
         parts = (getattr(batch, name, None) for name in names)
     for part in parts:
         yield from every_tensor(part, depth - 1, in_objects=in_objects)
+
+
+def first_tensor(batch: Any) -> Tensor | None:
+    """The first of `every_tensor`. Timed steps call this, so the usual batches get a short cut."""
+    first = batch
+    for _ in range(_SHORT_CUT_DEPTH):
+        if type(first) not in (list, tuple, dict) or not first:
+            break
+        first = next(iter(first.values())) if type(first) is dict else first[0]
+    return first if isinstance(first, Tensor) else next(every_tensor(batch), None)
 
 
 def digest_of(tensors: Iterable[Tensor]) -> bytes:

@@ -59,13 +59,12 @@ class Discovery(Listener):
 
     @contextmanager
     def first_step(self) -> Iterator[None]:
-        self._watcher.listeners.insert(0, self)  # the others need the models at the first update
         with (
+            self._watcher.listening(self, first=True),  # the others need the models at the update
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
         ):
             yield
-        self._watcher.listeners.remove(self)
         self._watcher.watch_models(list(self._outermost))
         if self.precision == "fp32" and self._watcher.accelerator.uses_tf32():
             self.precision = "tf32"

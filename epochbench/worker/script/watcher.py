@@ -33,7 +33,7 @@ from epochbench.errors import InputError
 from epochbench.launch.heartbeat import Heartbeat
 from epochbench.record import Record
 from epochbench.results.findings import Finding
-from epochbench.worker.events import NO_FINITE_GRADIENT, Source
+from epochbench.worker.events import NO_FINITE_GRADIENT, Listener, Source
 from epochbench.worker.group import Group
 from epochbench.worker.script.events import Clip, Fetch, ScriptListener, Update, script_line
 from epochbench.worker.script.loaders import Collated, Loader, Loaders
@@ -88,6 +88,7 @@ class Watcher(Source):
         self.guard = _Guard(end)
         self.in_backward = False
         self.is_time_first = False  # in its model's input
+        self._script_listeners: list[ScriptListener] = []
         self._hooks = ExitStack()
         self._update_depth = self._passes_at_step = self._updates_begun = 0
         self._unscaled: Tensor | None = None
@@ -138,7 +139,7 @@ class Watcher(Source):
             self.wrap(nn.utils, name, self._clip)
         for owner in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
             self.wrap(owner, "start_processes", self._spawn)
-        os.register_at_fork(after_in_child=self.listeners.clear)  # a loader's workers
+        os.register_at_fork(after_in_child=lambda: self.set_listeners([]))  # a loader's workers
         next(measurement)
 
     def interrupt(self, error: BaseException) -> None:
@@ -156,9 +157,9 @@ class Watcher(Source):
         for module in self._inside:
             module.register_forward_pre_hook(self._forward, with_kwargs=True)
 
-    @property
-    def _script_listeners(self) -> list[ScriptListener]:
-        return [listener for listener in self.listeners if isinstance(listener, ScriptListener)]
+    def set_listeners(self, listeners: list[Listener]) -> None:
+        super().set_listeners(listeners)
+        self._script_listeners = [one for one in listeners if isinstance(one, ScriptListener)]
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """For the rest of the run. `around` gets the original, and then the call's arguments."""

@@ -28,6 +28,8 @@ def marking_collectives(timeline: Timeline) -> Iterator[None]:
 
 def _marked(collective: Callable[..., Any], timeline: Timeline) -> Callable[..., Any]:
     def marked(*args: Any, **kwargs: Any) -> Any:
+        if not timeline.is_open:
+            return collective(*args, **kwargs)
         phase = timeline.phase
         is_training = phase in _IN_AUTOGRAD or threading.current_thread() is threading.main_thread()
         if not is_training or phase in _IN_A_COLLECTIVE:

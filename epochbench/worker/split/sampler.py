@@ -1,4 +1,7 @@
-"""Notes which of the user's lines is running, from a thread that wakes 100 times a second.
+"""Notes which of the user's lines is running, from a thread that wakes up to 100 times a second.
+
+A sample takes about 0.1 ms from the step. So after two seconds the interval grows with the time
+sampled, which keeps the error that of 400 samples and makes the cost to a long run vanish.
 
 A profiler that hooks every call would slow the timed steps, and one in another process needs
 ptrace, which clusters often deny.
@@ -14,14 +17,15 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from epochbench.worker.split import stacks
 from epochbench.worker.split.stacks import Callee, Line, Place
 from epochbench.worker.split.timeline import Phase, Timeline
 
-_INTERVAL_SECONDS = 0.01
-_SAMPLES_TO_DOUBLE_INTERVAL = 1000  # so that a long run keeps few
+_SHORTEST_INTERVAL_SECONDS = 0.01
+_INTERVAL_SHARE = 1 / 200  # of the time sampled so far
 _SHORT_SWITCH_SECONDS = 0.0002
 _SUSPECT_SHARE = 0.03  # of the sampled time
 _OLDEST_GENERATION = 2
@@ -48,12 +52,14 @@ class Sampler:
         self.samples: list[Sample] = []
         self.collections: list[Collection] = []
         self._timeline = timeline
+        self._sampled_seconds = 0.0
         self._collecting_seconds = 0.0
         self._collection_began: float | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        stop, switch_seconds = threading.Event(), sys.getswitchinterval()
+        switch_seconds = sys.getswitchinterval()
+        stop: SimpleQueue[None] = SimpleQueue()  # an Event would wait in Python, holding the GIL
         thread = threading.Thread(target=self._run, args=(threading.get_ident(), stop), daemon=True)
         thread.start()
         gc.callbacks.append(self._note_collection)
@@ -61,7 +67,7 @@ class Sampler:
             yield
         finally:
             gc.callbacks.remove(self._note_collection)
-            stop.set()
+            stop.put(None)
             thread.join()
             sys.setswitchinterval(switch_seconds)
 
@@ -72,22 +78,24 @@ class Sampler:
             line, callee, _ = sample.place
             if callee is Callee.COMPILED:
                 return False  # it would be compiled again
-            phase = self._timeline.marks[sample.mark].phase
+            phase = self._timeline.mark(sample.mark).phase
             if line and callee is not Callee.MODULE and phase in (Phase.FORWARD, Phase.BETWEEN):
                 seconds[line] += sample.seconds  # type: ignore[assignment]
         total = sum(sample.seconds for sample in self.samples)
         return max(seconds.values(), default=0) > _SUSPECT_SHARE * total
 
-    def _run(self, training_thread: int, stop: threading.Event) -> None:
+    def _run(self, training_thread: int, stop: SimpleQueue[None]) -> None:
         if os.sched_getscheduler(0) == os.SCHED_BATCH:  # under which this thread would wake late
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
         jitter = random.Random(0)  # or samples could keep pace with the steps
         then, cpu_then = self._time_outside_collections(), time.process_time()
-        while True:
-            interval = _INTERVAL_SECONDS * (1 + len(self.samples) / _SAMPLES_TO_DOUBLE_INTERVAL)
-            if stop.wait(interval * jitter.uniform(0.5, 1.5)):
-                return
+        while not self._timeline.is_full:
+            interval = max(_SHORTEST_INTERVAL_SECONDS, _INTERVAL_SHARE * self._sampled_seconds)
+            try:
+                return stop.get(timeout=interval * (0.5 + jitter.random()))
+            except Empty:
+                self._sampled_seconds += interval
             now, cpu_now = self._time_outside_collections(), time.process_time()
             # A sleeping line lets this thread wake on time, and a busy one uses the CPU.
             running = min(now - then, cpu_now - cpu_then + 2 * interval)
@@ -102,7 +110,7 @@ class Sampler:
     def _add(self, place: Place, running: float, stalled: float, interval: float) -> None:
         """A late sample says nothing of the phases before its own."""
         mark, now = len(self._timeline.marks) - 1, time.perf_counter()
-        most = now - self._timeline.marks[mark].host_time + 2 * interval
+        most = now - self._timeline.mark(mark).host_time + 2 * interval
         self.samples.append(Sample(mark, now, min(running, most), min(stalled, most), place))
 
     def _time_outside_collections(self) -> float:

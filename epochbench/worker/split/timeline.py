@@ -35,9 +35,7 @@ class Mark(NamedTuple):
     phase: Phase
     line: Line | None  # that called a collective
     host_time: float
-    cpu_times: (
-        tuple[float, float] | None
-    )  # of this thread and of the process, around a backward pass
+    cpu_times: tuple[float, float] | None  # this thread's and the process's, around a backward pass
 
 
 class Span(NamedTuple):
@@ -59,7 +57,8 @@ class Timeline(Listener):
     def __init__(self, source: Source) -> None:
         self.phase = Phase.BETWEEN
         self.is_open = False
-        self.marks: list[Mark] = []
+        self.is_full = False
+        self.marks: list[tuple[Any, ...]] = []  # the fields of `Mark`, which is slower to make
         self.input_sizes: list[int] = []  # the elements that the models got, in each step
         self.driving_lines: set[Line] = set()  # that run a pass or an update, like `trainer.fit()`
         self.has_ddp = False
@@ -75,11 +74,14 @@ class Timeline(Listener):
             cpu_times = None
             if self._shares_cores and Phase.BACKWARD in (self.phase, phase):
                 cpu_times = time.thread_time(), time.process_time()
-            self.phase, step = phase, len(self.input_sizes)
-            self.marks.append(Mark(step, phase, line, time.perf_counter(), cpu_times))
+            self.phase = phase
+            self.marks.append((len(self.input_sizes), phase, line, time.perf_counter(), cpu_times))
+
+    def mark(self, index: int) -> Mark:
+        return Mark(*self.marks[index])
 
     def before_steps(self) -> None:
-        if len(self.marks) < _MOST_MARKS:
+        if not self.is_full:
             self._clock = self._source.accelerator.step_clock()
             self._epochs.append((len(self.marks), self._clock))
             self.is_open = True
@@ -94,7 +96,8 @@ class Timeline(Listener):
             self.enter(self._phase_before_batch)
 
     def before_forward(self, model: nn.Module, inputs: Any) -> None:
-        self.has_ddp |= isinstance(model, DistributedDataParallel)
+        if not self.input_sizes:
+            self.has_ddp |= isinstance(model, DistributedDataParallel)
         if self.is_open and self.phase is Phase.BETWEEN:
             self.enter(Phase.FORWARD)
             if self._source.group.size > 1:
@@ -124,7 +127,8 @@ class Timeline(Listener):
             self.input_sizes.append(self._input_size)
             self._input_size = 0
             self.enter(Phase.BETWEEN)
-            self.is_open = len(self.marks) < _MOST_MARKS
+            self.is_full = len(self.marks) >= _MOST_MARKS
+            self.is_open = not self.is_full
 
     def end_epoch(self) -> None:
         self.is_open = False
@@ -132,9 +136,9 @@ class Timeline(Listener):
     def spans(self) -> Iterator[tuple[int, Span]]:
         """Each with the index of its mark. The device must have been synchronised."""
         for first, clock in self._epochs:
-            reached = self.marks[first].host_time
+            reached = self.mark(first).host_time
             for index, seconds in enumerate(clock.intervals(), first):
-                start, end = self.marks[index : index + 2]
+                start, end = self.mark(index), self.mark(index + 1)
                 lent = min(seconds, _lent_seconds(start, end))
                 times = max(0, seconds), reached, end.host_time, max(0, lent)
                 yield index, Span(start.step, start.phase, start.line, *times)
@@ -161,6 +165,6 @@ def _lent_seconds(start: Mark, end: Mark) -> float:
 def _elements(inputs: Any) -> int:
     if isinstance(inputs, Tensor):
         return inputs.numel()
-    if isinstance(inputs, Mapping):
-        inputs = list(inputs.values())
-    return sum(map(_elements, inputs)) if isinstance(inputs, list | tuple) else 0
+    if isinstance(inputs, (list, tuple)):
+        return sum(map(_elements, inputs))
+    return sum(map(_elements, inputs.values())) if isinstance(inputs, Mapping) else 0

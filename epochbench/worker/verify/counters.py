@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,13 +22,14 @@ from epochbench.accelerator.torch_private import version_of
 from epochbench.engines.objective import Objective
 from epochbench.engines.strategy import Strategy
 from epochbench.results.findings import Figure, Finding, Findings
-from epochbench.worker.data.batches import every_tensor
+from epochbench.worker.data.batches import first_tensor
 from epochbench.worker.verify.gradients import NOT_ZEROED
 from epochbench.worker.verify.passes import Observer, Passes, plain_name
 
 SETTINGS = "lr", "weight_decay", "momentum", "dampening", "betas", "eps", "alpha", "rho", "lr_decay"
 # A scaler halves its way down from 2**16 at first. Later it overflows once in about 2,000 steps.
 FIRST_OVERFLOWS, _LATER_OVERFLOW_SHARE = 16, 0.1
+_is_training, _requires_grad = attrgetter("training"), attrgetter("requires_grad")
 
 
 class Counters(Observer):
@@ -78,7 +80,7 @@ class Counters(Observer):
                 self._settings[key][0] = group.get("lr")
 
     def offer(self, batch: Any) -> Any:
-        first = next(every_tensor(batch), None)
+        first = first_tensor(batch)
         self._offered += _samples(first)
         self._offered_tensor = id(first)
         return batch
@@ -110,7 +112,7 @@ class Counters(Observer):
         if not torch.is_grad_enabled():
             return
         self._check_modes()
-        first = next(every_tensor(batch), None)
+        first = first_tensor(batch)
         if first is not None:
             last, self._last_batch = self._last_batch, (weakref.ref(first), version_of(first))
             is_old = last and last[0]() is first and last[1] == version_of(first)
@@ -120,7 +122,7 @@ class Counters(Observer):
     def after_forward(self, batch: Any, loss: Tensor) -> None:
         if loss.requires_grad:
             self._modes = self._read_modes()
-            samples = _samples(next(every_tensor(batch), None))
+            samples = _samples(first_tensor(batch))
             loss.register_hook(partial(self._backward_begins, samples))
 
     def skipped_steps(self) -> int:
@@ -188,24 +190,23 @@ class Counters(Observer):
             key = id(group)
             if key in self._unchecked:
                 self._unchecked.remove(key)
-                for name, planned in zip(SETTINGS, self._settings[key], strict=True):
-                    used = group.get(name)
-                    if used is not planned and used != planned:
-                        self._found(
-                            "optimizer setting",
-                            "the optimizer's {name} was {used}, and not {planned}",
-                            name=name,
-                            used=f"{used}",
-                            planned=f"{planned}",
-                        )
+                settings = list(map(group.get, SETTINGS))
+                if settings != self._settings[key]:
+                    self._name_changed_setting(settings, self._settings[key])
+
+    def _name_changed_setting(self, settings: list[Any], planned_settings: list[Any]) -> None:
+        for name, used, planned in zip(SETTINGS, settings, planned_settings, strict=True):
+            if used is not planned and used != planned:
+                template = "the optimizer's {name} was {used}, and not {planned}"
+                figures = {"name": name, "used": f"{used}", "planned": f"{planned}"}
+                self._found("optimizer setting", template, **figures)
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         for group in optimizer.param_groups:
             self._settings[id(group)] = list(map(group.get, SETTINGS))
 
     def _read_modes(self) -> list[bool]:
-        modes = [module.training for module in self._modules]
-        return modes + [weight.requires_grad for weight in self._weights]
+        return [*map(_is_training, self._modules), *map(_requires_grad, self._weights)]
 
     def _check_modes(self) -> None:
         modes = self._read_modes()

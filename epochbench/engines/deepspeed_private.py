@@ -11,7 +11,12 @@ from deepspeed.runtime.zero.config import get_zero_config
 __all__ = ["get_zero_config", "see_memory_usage"]
 
 MODEL_STEP = "_take_model_step"  # of the engine: the part of `step` that updates the weights
-LAZY_IMPORTS = "deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"
+MUON = "deepspeed.runtime.zero.muon.muon_optimizer"
+LAZY_IMPORTS = (
+    "deepspeed.comm.mori",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.quantization.config",
+)
 
 
 def use_plain_gloo(ranks_per_node: int) -> None:

@@ -1,10 +1,19 @@
 """Our use of Lightning Fabric's private parts. Tested from lightning 2.6."""
 
+from functools import cache
 from typing import Any
 
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import DeepSpeedPrecision, Precision
 from lightning.fabric.strategies import DeepSpeedStrategy, ParallelStrategy, Strategy
+from lightning.fabric.utilities import registry
+
+
+def find_callback_factories() -> None:
+    """Once, where each new Fabric would search the installed packages for them."""
+    module: Any = registry
+    module.entry_points = cache(module.entry_points)
+    module.entry_points(group="lightning.fabric.callbacks_factory")
 
 
 def without_wrapper(model: Any) -> Any:

@@ -56,7 +56,7 @@ class Zero(Strategy):
     takes_deepspeed_config = True
     has_bf16_mode = True
     footprint = zero_footprint.ZeroFootprint
-    late_imports = deepspeed_private.LAZY_IMPORTS
+    late_imports = "epochbench.engines.deepspeed_import", *deepspeed_private.LAZY_IMPORTS
 
     @classmethod
     def config(cls, case: Case, clip_norm: float | None, parameters: int) -> zero_config.Config:

@@ -60,6 +60,10 @@ class Summary:
             *session.checkpoints.records.values(),
         ]
 
+    def pytest_sessionstart(self) -> None:
+        if self._plugin.is_saving:
+            self._session.run.early_work.append(self._plugin.look_up_origin)
+
     def pytest_collection_finish(self) -> None:
         if self._session.has_work:
             self._plugin.save_through(lambda: self._save(is_final=True))

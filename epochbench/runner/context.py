@@ -39,6 +39,8 @@ class RunContext:
         self._data: dict[tuple[Path, Context], tasks.Data] = {}
         self._fingerprints: dict[tuple[Path, Context], Fingerprint | None] = {}
         self._closers: list[Callable[[], None]] = []
+        # Slow look-ups, which the leader makes while it waits for the agents to import torch.
+        self.early_work: list[Callable[[], object]] = [libraries.packages_by_module]
 
     @cached_property
     def nodes(self) -> Nodes:
@@ -47,9 +49,10 @@ class RunContext:
         self._closers.append(launcher.close)
         with (
             self.display.activity("importing torch and inspecting the hardware"),
-            ThreadPoolExecutor() as meanwhile,
+            ThreadPoolExecutor(max_workers=1) as meanwhile,
         ):
-            meanwhile.submit(libraries.packages_by_module)  # it reads every package's list of files
+            for work in self.early_work:
+                meanwhile.submit(work)
             nodes = Nodes(launcher, options.settings.get("device"))
         for warning in nodes.warnings:  # while there is still time to cancel the job
             self.display.say(f"WARNING: {warning}")

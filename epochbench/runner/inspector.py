@@ -17,6 +17,7 @@ TRAINING_LIBRARIES = (
     "epochbench.worker.data.prepare",
     "epochbench.worker.estimate.cases",
     "epochbench.worker.fingerprint",
+    "epochbench.worker.head_start",
     "epochbench.worker.health.device_speed",
     "epochbench.worker.inspection",
     "epochbench.worker.probing",

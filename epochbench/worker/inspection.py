@@ -1,6 +1,5 @@
 """Tells the leader what a model file or a strategy file holds."""
 
-import importlib
 import sys
 import traceback
 from functools import cache
@@ -10,7 +9,6 @@ from pydantic import ValidationError
 from torch import nn
 
 from epochbench import files, locations, tasks
-from epochbench.accelerator import torch_private
 from epochbench.engines.building import meta
 from epochbench.engines.strategy import Strategy
 from epochbench.errors import InputError
@@ -20,9 +18,6 @@ from epochbench.plan.matrix import Review
 from epochbench.record import first_problem
 from epochbench.worker import loading
 from epochbench.workload import DECLARED_SETTINGS, Context, Workload
-
-for _module in torch_private.LAZY_IMPORTS:  # once in the agent, and not in every rank
-    importlib.import_module(_module)
 
 
 def read_model(task: tasks.ReadModel, _: Heartbeat) -> tasks.ModelReading:

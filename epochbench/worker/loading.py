@@ -32,7 +32,9 @@ _IMPORTED_BEFORE: set[str] = set()  # the modules that were there when the first
 
 def seed_everything(seed: int) -> None:
     host_random.seed(seed)
-    torch.manual_seed(seed)
+    # Not torch.manual_seed, which formats the whole stack for each kind of device that is absent.
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)
 
 
 @contextmanager

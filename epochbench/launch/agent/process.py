@@ -21,6 +21,7 @@ from epochbench.launch.sandbox import shared_memory
 
 _LOG_TAIL_BYTES = 1000
 _WORKING_CPU_SECONDS = 0.035  # in the half second between two reports
+_LEAST_READING_SECONDS = 0.4  # between two readings, as each one lists all the machine's processes
 
 
 class Process:
@@ -35,6 +36,7 @@ class Process:
             self._masked_log = MaskedLog(order.log, order.secrets, _memory_file())
         self._shared_memory_list = order.sandbox.shared_memory_list if order.sandbox else None
         self._cpu_seconds = 0.0
+        self._read_at = time.monotonic()
         self._fds = child.Descriptors(_memory_file(), _memory_file(), _memory_file())
         os.ftruncate(self._fds.heartbeat, heartbeat.SIZE_BYTES)
         self.heartbeat = heartbeat.Heartbeat(self._fds.heartbeat)
@@ -62,7 +64,11 @@ class Process:
         return stacks[-1].strip() if stacks else ""
 
     def has_worked(self) -> bool:
-        """Since the last call. A deadlocked rank's threads still wake a little."""
+        """Since the last reading. A deadlocked rank's threads still wake a little."""
+        now = time.monotonic()
+        if now < self._read_at + _LEAST_READING_SECONDS:
+            return False
+        self._read_at = now
         try:
             process = psutil.Process(self.pid)
             family = [process, *process.children(recursive=True)]

@@ -53,6 +53,7 @@ class Plugin:
         self._config = config
         self._session = config._benchmarksession  # type: ignore[attr-defined]
         self._has_begun_saving = False
+        self._looked_up: tuple[dict[str, Any], dict[str, Any]] | None = None
 
     def compare_with(
         self, wanted: str | bool, planned: Mapping[str, Planned], run_id: str | None
@@ -160,13 +161,23 @@ class Plugin:
             return replacing
         return writer.save_as_next(folder, name, content)
 
+    def look_up_origin(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The machine's and the commit's info. It takes py-cpuinfo and git up to a second."""
+        if not self._looked_up:
+            config = self._config
+            self._looked_up = (
+                config.hook.pytest_benchmark_generate_machine_info(config=config),
+                config.hook.pytest_benchmark_generate_commit_info(config=config),
+            )
+        return self._looked_up
+
     @cached_property
     def _origin(self) -> dict[str, Any]:
-        """Found once, as it takes py-cpuinfo and git a second or more."""
         config = self._config
-        commit_info = config.hook.pytest_benchmark_generate_commit_info(config=config)
+        machine_info, commit_info = self.look_up_origin()
         config.hook.pytest_benchmark_update_commit_info(config=config, commit_info=commit_info)
-        return {"machine_info": self._session.get_machine_info(), "commit_info": commit_info}
+        config.hook.pytest_benchmark_update_machine_info(config=config, machine_info=machine_info)
+        return {"machine_info": machine_info, "commit_info": commit_info}
 
     def _document(self) -> dict[str, Any]:
         config, benchmarks = self._config, self._session.benchmarks

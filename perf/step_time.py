@@ -1,7 +1,8 @@
 """epochbench's loop against a bare one, and against the usual script with torchvision's loader.
 
 A machine's speed drifts by more than the 2% in question. So both loops live in the same
-processes, and take turns of a few steps.
+processes, and take turns of a few steps. A run's first steps cost more than its later ones, as the
+split into parts samples them more often, so both are measured.
 """
 
 import gzip
@@ -10,9 +11,11 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.multiprocessing.spawn import start_processes
@@ -40,6 +43,7 @@ from perf.common import scratch, show_mean
 
 IMAGES = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 STEPS_A_TURN = 20
+TURNS_A_RUN = 140  # the standard preset's three epochs
 
 Batches = Callable[[Rank, tasks.Data, Path], Iterator[Any]]
 
@@ -62,6 +66,11 @@ def torchvisions_loader(rank: Rank, _: tasks.Data, folder: Path) -> Iterator[Any
             yield batch.squeeze(1), labels
 
 
+def without_hooks(when: str) -> Any:
+    """The counters hook every optimizer of the process, and the bare loop must not pay for them."""
+    return patch.dict(f"torch.optim.optimizer._global_optimizer_{when}_hooks", clear=True)
+
+
 def plain_turn(rank: Rank, batches: Iterator[Any]) -> Callable[[], float]:
     model = rank.workload.model()
     if rank.info.ranks > 1:
@@ -69,18 +78,19 @@ def plain_turn(rank: Rank, batches: Iterator[Any]) -> Callable[[], float]:
     optimizer = rank.workload.optimizer(list(model.parameters()))
 
     def turn() -> float:
-        rank.group.barrier()
-        began = time.perf_counter()
-        for images, labels in itertools.islice(batches, STEPS_A_TURN):
-            optimizer.zero_grad()
-            cross_entropy(model(images), labels).backward()
-            optimizer.step()
-        return time.perf_counter() - began
+        with without_hooks("pre"), without_hooks("post"):
+            rank.group.barrier()
+            began = time.perf_counter()
+            for images, labels in itertools.islice(batches, STEPS_A_TURN):
+                optimizer.zero_grad()
+                cross_entropy(model(images), labels).backward()
+                optimizer.step()
+            return time.perf_counter() - began
 
     return turn
 
 
-def our_turn(rank: Rank, folder: Path) -> Callable[[], float]:
+def our_turns(rank: Rank, folder: Path) -> dict[str, Callable[[], float]]:
     # Files stand in for RAPL, so that the sampler runs on a machine without sensors too.
     (zone := folder / f"rapl{rank.info.rank}/intel-rapl:0").mkdir(parents=True)
     for name, content in {"name": "package-0", "max_energy_range_uj": 9, "energy_uj": 0}.items():
@@ -90,28 +100,34 @@ def our_turn(rank: Rank, folder: Path) -> Callable[[], float]:
     loop = Loop(WorkloadTraining(rank))
     turns = itertools.cycle(rank.sampler.epoch(1).split(STEPS_A_TURN)[:-1])
 
-    def turn() -> float:
-        splitter = Splitter(loop.training, spans_nodes=False)  # new, as a long run stops marking
-        return loop.run(next(turns), 1, [telemetry.window(), splitter.window()]).seconds
+    def runs_of(length: int) -> Iterator[float]:
+        while True:
+            splitter = Splitter(loop.training, spans_nodes=False)
+            for _ in range(length):
+                yield loop.run(next(turns), 1, [telemetry.window(), splitter.window()]).seconds
 
-    return turn
+    return {
+        "a standard run": partial(next, runs_of(TURNS_A_RUN)),
+        f"a run's first {STEPS_A_TURN} steps": partial(next, runs_of(1)),
+    }
 
 
-def compete(number: int, jobs: list[tasks.Train], batches: Batches, pairs: int) -> None:
+def compete(number: int, jobs: list[tasks.Train], batches: Batches, rounds: int) -> None:
     task = jobs[number]
     with start(task, new_heartbeat()) as rank:
-        ours = our_turn(rank, task.board)
-        theirs = plain_turn(rank, batches(rank, task.data, task.board))
-        orders = itertools.islice(itertools.cycle([(ours, theirs), (theirs, ours)]), pairs + 2)
-        times = [{turn: rank.group.largest(turn()) for turn in order} for order in orders][2:]
-    if number == 0:
-        name = (
-            f"{task.case.strategy.name}, {median(t[ours] for t in times) / STEPS_A_TURN * 1e3:.1f}"
-        )
+        ours = our_turns(rank, task.board)
+        turns = ours | {"plain": plain_turn(rank, batches(rank, task.data, task.board))}
+        orders = itertools.islice(itertools.cycle(itertools.permutations(turns)), rounds + 2)
+        times = [{name: rank.group.largest(turns[name]()) for name in order} for order in orders]
+    del times[:2]
+    for name in ours if number == 0 else ():
+        step_ms = median(each[name] for each in times) / STEPS_A_TURN * 1e3
+        what = f"{task.case.strategy.name}, {step_ms:.1f} ms a step in {name}"
+        ratios = [each[name] / each["plain"] for each in times]
         if batches is prepared_tensors:
-            show_mean(f"{name} ms a step, over a bare loop", [t[ours] / t[theirs] for t in times])
+            show_mean(f"{what}, over a bare loop", ratios)
         else:
-            show_mean(f"{name} ms a step, faster than usual", [t[theirs] / t[ours] for t in times])
+            show_mean(f"{what}, faster than usual", [1 / ratio for ratio in ratios])
 
 
 def new_heartbeat() -> heartbeat.Heartbeat:
@@ -152,10 +168,10 @@ def jobs_for(strategy: str, ranks: int, folder: Path) -> list[tasks.Train]:
 
 def main() -> None:
     contests: list[tuple[str, int, Batches, int]] = [
-        ("single", 1, prepared_tensors, 300),
-        ("ddp", 2, prepared_tensors, 300),
-        ("single", 1, torchvisions_loader, 94),  # two epochs
+        ("single", 1, prepared_tensors, 2 * TURNS_A_RUN),
+        ("ddp", 2, prepared_tensors, 2 * TURNS_A_RUN),
+        ("single", 1, torchvisions_loader, 47),  # an epoch
     ]
-    for strategy, ranks, batches, pairs in contests:
+    for strategy, ranks, batches, rounds in contests:
         with scratch() as folder:
-            start_processes(compete, (jobs_for(strategy, ranks, folder), batches, pairs), ranks)
+            start_processes(compete, (jobs_for(strategy, ranks, folder), batches, rounds), ranks)

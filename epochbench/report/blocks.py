@@ -1,12 +1,14 @@
 """The parts that a report is made of, which each format renders in its own way."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from epochbench.report.analysis.forecast import Series
 from epochbench.report.analysis.hardware import SharedCase
 from epochbench.report.analysis.history import History
 from epochbench.report.analysis.scaling import Section
+
+if TYPE_CHECKING:  # it imports NumPy, which a run would wait for before starting its agents
+    from epochbench.report.analysis.forecast import Series
 
 _Entries = Mapping[tuple[str, str], str]  # by row and column
 
@@ -60,7 +62,7 @@ class Throughput(NamedTuple):
     """The main plot."""
 
     section: Section
-    forecasts: Sequence[Series] = ()
+    forecasts: Sequence["Series"] = ()
 
 
 class Histories(NamedTuple):

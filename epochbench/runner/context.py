@@ -1,5 +1,6 @@
 """What training and the checks share in one run: the agents, the run's folder and the data."""
 
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -54,6 +55,7 @@ class RunContext:
             for work in self.early_work:
                 meanwhile.submit(work)
             nodes = Nodes(launcher, options.settings.get("device"))
+        gc.freeze()  # or each full collection, five of them at pytest's exit, walks all imports
         for warning in nodes.warnings:  # while there is still time to cancel the job
             self.display.say(f"WARNING: {warning}")
         return nodes

@@ -80,7 +80,8 @@ class Source(ABC):
     @contextmanager
     def listening(self, *listeners: Listener, first: bool = False) -> Iterator[None]:
         """With `first`, they get each event before those that are listening already."""
-        self.set_listeners([*listeners, *self.listeners] if first else [*self.listeners, *listeners])
+        earlier = self.listeners
+        self.set_listeners([*listeners, *earlier] if first else [*earlier, *listeners])
         try:
             yield
         finally:

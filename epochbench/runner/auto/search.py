@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from statistics import NormalDist, fmean, geometric_mean
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 FAR_FROM_FITTING = 1.5  # times the capacity
 TIE = 0.02  # of the best speed
 _NOTABLE_HEADROOM = 0.05  # of the capacity
@@ -187,6 +185,8 @@ def _predict(
     untried: Sequence[Candidate], errors: Sequence[tuple[Candidate, float]], spread: float
 ) -> list[NormalDist]:
     """The error of each one's estimate, by Gaussian-process regression on the known `errors`."""
+    import numpy as np  # here, or every run would wait for it before starting its agents
+
     if not errors:
         return [NormalDist(0, spread)] * len(untried)
     known = [candidate for candidate, _ in errors]

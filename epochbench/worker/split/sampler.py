@@ -17,7 +17,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from epochbench.worker.split import stacks
@@ -59,7 +58,8 @@ class Sampler:
     @contextmanager
     def running(self) -> Iterator[None]:
         switch_seconds = sys.getswitchinterval()
-        stop: SimpleQueue[None] = SimpleQueue()  # an Event would wait in Python, holding the GIL
+        stop = threading.Lock()  # to be released. An Event's wait is Python, and takes the GIL
+        stop.acquire()
         thread = threading.Thread(target=self._run, args=(threading.get_ident(), stop), daemon=True)
         thread.start()
         gc.callbacks.append(self._note_collection)
@@ -67,7 +67,7 @@ class Sampler:
             yield
         finally:
             gc.callbacks.remove(self._note_collection)
-            stop.put(None)
+            stop.release()
             thread.join()
             sys.setswitchinterval(switch_seconds)
 
@@ -84,7 +84,7 @@ class Sampler:
         total = sum(sample.seconds for sample in self.samples)
         return max(seconds.values(), default=0) > _SUSPECT_SHARE * total
 
-    def _run(self, training_thread: int, stop: SimpleQueue[None]) -> None:
+    def _run(self, training_thread: int, stop: "threading.Lock") -> None:
         if os.sched_getscheduler(0) == os.SCHED_BATCH:  # under which this thread would wake late
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
@@ -92,10 +92,9 @@ class Sampler:
         then, cpu_then = self._time_outside_collections(), time.process_time()
         while not self._timeline.is_full:
             interval = max(_SHORTEST_INTERVAL_SECONDS, _INTERVAL_SHARE * self._sampled_seconds)
-            try:
-                return stop.get(timeout=interval * (0.5 + jitter.random()))
-            except Empty:
-                self._sampled_seconds += interval
+            if stop.acquire(timeout=interval * (0.5 + jitter.random())):
+                return
+            self._sampled_seconds += interval
             now, cpu_now = self._time_outside_collections(), time.process_time()
             # A sleeping line lets this thread wake on time, and a busy one uses the CPU.
             running = min(now - then, cpu_now - cpu_then + 2 * interval)

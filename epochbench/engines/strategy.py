@@ -187,7 +187,7 @@ class Strategy:
         if self._needs_fabrics_backward:
             self.fabric.backward(scaled)
         else:
-            scaled.backward()  # type: ignore[no-untyped-call]
+            scaled.backward()
 
     def step(self) -> None:
         if self.clip_norm is not None:

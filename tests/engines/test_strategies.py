@@ -106,6 +106,20 @@ def test_a_strategy_may_own_a_steps_passes(rig, tmp_path):
     assert losses(result) == pytest.approx(losses(usual), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("owner", "method"), [("strategy", "backward"), ("strategy.precision", "post_backward")]
+)
+def test_what_a_strategy_adds_to_fabrics_backward_pass_runs(rig, model, tmp_path, owner, method):
+    body = f"""
+    def start(self):
+        super().start()
+        def refuse(*_): raise RuntimeError("it was called")
+        self.fabric.{owner}.{method} = refuse
+    """
+    with pytest.raises(CaseFailure, match="it was called"):
+        rig.train(model, write_strategy(tmp_path, "hooked", body))
+
+
 def test_a_strategy_that_owns_its_passes_is_checked(rig, model, tmp_path):
     strategy = write_strategy(tmp_path, "sums", FORWARDS_FIRST.format(total="sum(losses)"))
     with pytest.raises(CaseFailure, match="gradient") as failure:

@@ -1,6 +1,9 @@
 """The parts of a step, and the findings. `make perf ARGS=slowdowns` measures their figures."""
 
+import math
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.machine import ROOT
@@ -9,6 +12,7 @@ from support.user_files import write_model
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.result import NoBaseline
 from epochbench.worker.split import stacks
+from epochbench.worker.split.sampler import Sampler
 
 SLOW = ROOT / "perf/slow_script.py"
 STEPS = 20
@@ -168,3 +172,16 @@ def test_a_workload_gets_the_same(rig, tmp_path, strategy):
     assert places(record, path) == [("own code", "time.sleep(0.04 * RANK)", (1,))]
     waiting, late = record.step_split
     assert min(waiting.waiting, late.own_code) > late.waiting
+
+
+def test_a_long_run_is_sampled_ever_less_often_and_not_at_all_once_the_marks_are_full():
+    timeline, waits = SimpleNamespace(is_full=False, is_open=False), []
+
+    def wait(timeout):
+        waits.append(timeout)
+        timeline.is_full = sum(waits) > 600
+        return False
+
+    Sampler(timeline)._run(threading.get_ident(), SimpleNamespace(acquire=wait))
+    assert sum(waits[:200]) == pytest.approx(2, rel=0.1)
+    assert len(waits) == pytest.approx(200 * (1 + math.log(600 / 2)), rel=0.05)

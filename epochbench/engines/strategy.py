@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, MutableMapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -60,7 +61,6 @@ class Strategy:
     optimizer_class: type | None = None  # the workload's, before any engine has wrapped it
     optimizer_is_elementwise = False
     hazards: tuple[Hazard, ...] = ()  # what `wrap` must allow for
-    _needs_fabrics_backward = True
 
     def __init__(
         self, case: Case, workload: Workload, rank_info: RankInfo, device: torch.device
@@ -148,7 +148,6 @@ class Strategy:
         self.clip_norm = clip_norm
         self.model, self.optimizer = self.wrap(objective, make)
         self._forward = fabric_private.without_wrapper(self.model)
-        self._needs_fabrics_backward = fabric_private.adds_to_backward(self.fabric)
 
     def wrap(self, objective: Objective, make_optimizer: MakeOptimizer) -> tuple[Any, Optimizer]:
         model = self.fabric.setup_module(objective)
@@ -188,6 +187,11 @@ class Strategy:
             self.fabric.backward(scaled)
         else:
             scaled.backward()
+
+    @cached_property
+    def _needs_fabrics_backward(self) -> bool:
+        """Its layers of calls would add 0.5% to a short step."""
+        return fabric_private.adds_to_backward(self.fabric)
 
     def step(self) -> None:
         if self.clip_norm is not None:

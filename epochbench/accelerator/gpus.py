@@ -21,6 +21,12 @@ def is_started() -> bool:
     return bool(torch.cuda.is_initialized())
 
 
+def seed(number: int) -> None:
+    """If CUDA has not started, this takes effect when it does."""
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(number)
+
+
 def versions(*, has_gpus: bool) -> dict[str, str | None]:
     return {
         "driver": _ask_driver()[0],

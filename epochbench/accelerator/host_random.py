@@ -1,6 +1,6 @@
 """The host's global random generators: Python's, NumPy's and torch's."""
 
-import marshal
+import json
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 _State = tuple[Any, Any, torch.Tensor]
-_WITHOUT_REFERENCES = 2  # the version of marshal in which equal values have equal bytes
 
 
 def seed(number: int) -> None:
@@ -32,8 +31,8 @@ def unseeded_follow_global() -> AbstractContextManager[object]:
 
 def state_bytes() -> bytes:
     """Python's and NumPy's states, in a form that is only good for comparing."""
-    states = random.getstate(), np.random.get_state(legacy=False)
-    return marshal.dumps(states, _WITHOUT_REFERENCES)
+    states = [random.getstate(), np.random.get_state(legacy=False)]
+    return json.dumps(states, default=np.ndarray.tolist).encode()
 
 
 class Fork:

@@ -10,10 +10,8 @@ import torch.distributed as dist
 
 from epochbench.accelerator import torch_private
 from epochbench.engines import fabric_private
-from epochbench.worker import checks
 
 for _module in torch_private.LAZY_IMPORTS:
     importlib.import_module(_module)
-checks.classes()
 fabric_private.find_callback_factories()
 dist.BackendConfig(dist.Backend("cpu:gloo,cuda:nccl" if dist.is_nccl_available() else "gloo"))

@@ -31,10 +31,9 @@ _IMPORTED_BEFORE: set[str] = set()  # the modules that were there when the first
 
 
 def seed_everything(seed: int) -> None:
+    """Faster than torch.manual_seed, which formats the stack for each kind of absent device."""
     host_random.seed(seed)
-    # Not torch.manual_seed, which formats the whole stack for each kind of device that is absent.
-    if torch.cuda.is_available():
-        torch.cuda.manual_seed_all(seed)
+    gpus.seed(seed)
 
 
 @contextmanager

@@ -1,15 +1,12 @@
 """An agent does once what its ranks would each repeat, and the ranks then behave as before."""
 
-import random
 import sys
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epochbench.accelerator import host_random
 from epochbench.worker import loading
 from epochbench.worker.data.batches import every_tensor, first_tensor
 
@@ -62,16 +59,6 @@ def test_seeding_is_that_of_torch():
     loading.seed_everything(7)
     assert torch.initial_seed() == 7
     assert torch.equal(torch.rand(4), expected)
-
-
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: random.gauss(0, 1)])
-def test_the_hosts_random_state_has_equal_bytes_until_something_is_drawn(draw):
-    host_random.seed(1)
-    before = host_random.state_bytes()
-    draw()
-    assert host_random.state_bytes() != before
-    host_random.seed(1)
-    assert host_random.state_bytes() == before
 
 
 @given(

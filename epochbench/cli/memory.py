@@ -63,6 +63,7 @@ def _lines(rows: Sequence["Row"]) -> Iterator[str]:
             yield text.plain(f"- {row.case.strategy.name} at {row.case.topology}: {row.reason}")
         yield ""
     yield "These are forecasts for one device, not measurements."
+    yield 'The parts are those at the peak. "buffers" includes the engine\'s temporary copies.'
     if any(row.case.device == "cuda" for row in rows):
         yield '"needs" adds CUDA\'s context and fragmentation.'
 

@@ -116,11 +116,11 @@ class Expected:
         if not self._limit("max_epoch_seconds", result):
             yield "epoch time"
         if not self._limit("max_final_loss", result):
-            yield "a highest final loss"
+            yield "a limit on the final loss"
         if not case.is_baseline and (why := _why_losses_part(result)):
             yield f"ending at the baseline's loss ({why})"
         if not (case.is_baseline or result.oversubscribed or self._limit("min_speedup", result)):
-            yield "speedup, beyond a collapse"
+            yield "a useful speedup"
         if result.oversubscribed and not case.is_baseline and self._limit("min_speedup", result):
             yield "speedup (oversubscribed)"
 

@@ -58,7 +58,9 @@ def notes(jobs: Sequence[Sequence[Plan]], typed: Mapping[str, object]) -> Iterat
     rates = [plan.rate for plan in shown if plan.rate and plan.tokens_per_second]
     if any(not rate.is_from_saved_run for rate in rates):
         share = f"{speed.OWN_SHARE:.0%}"
-        sentences.append(f"Under transformers, Mistral-7B ran at {share} of its estimate.")
+        sentences.append(
+            f"It assumes a tuned stack: plain transformers reached {share} of it for Mistral-7B."
+        )
     if any(plan.rate and plan.case.topology.nodes > 1 for plan in shown):
         rate = speed.NETWORK_GBIT_PER_DEVICE
         sentences.append(f"It assumes {rate} Gbit/s between nodes for each device.")

@@ -14,11 +14,15 @@ _Titled = Sequence[tuple[str, Section]]
 
 _MOST_VARIANTS = 6  # of one statement, so that the method stays short
 _CHECKS = {
+    "start": "the weights and buffers start as the baseline's do",
     "replay": "gradients match those of the same steps made again without the engine",
     "replay in eval mode": "they match with dropout off",
     "whole batch": "gradients match one process's on the whole batch",
     "updates": "the weights move as the workload's optimizer would move them",
+    "schedule": "the optimizer's settings follow the baseline's",
+    "state": "the variables that feed the loss move as in one process",
     "data": "the ranks read the right samples",
+    "same batch": "ranks that split a model load the same batch",
     "loss reduction": "the loss is a mean over the batch",
     "gradient audit": "the optimizer gets the mean of the ranks' gradients",
     "counters": "every timed step made its backward pass and its update",
@@ -239,7 +243,7 @@ def _checks(sections: Sequence[Section]) -> str:
     described = []
     for check, count in ran.items():
         share = "" if count == len(judged) else f", in {count} of {len(judged)} cases"
-        described.append(f"{_CHECKS.get(check, 'it passes')} ({check}{share})")
+        described.append(f"{_CHECKS.get(check, 'a further check passes')} ({check}{share})")
     if described:
         sentences.append(f"The checks were that {'; '.join(described)}.")
     elif judged:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from dataclasses import replace
 from statistics import median_low
 from types import SimpleNamespace
 
@@ -17,7 +18,9 @@ from support.written import allocation, node
 from epochbench.errors import CaseFailure, InputError
 from epochbench.health import devices, links, pairing
 from epochbench.plan.options import Options
+from epochbench.report.analysis import pinning
 from epochbench.results.check_result import CheckResult, Component, Transfer, slowdowns
+from epochbench.results.storage import saved
 from epochbench.runner.progress import Display
 from epochbench.worker.health import collectives
 
@@ -203,3 +206,19 @@ def test_just_the_slow_or_broken_nodes_are_blamed(count, numbers, broken):
 def test_wrong_values_between_just_two_nodes_fail_them_both():
     wrong = CaseFailure("wrong", "wrong values arrived")
     assert blamed(4, lambda hosts: wrong if hosts == {"n0", "n1"} else taking(1)) == {"n0", "n1"}
+
+
+@pytest.mark.parametrize(
+    ("statuses", "pinned"),
+    [("passed passed", [0, 1]), ("passed failed", [0]), ("failed failed", [0, 1])],
+)
+def test_a_device_that_failed_among_its_peers_is_not_pinned(statuses, pinned):
+    checks = [
+        CheckResult(kind="device", device="cpu", index=index, status=status, rounds=(1 + index,))
+        for index, status in enumerate(statuses.split())
+    ]
+    (example,) = ROOT.glob(".benchmarks/*/0001_xeon-2-cores.json")
+    run = replace(saved.read(example), records=[], checks=checks)
+    kept, left_out = pinning.select(run, allow_disturbed=False)
+    assert [check.index for check in kept.checks] == pinned
+    assert len(left_out) == 2 - len(pinned)

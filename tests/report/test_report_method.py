@@ -12,6 +12,7 @@ from support.project import cli, prose
 from support.written import make_case, save, timed
 
 from epochbench import InputError
+from epochbench.report.method import _CHECKS
 from epochbench.results.case_record import CaseRecord
 from epochbench.results.verification import Verification
 
@@ -36,6 +37,16 @@ def test_the_method_of_the_example_run():
         "4 verified",
     ]:
         assert sentence in found
+
+
+def test_the_method_describes_every_check():
+    names = set()
+    for folder in ("worker", "runner"):
+        for path in (ROOT / "epochbench" / folder).rglob("*.py"):
+            code = re.sub(r'(?s)""".*?"""', "", path.read_text())
+            for line in re.findall(r"checks(?:\.append\(|=\[| \+= ).*", code):
+                names.update(re.findall(r'"([a-z ]+)"', line))
+    assert names == set(_CHECKS)
 
 
 def test_the_method_follows_the_run():

@@ -64,7 +64,7 @@ def test_each_bad_habit_gets_a_remark_with_its_line(rig, baseline):
     for expected in (
         f"{line_of('the loop')}: the DistributedSampler's set_epoch is not called",
         f"{line_of('the backward pass')}: gradients are all-reduced after every part",
-        f"{line_of('the log')}: this on a GPU would wait for the device in every step",
+        f"{line_of('the log')}: this line would wait for a GPU in every step",
         "anomaly detection is on",
         r"plain.py, line \d+: it computes in bf16, and at 1x1 in fp32",
         "its global batch is 64, and 16 at 1x1, which is neither strong nor weak scaling",

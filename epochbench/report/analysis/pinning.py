@@ -23,6 +23,11 @@ def select(run: SavedRun, *, allow_disturbed: bool) -> tuple[SavedRun, dict[str,
     """The part of a run that is fit to pin, and by id why each other case is not."""
     cases: list[CaseRecord | CheckResult] = [*run.records, *run.checks]
     reasons = {case.id: _why_unfit(case, allow_disturbed) for case in cases}
+    # If all of a kind failed, it was an earlier pin that failed them, and this one replaces it.
+    passed_kinds = {check.kind for check in run.checks if check.status == "passed"}
+    for check in run.checks:
+        if check.status == "failed" and check.kind in passed_kinds:
+            reasons[check.id] = reasons[check.id] or "it failed where its peers passed"
     records = []
     for record in run.records:
         if reasons[record.id]:

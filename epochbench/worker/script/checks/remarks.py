@@ -75,11 +75,11 @@ class Waits:
         self._watched = self._watcher.steps - first
 
     def remarks(self) -> Iterator[str]:
-        waits = "waits" if self._watcher.accelerator.has_streams else "on a GPU would wait"
+        waits = "waits for the" if self._watcher.accelerator.has_streams else "would wait for a"
         for line, steps in self._steps.items():
             if len(steps) == self._watched:
                 yield (
-                    f"{prefix(line)}this {waits} for the device in every step. Do it every few "
+                    f"{prefix(line)}this line {waits} GPU in every step. Run it every few "
                     "steps instead"
                 )
 

@@ -41,6 +41,7 @@ def test_a_pages_commands_run_in_order(project, page):
             r"^(sbatch .*\.sbatch|.*srun .*?pytest bench)(?= |$)", "pytest bench", command
         )
         command = re.sub(r"^srun .*?(?=pytest)", "", command)
+        command = command.replace(" --data data ", " ")  # which `fetch` would have made
         if not ELSEWHERE.search(command):
             words = shlex.split(command, comments=True)
             words += ["--steps=2", "--min-speedup=0"] * (words[0] == "pytest")

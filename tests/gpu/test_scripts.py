@@ -23,7 +23,7 @@ def test_the_plain_one_gets_its_memory_its_remark_and_its_verdicts(cuda):
     baseline = alone(cuda, "plain.py")
     result = on_two(cuda, "plain.py logs scaler clip pauses", baseline)
     assert (result.verification.verdict, result.peak_memory_bytes > 0) == ("verified", True)
-    assert result.remarks[0].startswith(f"{line_of('the log')}: this waits for the device")
+    assert result.remarks[0].startswith(f"{line_of('the log')}: this line waits for the GPU")
     assert result.epoch_seconds < 1 < result.script.evaluation_seconds
     with pytest.raises(CaseFailure, match="not synchronised"):
         on_two(cuda, "plain.py bypassed", baseline)

@@ -190,7 +190,7 @@ class Strategy:
 
     @cached_property
     def _needs_fabrics_backward(self) -> bool:
-        """Its layers of calls would add 0.5% to a short step."""
+        """Where Fabric adds nothing to it, calling through Fabric only slows a short step."""
         return fabric_private.adds_to_backward(self.fabric)
 
     def step(self) -> None:

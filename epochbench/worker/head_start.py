@@ -14,4 +14,5 @@ from epochbench.engines import fabric_private
 for _module in torch_private.LAZY_IMPORTS:
     importlib.import_module(_module)
 fabric_private.find_callback_factories()
+# Naming a backend makes torch look it up and register it. No process group is made.
 dist.BackendConfig(dist.Backend("cpu:gloo,cuda:nccl" if dist.is_nccl_available() else "gloo"))

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ class Plugin:
         self._config = config
         self._session = config._benchmarksession  # type: ignore[attr-defined]
         self._has_begun_saving = False
-        self._looked_up: tuple[dict[str, Any], dict[str, Any]] | None = None
+        self.look_up_origin = cache(self._look_up_origin)
 
     def compare_with(
         self, wanted: str | bool, planned: Mapping[str, Planned], run_id: str | None
@@ -161,15 +161,13 @@ class Plugin:
             return replacing
         return writer.save_as_next(folder, name, content)
 
-    def look_up_origin(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _look_up_origin(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The machine's and the commit's info. It takes py-cpuinfo and git up to a second."""
-        if not self._looked_up:
-            config = self._config
-            self._looked_up = (
-                config.hook.pytest_benchmark_generate_machine_info(config=config),
-                config.hook.pytest_benchmark_generate_commit_info(config=config),
-            )
-        return self._looked_up
+        config = self._config
+        return (
+            config.hook.pytest_benchmark_generate_machine_info(config=config),
+            config.hook.pytest_benchmark_generate_commit_info(config=config),
+        )
 
     @cached_property
     def _origin(self) -> dict[str, Any]:

@@ -16,8 +16,6 @@ from epochbench.tasks import Data
 from epochbench.worker.data.sampling import STREAM_EPOCH
 from epochbench.workload import Workload
 
-_SHORT_CUT_DEPTH = 3  # as in a model's `(args, kwargs)`, with a dict among the arguments
-
 Columns = list[Tensor] | dict[str, Tensor]
 
 
@@ -92,10 +90,8 @@ def every_tensor(batch: Any, depth: float = 8, *, in_objects: bool = True) -> It
 def first_tensor(batch: Any) -> Tensor | None:
     """The first of `every_tensor`. Timed steps call this, so the usual batches get a short cut."""
     first = batch
-    for _ in range(_SHORT_CUT_DEPTH):
-        if type(first) not in (list, tuple, dict) or not first:
-            break
-        first = next(iter(first.values())) if type(first) is dict else first[0]
+    if type(batch) in (list, tuple, dict):
+        first = next(iter(batch.values() if type(batch) is dict else batch), None)
     return first if isinstance(first, Tensor) else next(every_tensor(batch), None)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from epochbench.errors import InputError
-from epochbench.worker.data.batches import every_tensor, first_tensor
+from epochbench.worker.data.batches import every_tensor
 from epochbench.worker.script.events import Fetch, ScriptListener
 from epochbench.worker.script.loaders import Loader
 from epochbench.worker.script.watcher import Watcher
@@ -162,9 +162,6 @@ def _predicts_tokens(model: nn.Module) -> bool:
 
 
 def _shape(batch: Any) -> tuple[int, ...]:
-    first = first_tensor(batch)
-    if first is not None and first.ndim:
-        return tuple(first.shape)
     return next((tuple(tensor.shape) for tensor in every_tensor(batch) if tensor.ndim), ())
 
 

@@ -1,7 +1,7 @@
 """Notes which of the user's lines is running, from a thread that wakes up to 100 times a second.
 
 A sample takes about 0.1 ms from the step. So after two seconds the interval grows with the time
-sampled, which keeps the error that of 400 samples and makes the cost to a long run vanish.
+sampled. A long run then pays little, and is still as accurate as 400 evenly spaced samples.
 
 A profiler that hooks every call would slow the timed steps, and one in another process needs
 ptrace, which clusters often deny.
@@ -58,7 +58,7 @@ class Sampler:
     @contextmanager
     def running(self) -> Iterator[None]:
         switch_seconds = sys.getswitchinterval()
-        stop = threading.Lock()  # to be released. An Event's wait is Python, and takes the GIL
+        stop = threading.Lock()  # releasing it stops the thread. An Event costs more to wait on
         stop.acquire()
         thread = threading.Thread(target=self._run, args=(threading.get_ident(), stop), daemon=True)
         thread.start()

@@ -96,8 +96,7 @@ class Timeline(Listener):
             self.enter(self._phase_before_batch)
 
     def before_forward(self, model: nn.Module, inputs: Any) -> None:
-        if not self.input_sizes:
-            self.has_ddp |= isinstance(model, DistributedDataParallel)
+        self.has_ddp |= isinstance(model, DistributedDataParallel)
         if self.is_open and self.phase is Phase.BETWEEN:
             self.enter(Phase.FORWARD)
             if self._source.group.size > 1:
